@@ -1,0 +1,1 @@
+"""Every call into llama.cpp. Arguments are checked here, so no caller can abort the process."""

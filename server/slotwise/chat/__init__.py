@@ -1,0 +1,1 @@
+"""History to prompt, model output to events, and the grammars between them."""

@@ -1,0 +1,106 @@
+"""What the engine reports about one reply. A whole reply is these events, folded.
+
+A reply is `Started`, any number of others, then exactly one `Finished` or `Failed`. One that fails
+in the queue has no `Started`.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+# "end" is the model's own end of turn, "stop" a stop string.
+FinishReason = Literal["end", "stop", "length", "tool_calls"]
+
+
+class _Event(Struct, frozen=True, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Started(_Event, frozen=True):
+    """The request has left the queue."""
+
+    slot: int
+    prompt_tokens: int
+    cached_tokens: int
+    queue_seconds: float
+
+
+class Progress(_Event, frozen=True):
+    """How much of the prompt has been read. Sent on request."""
+
+    total: int
+    cached: int
+    processed: int
+    seconds: float
+
+
+class Reasoning(_Event, frozen=True):
+    text: str
+
+
+class Text(_Event, frozen=True):
+    text: str
+
+
+class CallStart(_Event, frozen=True):
+    index: int
+    name: str
+    id: str | None = None  # set where the model writes its own ids
+
+
+class CallArguments(_Event, frozen=True):
+    """A piece of the JSON text of a call's arguments."""
+
+    index: int
+    text: str
+
+
+class CallEnd(_Event, frozen=True):
+    """The call is complete. One that was cut off has no end."""
+
+    index: int
+
+
+class Token(_Event, frozen=True):
+    """One generated token, before the text that it yields. Sent on request."""
+
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
+
+
+class Usage(Struct, frozen=True, array_like=True, gc=False):
+    prompt_tokens: int  # the whole prompt, its cached part included
+    cached_tokens: int
+    completion_tokens: int  # reasoning included
+    reasoning_tokens: int
+    prompt_seconds: float
+    completion_seconds: float
+    draft_tokens: int = 0
+    draft_accepted: int = 0
+
+
+class Finished(_Event, frozen=True):
+    reason: FinishReason
+    usage: Usage
+    stop: str | None = None  # the stop string that matched
+    context_full: bool = False
+
+
+class Failed(_Event, frozen=True):
+    message: str
+    status: int = 500
+
+
+Event = (
+    Started
+    | Progress
+    | Reasoning
+    | Text
+    | CallStart
+    | CallArguments
+    | CallEnd
+    | Token
+    | Finished
+    | Failed
+)

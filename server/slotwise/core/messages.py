@@ -1,0 +1,76 @@
+"""A conversation and what is asked of its next turn, free of any wire format."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+Json = dict[str, Any]
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # JSON text as the client sent it, which may be broken
+
+
+class Message(Struct, frozen=True):
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str | None = None  # the call that a tool message answers
+    name: str | None = None
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str = ""
+    parameters: Json | None = None
+    strict: bool = False
+    # A Lark grammar that the tool's single string parameter must match.
+    input_grammar: str | None = None
+
+
+class ToolChoice(Struct, frozen=True):
+    mode: Literal["auto", "none", "required"] = "auto"
+    name: str | None = None  # with "required": this tool and no other
+    parallel: bool = True
+
+
+class Constraint(Struct, frozen=True):
+    """The shape of the answer. At most one of `schema` and `gbnf` is set."""
+
+    schema: Json | None = None
+    gbnf: str | None = None
+    param: str = "response_format"  # the request field to blame
+
+
+class Thinking(Struct, frozen=True):
+    """A request's say on reasoning. None leaves the choice to the server's flags."""
+
+    enabled: bool | None = None
+    effort: str | None = None
+    budget: int | None = None  # tokens; -1 is unlimited
+    format: Literal["none", "deepseek", "deepseek-legacy"] | None = None
+
+
+class ChatRequest(Struct, frozen=True):
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    constraint: Constraint = Constraint()
+    thinking: Thinking = Thinking()
+    stop: tuple[str, ...] = ()
+    template_kwargs: Json = {}
+    add_generation_prompt: bool = True
+
+
+class Prompt(Struct, frozen=True):
+    """Token ids, with the places where a later prompt is likely to part from this one."""
+
+    tokens: list[int]
+    # The offset at which each message starts, ascending, with its role.
+    messages: tuple[tuple[int, Role], ...] = ()
+    # The offset at which the generation prompt starts.
+    reply_at: int | None = None

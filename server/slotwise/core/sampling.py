@@ -1,0 +1,59 @@
+"""How tokens are chosen, and how many. Names and defaults are llama-server's."""
+
+from msgspec import Struct
+
+SAMPLERS = (
+    "penalties",
+    "dry",
+    "top_n_sigma",
+    "top_k",
+    "typ_p",
+    "top_p",
+    "min_p",
+    "xtc",
+    "temperature",
+)
+
+
+class Sampling(Struct, frozen=True):
+    seed: int | None = None
+    temperature: float = 0.8
+    dynatemp_range: float = 0.0
+    dynatemp_exponent: float = 1.0
+    top_k: int = 40  # 0 or less: off
+    top_p: float = 0.95
+    min_p: float = 0.05
+    typical_p: float = 1.0
+    top_n_sigma: float = -1.0
+    min_keep: int = 0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    repeat_last_n: int = 64  # -1: the whole context
+    repeat_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = 64  # -1: the whole context
+    dry_sequence_breakers: tuple[str, ...] = ("\n", ":", '"', "*")
+    mirostat: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    samplers: tuple[str, ...] = SAMPLERS
+    logit_bias: tuple[tuple[int, float], ...] = ()  # token id, bias; -inf bans the token
+    ignore_eos: bool = False
+
+
+class Options(Struct, frozen=True):
+    """What a request asks of the engine, apart from its prompt and its sampling."""
+
+    max_tokens: int | None = None  # None: until the context is full; 0: read the prompt only
+    min_tokens: int = 0
+    logprobs: int | None = None  # how many alternatives to report with each token
+    post_sampling_probs: bool = False  # report what is left after the samplers, not raw logits
+    return_tokens: bool = False
+    return_progress: bool = False
+    cache_prompt: bool = True
+    cache_salt: str = ""  # requests with different salts share nothing
+    id_slot: int | None = None

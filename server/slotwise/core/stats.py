@@ -1,0 +1,69 @@
+"""What the engine says about itself. Plain numbers: the web side turns them into metrics."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Tier = Literal["kv", "ram", "disk"]
+
+
+class Served(Struct, frozen=True):
+    """What was really loaded and allocated."""
+
+    description: str
+    devices: tuple[str, ...]
+    memory: Literal["attention", "sliding-window", "recurrent"]
+    n_ctx: int  # the most tokens that one request may hold
+    n_ctx_train: int
+    pool_tokens: int
+    slots: int
+    n_embd: int
+    n_params: int
+    size_bytes: int
+    drafters: tuple[str, ...] = ()
+    cache_ram_bytes: int = 0
+    cache_disk_bytes: int = 0
+    cache_folder: str | None = None
+
+
+class SlotStats(Struct, frozen=True, array_like=True, gc=False):
+    id: int
+    job: int | None = None  # None: idle
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    computed_tokens: int = 0
+    generated_tokens: int = 0
+    max_tokens: int = 0
+
+
+class Stats(Struct, array_like=True):
+    """Totals count from the start of the server; the rest is the present state."""
+
+    slots: list[SlotStats] = []
+    waiting: int = 0
+    pool_used_tokens: int = 0  # running requests and idle prefixes together
+    pool_active_tokens: int = 0  # running requests alone
+    cache_ram_bytes: int = 0
+    cache_disk_bytes: int = 0
+    longest_sequence: int = 0
+
+    prompt_tokens_total: int = 0  # computed, not reused
+    prompt_seconds_total: float = 0.0
+    generated_tokens_total: int = 0
+    generated_seconds_total: float = 0.0
+    reused_tokens_total: dict[Tier, int] = {}
+    decodes_total: int = 0
+    busy_slots_total: int = 0  # summed over decodes
+    pauses_total: int = 0
+    drafts_total: int = 0
+    draft_tokens_total: int = 0
+    draft_accepted_total: list[int] = []  # by position in the draft
+    restarts_total: int = 0
+
+
+class SlotReport(Struct, frozen=True):
+    """The outcome of saving, restoring or erasing a slot."""
+
+    tokens: int
+    bytes: int
+    seconds: float

@@ -1,0 +1,44 @@
+"""What the rest of the server may ask of a model's vocabulary."""
+
+from collections.abc import Iterable, Mapping
+from typing import Protocol
+
+
+class Vocabulary(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def bos(self) -> int | None: ...
+
+    @property
+    def eos(self) -> int | None: ...
+
+    @property
+    def adds_bos(self) -> bool:
+        """Whether the model expects its prompts to start with `bos`."""
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        """Every token that ends a turn."""
+
+    @property
+    def specials(self) -> Mapping[str, int]:
+        """Control and user-defined tokens, by their text."""
+
+    @property
+    def longest_piece(self) -> int:
+        """The most bytes that one token stands for."""
+
+    def is_control(self, token: int) -> bool:
+        """Whether the token is one that prints as nothing, such as `<|im_end|>`."""
+
+    def tokenize(
+        self, text: str, *, add_special: bool = False, parse_special: bool = True
+    ) -> list[int]:
+        """User-defined tokens, such as `<think>`, are matched even without `parse_special`."""
+
+    def piece(self, token: int) -> bytes:
+        """The token's bytes, with control tokens spelled out."""
+
+    def detokenize(self, tokens: Iterable[int]) -> str: ...

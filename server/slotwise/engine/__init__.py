@@ -1,0 +1,1 @@
+"""The scheduler, the step loop, the worker process and its client."""

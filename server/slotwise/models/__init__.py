@@ -1,0 +1,1 @@
+"""Find, download and convert a model, and plan its memory."""

@@ -1,0 +1,1 @@
+"""One module or folder for each wire format: request in, events out."""
