@@ -1,0 +1,39 @@
+"""The files around the program: those it ships, those it caches, and those people write."""
+
+import codecs
+import os
+from pathlib import Path
+
+from slotwise.core.errors import StartupError
+
+LARGEST_TEXT = 16 * 2**20  # so that a model given in place of a config is not read whole
+
+
+def shipped(folder: str) -> Path:
+    """`templates` or `configs`: inside the package when installed, else at the checkout's root."""
+    package = Path(__file__).parents[1]
+    return package / folder if (package / folder).is_dir() else package.parents[1] / folder
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slotwise"
+
+
+def read_text(path: Path) -> str:
+    """A text file as any editor saves it, without its byte order mark and with plain newlines."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST_TEXT + 1)
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > LARGEST_TEXT:
+        raise StartupError(f"{path} is too large to be a text file")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8").removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        text = "\n" * data.count(b"\n", 0, error.start) + "\0"
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise StartupError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

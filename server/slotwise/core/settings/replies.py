@@ -1,0 +1,175 @@
+"""What a request gets when it does not say otherwise."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+
+from slotwise.core.sampling import SAMPLERS, Sampling
+from slotwise.core.settings.flag import (
+    Count,
+    File,
+    Flag,
+    Int,
+    JsonObject,
+    Limit,
+    Section,
+    Share,
+    Switch,
+    meaning,
+    split,
+    unset_below,
+)
+
+# Where the names in a GGUF's general.sampling.* differ from ours.
+GGUF_NAMES = {
+    "sequence": "samplers",
+    "temp": "temperature",
+    "penalty_last_n": "repeat_last_n",
+    "penalty_repeat": "repeat_penalty",
+}
+SAMPLER_NICKNAMES = {
+    "nucleus": "top_p",
+    "temp": "temperature",
+    "typ": "typ_p",
+    "typical": "typ_p",
+    "typical_p": "typ_p",
+}
+SAMPLER_LETTERS = dict(zip("edskypmxt", SAMPLERS, strict=True))
+
+
+def _samplers(names: tuple[str, ...]) -> tuple[str, ...]:
+    if len(names) == 1 and set(names[0]) <= SAMPLER_LETTERS.keys() and names[0] != "temp":
+        names = tuple(SAMPLER_LETTERS[letter] for letter in names[0])
+    names = tuple(name.replace("-", "_") for name in names)
+    names = tuple(SAMPLER_NICKNAMES.get(name, name) for name in names)
+    if not set(names) <= set(SAMPLERS):
+        raise ValueError(f"the samplers are {', '.join(SAMPLERS)}")
+    return names
+
+
+def _bias(text: Any) -> Any:
+    if not isinstance(text, str):
+        return text
+    if match := re.fullmatch(r"(\d+)([+-][\d.].*|-inf)", text, re.IGNORECASE):
+        return match.groups()
+    raise ValueError("expected TOKEN+BIAS or TOKEN-BIAS, such as 15043+1")
+
+
+def _breakers(texts: tuple[str, ...]) -> tuple[str, ...]:
+    return () if "none" in texts else texts
+
+
+Bias = Annotated[tuple[Count, Annotated[float, Field(allow_inf_nan=True)]], BeforeValidator(_bias)]
+Seed = Annotated[
+    Annotated[int, Field(ge=-1, lt=2**32)] | None,
+    AfterValidator(lambda seed: None if seed in (-1, 2**32 - 1) else seed),
+]
+
+
+class Samplers(Section):
+    """Sampling"""
+
+    n_predict: Annotated[
+        Int | None, unset_below(0), Flag("The most tokens in a reply.", "-n --predict")
+    ] = None
+    seed: Annotated[Seed, Flag("The random seed; by default, new for each request.", "-s")] = None
+    temperature: Annotated[float | None, Flag("0 is greedy.", "--temp")] = None
+    top_k: Annotated[Int | None, Flag("Keep the N likeliest tokens; 0 is off.")] = None
+    top_p: Annotated[Share | None, Flag("Keep this much probability; 1 is off.")] = None
+    min_p: Annotated[
+        Share | None, Flag("Drop tokens below this share of the likeliest; 0 is off.")
+    ] = None
+    typical_p: Annotated[Share | None, Flag("Typical sampling; 1 is off.", "--typical")] = None
+    top_n_sigma: Annotated[
+        float | None, Flag("Keep logits within N deviations of the top; -1 is off.", "--top-nsigma")
+    ] = None
+    xtc_probability: Annotated[Share | None, Flag("How often XTC drops top choices.")] = None
+    xtc_threshold: Annotated[Share | None, Flag("What XTC counts as a top choice.")] = None
+    repeat_last_n: Annotated[Limit | None, Flag("Tokens that penalties see; -1 is all.")] = None
+    repeat_penalty: Annotated[
+        Annotated[float, Field(gt=0)] | None, Flag("Divides a repeated token's logit; 1 is off.")
+    ] = None
+    presence_penalty: Annotated[float | None, Flag("Subtracted from a token once seen.")] = None
+    frequency_penalty: Annotated[float | None, Flag("Subtracted for each time seen.")] = None
+    dry_multiplier: Annotated[float | None, Flag("The strength of DRY; 0 is off.")] = None
+    dry_base: Annotated[
+        Annotated[float, Field(ge=1)] | None, Flag("How fast DRY grows with a repeat's length.")
+    ] = None
+    dry_allowed_length: Annotated[Count | None, Flag("The longest repeat DRY allows.")] = None
+    dry_penalty_last_n: Annotated[Limit | None, Flag("Tokens that DRY sees; -1 is all.")] = None
+    dry_sequence_breakers: Annotated[
+        Annotated[tuple[str, ...], AfterValidator(_breakers)] | None,
+        Flag("Text that ends a repeat, or none.", "--dry-sequence-breaker", repeat=True),
+    ] = None
+    dynatemp_range: Annotated[float | None, Flag("How far entropy moves the temperature.")] = None
+    dynatemp_exponent: Annotated[
+        float | None, Flag("The curve of that movement.", "--dynatemp-exp")
+    ] = None
+    mirostat: Annotated[
+        Annotated[int, Field(ge=0, le=2)] | None, Flag("The Mirostat version; 0 is off.")
+    ] = None
+    mirostat_eta: Annotated[float | None, Flag("Mirostat's learning rate.", "--mirostat-lr")] = None
+    mirostat_tau: Annotated[float | None, Flag("Mirostat's entropy.", "--mirostat-ent")] = None
+    samplers: Annotated[
+        Annotated[tuple[str, ...], split(";"), AfterValidator(_samplers)] | None,
+        Flag(
+            "The samplers in order: names between semicolons, or llama-server's letters.",
+            "--sampler-seq --sampling-seq",
+        ),
+    ] = None
+    logit_bias: Annotated[
+        tuple[Bias, ...], Flag("TOKEN+BIAS or TOKEN-BIAS, by token id.", "-l", repeat=True)
+    ] = ()
+    ignore_eos: Annotated[bool, Flag("Never choose an end token.")] = False
+
+    def sampling(self, metadata: Mapping[str, str]) -> Sampling:
+        """Each value from its flag, else the GGUF's general.sampling.*, else llama-server's."""
+        values: dict[str, Any] = {}
+        for key, text in metadata.items():
+            section, _, name = key.rpartition(".")
+            if section == "general.sampling":
+                with contextlib.suppress(ValidationError):  # a bad hint must not stop a model
+                    values |= Samplers.model_validate({GGUF_NAMES.get(name, name): text})._given()
+        return Sampling(**values | self._given())
+
+    def _given(self) -> dict[str, Any]:
+        return self.model_dump(include=set(Sampling.__struct_fields__), exclude_defaults=True)
+
+
+class Chat(Section):
+    """Chat, reasoning and structured output"""
+
+    chat_template: Annotated[str | None, Flag("A built-in template's name, or Jinja text.")] = None
+    chat_template_file: Annotated[File | None, Flag("A file with a Jinja template.")] = None
+    chat_template_kwargs: Annotated[
+        JsonObject, Flag("Variables for the template, as a JSON object.")
+    ] = Field(default_factory=dict)
+    chat_format: Annotated[
+        str | None, Flag("The model's output format; by default, found from the template.")
+    ] = None
+    prefill_assistant: Annotated[bool, Flag("Continue a last assistant message.")] = True
+    reasoning: Annotated[Switch, Flag("Whether the model thinks first.", "-rea")] = "auto"
+    reasoning_format: Annotated[
+        Literal["none", "deepseek", "deepseek-legacy"],
+        meaning(auto="deepseek"),
+        Flag("Thoughts go in content, in reasoning_content, or in both.", env="LLAMA_ARG_THINK"),
+    ] = "deepseek"
+    reasoning_effort: Annotated[
+        str | None, meaning(default=None), Flag("How hard to think: none, low, medium, high.")
+    ] = None
+    reasoning_budget: Annotated[
+        Limit, Flag("The most tokens of thought; -1 is unlimited.", env="LLAMA_ARG_THINK_BUDGET")
+    ] = -1
+    reasoning_budget_message: Annotated[
+        str,
+        Flag("Text that closes a thought at its budget.", env="LLAMA_ARG_THINK_BUDGET_MESSAGE"),
+    ] = ""
+    reasoning_preserve: Annotated[
+        bool | None, Flag("Keep earlier turns' thoughts, in templates that offer the choice.")
+    ] = None
+    reverse_prompt: Annotated[
+        tuple[str, ...], Flag("A stop string for requests that give none.", "-r", repeat=True)
+    ] = ()
