@@ -1,0 +1,107 @@
+"""A Jinja chat template, run in a sandbox and rendered as llama-server renders it."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2 import ext, meta, nodes, parser, sandbox
+
+from slotwise.core.errors import RequestError
+from slotwise.core.messages import Json
+
+
+class TemplateError(RequestError):
+    """The template does not compile, or it refuses a conversation."""
+
+
+class Template:
+    def __init__(self, source: str, *, bos: str = "", eos: str = "") -> None:
+        self.source = source
+        self.bos = bos
+        self.eos = eos
+        try:
+            tree = _ENVIRONMENT.parse(source)
+            self.variables = frozenset(meta.find_undeclared_variables(tree))
+            self._compiled = _ENVIRONMENT.from_string(tree)
+        except jinja2.TemplateSyntaxError as error:
+            raise TemplateError(f"line {error.lineno}: {error.message}") from error
+        except (RecursionError, SyntaxError) as error:
+            raise TemplateError("it is nested too deeply") from error
+
+    def render(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] = (),
+        variables: Mapping[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """Some templates change their input, so `messages` and `tools` must be spare copies."""
+        now = datetime.now()
+        context = {
+            "datetime": now.strftime("%b %d %Y"),
+            "date_string": now.strftime("%d %b %Y"),
+            **(variables or {}),
+            "messages": list(messages),
+            "bos_token": self.bos,
+            "eos_token": self.eos,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        if tools:
+            context["tools"] = list(tools)
+        try:
+            return self._compiled.render(context)
+        except Exception as error:  # a template is a program, and can raise anything
+            raise TemplateError(f"the chat template failed: {error}", param="messages") from error
+
+
+class _Generation(ext.Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it is only its body."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: parser.Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML. Models were trained on plain JSON."""
+    return json.dumps(
+        value,
+        ensure_ascii=ensure_ascii,
+        indent=indent,
+        separators=separators,
+        sort_keys=sort_keys,
+        default=_plain,
+    )
+
+
+def _plain(value: Iterable[Any]) -> list[Any] | None:
+    return None if isinstance(value, jinja2.Undefined) else list(value)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+# Not the immutable sandbox: Kimi's templates append to lists.
+_ENVIRONMENT = sandbox.SandboxedEnvironment(
+    trim_blocks=True,
+    lstrip_blocks=True,
+    extensions=[ext.loopcontrols, _Generation],
+    undefined=jinja2.ChainableUndefined,
+)
+_ENVIRONMENT.filters |= {"tojson": _to_json, "from_json": json.loads}
+_ENVIRONMENT.globals |= {
+    "raise_exception": _raise,
+    "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+}
