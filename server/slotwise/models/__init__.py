@@ -1,1 +1,5 @@
-"""Find, download and convert a model, and plan its memory."""
+"""Find, download and convert a model."""
+
+from slotwise.models.source import locate, locate_draft
+
+__all__ = ["locate", "locate_draft"]

@@ -1,0 +1,189 @@
+"""Turn a Llama-architecture checkpoint into a Q8_0 GGUF, one tensor at a time, without torch."""
+
+import fcntl
+import json
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import track
+
+from slotwise.core.errors import StartupError
+from slotwise.models.tokenizer import add_tokenizer
+
+ADVICE = (
+    "name a repository that has this model as GGUF (usually MODEL-GGUF), or convert it with "
+    "llama.cpp's convert_hf_to_gguf.py and pass the result to -m"
+)
+DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}  # numpy has no bfloat16
+
+Config = dict[str, Any]
+Floats = NDArray[np.float32]
+
+
+class Weight(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    read: Callable[[], Floats]
+
+    @property
+    def type(self) -> Type:
+        if len(self.shape) == 1:
+            return Type.F32
+        return Type.F16 if self.shape[-1] % 32 else Type.Q8_0  # a block holds 32 weights
+
+
+def check_config(path: Path, name: str) -> None:
+    try:
+        _read_config(path)
+    except (ValueError, KeyError) as error:
+        raise _refusal(name, error) from None
+
+
+def convert(folder: Path, target: Path) -> Path:
+    """Write `target` from the checkpoint in `folder`, whole or not at all."""
+    partial = target.with_suffix(".partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                if not target.exists():
+                    _write(folder, partial, target.stem.removesuffix("-Q8_0"))
+                    partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+    except (ValueError, KeyError) as error:
+        raise _refusal(target.stem.removesuffix("-Q8_0"), error) from None
+    except OSError as error:
+        raise StartupError(f"cannot convert to {target}: {error}") from None
+    return target
+
+
+def _refusal(name: str, error: Exception) -> StartupError:
+    reason = f"{error} is missing" if isinstance(error, KeyError) else error
+    return StartupError(f"{name} has no GGUF file and cannot be converted: {reason}; {ADVICE}")
+
+
+def _read_config(path: Path) -> Config:
+    """config.json, with transformers' defaults filled in."""
+    config = {key: value for key, value in json.loads(path.read_bytes()).items() if value}
+    if (architecture := config.get("architectures", ["unknown"])[0]) != "LlamaForCausalLM":
+        raise ValueError(f"its architecture is {architecture}, not LlamaForCausalLM")
+    if "quantization_config" in config:
+        raise ValueError("its weights are already quantized")
+    if config.get("hidden_act", "silu") != "silu":
+        raise ValueError(f"its activation is {config['hidden_act']}")
+    config |= config.get("rope_scaling", {}) | config.get("rope_parameters", {})
+    heads = config["num_attention_heads"]
+    defaults = {
+        "num_key_value_heads": heads,
+        "head_dim": config["hidden_size"] // heads,
+        "rope_theta": 10000.0,
+        "rope_type": config.get("type", "default"),
+    }
+    config = defaults | config
+    if config["rope_type"] not in ("default", "linear", "llama3"):
+        raise ValueError(f"its RoPE scaling is {config['rope_type']}")
+    return config
+
+
+def _write(folder: Path, path: Path, name: str) -> None:
+    config = _read_config(folder / "config.json")
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_name(name)
+    _add_shape(writer, config)
+    add_tokenizer(writer, folder, config["vocab_size"])
+    weights = list(_weights(folder, config))
+    for weight in weights:
+        size = math.prod(gguf.quant_shape_to_byte_shape(weight.shape, weight.type))
+        writer.add_tensor_info(weight.name, weight.shape, np.dtype("f4"), size, weight.type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for weight in track(weights, f"Converting {name}", console=Console(stderr=True)):
+        writer.write_tensor_data(gguf.quantize(weight.read(), weight.type))
+    writer.close()
+
+
+def _add_shape(writer: gguf.GGUFWriter, config: Config) -> None:
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(config["head_dim"])
+    writer.add_value_length(config["head_dim"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_dimension_count(config["head_dim"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    if config["rope_type"] == "linear":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(config["factor"])
+
+
+def _weights(folder: Path, config: Config) -> Iterator[Weight]:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for weight in _read_safetensors(folder):
+        if weight.name.endswith(".inv_freq"):
+            continue
+        name = names.get_name(weight.name, (".weight", ".bias"))
+        if name is None:
+            raise ValueError(f"llama.cpp has no place for {weight.name}")
+        if ".attn_q." in name or ".attn_k." in name:
+            weight = _interleaved(weight, config["head_dim"])
+        yield weight._replace(name=name)
+    if config["rope_type"] == "llama3":
+        yield Weight("rope_freqs.weight", (config["head_dim"] // 2,), lambda: _llama3_rope(config))
+
+
+def _interleaved(weight: Weight, head_dim: int) -> Weight:
+    """transformers rotates a head's two halves against each other, and llama.cpp neighbours."""
+    order = np.arange(weight.shape[0]).reshape(-1, 2, head_dim // 2).swapaxes(1, 2).ravel()
+    return weight._replace(read=lambda: weight.read()[order])
+
+
+def _llama3_rope(config: Config) -> Floats:
+    """What each frequency is divided by: 1 for fast ones, `factor` for slow ones."""
+    frequencies = config["rope_theta"] ** -np.arange(0, 1, 2 / config["head_dim"])
+    turns = frequencies * config["original_max_position_embeddings"] / (2 * np.pi)
+    ramp = config["low_freq_factor"], config["high_freq_factor"]
+    return np.float32(1) / np.interp(turns, ramp, (1 / config["factor"], 1)).astype(np.float32)
+
+
+def _read_safetensors(folder: Path) -> Iterator[Weight]:
+    """The safetensors package cannot give bfloat16 to numpy without reading a whole file."""
+    paths = sorted(folder.glob("model*.safetensors"))
+    if not paths or f"-of-{len(paths):05}." not in paths[0].name.replace("model.", "-of-00001."):
+        raise ValueError("its safetensors files are missing")
+    for path in paths:
+        with path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
+        header.pop("__metadata__", None)
+        yield from (_stored(name, entry, path, start) for name, entry in header.items())
+
+
+def _stored(name: str, entry: dict[str, Any], path: Path, start: int) -> Weight:
+    shape, dtype = tuple(entry["shape"]), entry["dtype"]
+    if dtype not in DTYPES:
+        raise ValueError(f"{name} has type {dtype}")
+
+    def read() -> Floats:
+        offset = start + entry["data_offsets"][0]
+        data = np.fromfile(path, DTYPES[dtype], math.prod(shape), offset=offset).reshape(shape)
+        if dtype == "BF16":  # the top half of a float32
+            return np.left_shift(data, 16, dtype=np.uint32).view(np.float32)
+        return data.astype(np.float32)
+
+    return Weight(name, shape, read)

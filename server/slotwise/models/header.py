@@ -1,0 +1,124 @@
+"""Read a GGUF's header, so that a bad file is named before llama.cpp sees it.
+
+gguf's own reader builds an array for each token, which takes seconds and hundreds of megabytes.
+"""
+
+import math
+import mmap
+import os
+import re
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
+
+from slotwise.core.errors import StartupError
+
+SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # GGUF type: struct format
+SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+LOOKALIKES = {
+    rb"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull`",
+    rb"\s*<(!doctype|html)": "it is a web page; download the file, not the page about it",
+    rb'.{8}\{"': "it holds safetensors; name its repository with -hf",
+    rb"lmgg|fmgg|tjgg": "it has the older GGML format",
+}
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    type: int
+    offset: int
+
+    @property
+    def size(self) -> int:
+        """In bytes; 0 for a type that is unknown here."""
+        sizes: dict[Any, tuple[int, int]] = GGML_QUANT_SIZES
+        block, block_size = sizes.get(self.type, (1, 0))
+        return math.prod(self.shape) // block * block_size
+
+
+class Header(NamedTuple):
+    metadata: dict[str, Any]  # without the arrays of strings
+    tensors: list[Tensor]
+    size: int  # of the whole file
+
+
+class Cursor:
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data = data
+        self.at = 0
+
+    def take(self, layout: str) -> tuple[Any, ...]:
+        values = struct.unpack_from(f"<{layout}", self.data, self.at)
+        self.at += struct.calcsize(f"<{layout}")
+        return values
+
+    def string(self) -> str:
+        (length,) = self.take("Q")
+        return str(self.take(f"{length}s")[0], "utf-8", "replace")
+
+    def value(self, kind: int) -> Any:
+        if kind == GGUFValueType.STRING:
+            return self.string()
+        if kind != GGUFValueType.ARRAY:
+            return self.take(SCALARS[kind])[0]
+        kind, count = self.take("IQ")
+        if kind != GGUFValueType.STRING:
+            return self.take(f"{count}{SCALARS[kind]}")
+        length = struct.Struct("<Q").unpack_from
+        for _ in range(count):
+            self.at += 8 + length(self.data, self.at)[0]
+        return None
+
+    def tensor(self) -> Tensor:
+        name = self.string()
+        (rank,) = self.take("I")
+        return Tensor(name, self.take(f"{rank}Q"), *self.take("IQ"))
+
+    def header(self) -> Header:
+        _, _, n_tensors, n_keys = self.take("4sIQQ")
+        pairs = ((self.string(), self.value(*self.take("I"))) for _ in range(n_keys))
+        metadata = {key: value for key, value in pairs if value is not None}
+        tensors = [self.tensor() for _ in range(n_tensors)]
+        padding = -self.at % metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+        ends = (padding + tensor.offset + tensor.size for tensor in tensors)
+        return Header(metadata, tensors, self.at + max(ends, default=0))
+
+
+def read_header(path: Path) -> Header:
+    """The header of one file, which is checked to be a whole GGUF."""
+    try:
+        with path.open("rb") as file:
+            _check_start(path, file.read(64))
+            size = os.fstat(file.fileno()).st_size
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                header = Cursor(data).header()
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except (struct.error, ArithmeticError, KeyError, TypeError):
+        raise StartupError(f"{path} is truncated or damaged; download it again") from None
+    if size < header.size:
+        raise StartupError(
+            f"{path} is truncated: it has {size:,} of {header.size:,} bytes; download it again"
+        )
+    return header
+
+
+def _check_start(path: Path, start: bytes) -> None:
+    if not start.startswith(b"GGUF"):
+        hints = (hint for sign, hint in LOOKALIKES.items() if re.match(sign, start, re.I | re.S))
+        hint = next(hints, "it does not start with GGUF") if start else "it is empty"
+        raise StartupError(f"{path} is not a GGUF file: {hint}")
+    (version,) = struct.unpack_from("<I", start, 4)
+    if version not in (2, 3):
+        raise StartupError(f"{path} has GGUF version {version}; versions 2 and 3 can be read")
+
+
+def parts(name: str) -> list[str]:
+    """The names of all files of a model, given that of any one."""
+    if not (match := SPLIT_NAME.fullmatch(name)):
+        return [name]
+    stem, _, count = match.groups()
+    return [f"{stem}-{i:05}-of-{count}.gguf" for i in range(1, int(count) + 1)] or [name]

@@ -1,0 +1,77 @@
+"""From the flags that name a model to a checked file on disk."""
+
+import json
+import logging
+import subprocess
+import sys
+from pathlib import Path
+
+from slotwise.core.errors import StartupError
+from slotwise.core.settings import Settings
+from slotwise.models.header import parts, read_header
+
+STARTER = "lmstudio-community/Qwen3.5-0.8B-GGUF"
+STARTER_FILE = "Qwen3.5-0.8B-Q8_0.gguf"
+FALLBACK = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+log = logging.getLogger(__name__)
+
+
+def locate(settings: Settings) -> Path:
+    """The model's first file, downloaded and converted if need be."""
+    if settings.hf_repo:
+        # As in llama-server, -m beside -hf names a file of the repository.
+        file = settings.hf_file or (settings.model and str(settings.model))
+        return checked(_fetch(settings, settings.hf_repo, file))
+    if settings.hf_file:
+        raise StartupError("--hf-file needs --hf-repo")
+    return checked(settings.model or _starter(settings))
+
+
+def locate_draft(settings: Settings) -> Path | None:
+    if settings.spec_draft_hf:
+        return checked(_fetch(settings, settings.spec_draft_hf))
+    return settings.spec_draft_model and checked(settings.spec_draft_model)
+
+
+def checked(path: Path) -> Path:
+    """The first file of the model that `path` belongs to, once all its files are found whole."""
+    if path.is_dir():
+        example = min((file.name for file in path.glob("*.gguf")), default="MODEL.gguf")
+        raise StartupError(f"{path} is a folder; name a GGUF file, as in {path / example}")
+    files = [path]
+    if (count := read_header(path).metadata.get("split.count", 0)) > 1:
+        files = [path.with_name(name) for name in parts(path.name)]
+        if len(files) != count:
+            raise StartupError(
+                f"{path} is one of {count} parts, "
+                f"whose names must end like -00001-of-{count:05}.gguf"
+            )
+        for file in files:
+            read_header(file)
+    return files[0].absolute()
+
+
+def _starter(settings: Settings) -> Path:
+    try:
+        return _fetch(settings, STARTER, STARTER_FILE)
+    except StartupError as error:
+        log.warning("the starter model is not available (%s); using %s", error, FALLBACK)
+        return _fetch(settings, FALLBACK)
+
+
+def _fetch(settings: Settings, name: str, file: str | None = None) -> Path:
+    """Download in a child process, which takes its imports and its memory with it when it ends."""
+    order = {"name": name, "file": file, "token": settings.hf_token, "offline": settings.offline}
+    command = [sys.executable, "-P", "-m", "slotwise.models.hub"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        assert child.stdin and child.stdout
+        child.stdin.write(json.dumps(order).encode() + b"\n")
+        child.stdin.flush()  # not closed: the child ends when it is
+        output = child.stdout.read()
+    if not output:
+        raise StartupError(f"fetching {name} ended with status {child.returncode}")
+    answer = json.loads(output)
+    if "error" in answer:
+        raise StartupError(answer["error"])
+    return Path(answer["path"])
