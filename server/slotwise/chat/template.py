@@ -1,6 +1,7 @@
 """A Jinja chat template, run in a sandbox and rendered as llama-server renders it."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
@@ -8,8 +9,11 @@ from typing import Any, ClassVar, NoReturn
 import jinja2
 from jinja2 import ext, meta, nodes, parser, sandbox
 
+from slotwise.chat.quoting import GUARD, unquote
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json
+
+_ESCAPED = re.compile(f"[^\0-\x7f{GUARD}]+")
 
 
 class TemplateError(RequestError):
@@ -54,7 +58,8 @@ class Template:
         try:
             return self._compiled.render(context)
         except Exception as error:  # a template is a program, and can raise anything
-            raise TemplateError(f"the chat template failed: {error}", param="messages") from error
+            cause = unquote(str(error))
+            raise TemplateError(f"the chat template failed: {cause}", param="messages") from error
 
 
 class _Generation(ext.Extension):
@@ -75,14 +80,15 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML. Models were trained on plain JSON."""
-    return json.dumps(
+    text = json.dumps(
         value,
-        ensure_ascii=ensure_ascii,
+        ensure_ascii=False,
         indent=indent,
         separators=separators,
         sort_keys=sort_keys,
         default=_plain,
     )
+    return _ESCAPED.sub(lambda run: json.dumps(run[0])[1:-1], text) if ensure_ascii else text
 
 
 def _plain(value: Iterable[Any]) -> list[Any] | None:

@@ -1,0 +1,62 @@
+"""Finds where messages start in a rendered prompt, by the header that each role gets.
+
+A header starts with a special token. Clients' text is quoted and cannot spell one, and the tokens
+in front of a special token do not depend on what follows it.
+"""
+
+import re
+from os.path import commonprefix
+
+from slotwise.chat.history import TOOL, History
+from slotwise.core.messages import Role
+
+# Sketches that end in a message of the role. What they print in front of it alike is its header.
+SKETCHES: dict[Role, tuple[str, ...]] = {
+    "system": ("UAUS",),
+    "tool": ("UCT", "UCTCT"),
+    "assistant": ("UA", "UR", "UC"),
+    "user": ("UAU",),
+}
+MARK = re.compile(r"(?:mark|thought|value)(\d)\d?")
+
+
+class Boundaries:
+    def __init__(self, history: History, special: re.Pattern[str]) -> None:
+        self._roles: dict[str, Role] = {}
+        for role, sketches in SKETCHES.items():
+            headers = [header for s in sketches if (header := _header(history, s, special))]
+            if special.match(header := commonprefix(headers)):
+                self._roles[header] = role
+        longest_first = sorted(self._roles, key=len, reverse=True)
+        self._header = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def find(self, rendered: str, end: int) -> list[tuple[int, Role]]:
+        """The position and role of each message behind the system prompt, up to `end`."""
+        found: list[tuple[int, Role]] = []
+        for header in self._header.finditer(rendered, 0, end):
+            role = self._roles[header[0]]
+            # In channel formats, one assistant message has several headers.
+            repeated = role == "assistant" and found and found[-1][1] == role
+            if not repeated and (found or role != "system"):
+                found.append((header.start(), role))
+        return found
+
+
+def _header(history: History, letters: str, special: re.Pattern[str]) -> str:
+    last = len(letters) - 1
+    ending = _behind(history.probe(letters[:-1], closed=True), last - 1)
+    rest = _behind(history.probe(letters, closed=True), last - 1)
+    if not (text := MARK.search(rest)) or text[1] != str(last):
+        return ""
+    gap = rest[: text.start()].partition(TOOL.name)[0]
+    ended = len(commonprefix([ending, gap]))
+    tokens = list(special.finditer(gap))
+    # With no special token of its own, a header starts at the one that ended the message before.
+    first = [token for token in tokens if token.end() > ended] or tokens[-1:]
+    return gap[first[0].start() :] if first else ""
+
+
+def _behind(rendered: str, place: int) -> str:
+    """What follows the text of a sketch's message."""
+    ends = [mark.end() for mark in MARK.finditer(rendered) if mark[1] == str(place)]
+    return rendered[ends[-1] :] if ends else ""

@@ -1,0 +1,89 @@
+"""From rendered text to token ids: those of the whole text, except that quoted markers are text."""
+
+import re
+from collections.abc import Iterable
+from itertools import pairwise
+
+from slotwise.chat.boundaries import Boundaries
+from slotwise.chat.history import History
+from slotwise.chat.quoting import Quoter, any_of, unquote
+from slotwise.core.errors import ContextOverflow
+from slotwise.core.messages import Prompt, Role
+from slotwise.core.vocabulary import Vocabulary
+
+CHUNK = 2**15  # characters
+# Ordinary text has 3 to 5 characters a token. Text with more than this for each token of context
+# is counted a chunk at a time first, so that refusing it costs no more than a prompt that fits.
+SUSPECT = 6
+
+
+class Encoder:
+    def __init__(self, vocabulary: Vocabulary, history: History, known: Iterable[str]) -> None:
+        """`known` is text with the markers of the model's output format in it."""
+        self._vocabulary = vocabulary
+        # Other user-defined tokens, such as runs of spaces or <table>, are how a model reads text.
+        used = "".join([history.template.source, history.probe("SUBTRU"), *known])
+        markers = [
+            text
+            for text, token in vocabulary.specials.items()
+            if text.strip() and (vocabulary.is_control(token) or "|" in text or text in used)
+        ]
+        self.quoter = Quoter(markers)
+        self._special = re.compile(any_of(markers))
+        self._boundaries = Boundaries(history, self._special)
+        spaced = vocabulary.piece(vocabulary.tokenize("x")[0]).startswith(b" ")
+        self._newline = vocabulary.tokenize("\n") if spaced else []
+
+    def encode(self, rendered: str, reply_at: int, first: Role, n_ctx: int) -> Prompt:
+        """`reply_at` is a position in `rendered`, and `first` the role of the first message."""
+        self._refuse_hopeless(rendered, n_ctx)
+        starts = self._boundaries.find(rendered, reply_at)
+        cuts = {0, len(rendered), *(position for position, _ in starts)}
+        if self._special.match(rendered, reply_at):
+            cuts.add(reply_at)
+        tokens: list[int] = []
+        offsets = {}
+        for start, end in pairwise(sorted(cuts)):
+            tokens += self._tokenize(rendered[start:end])
+            if start == 0:
+                tokens = self._with_one_bos(tokens)
+            offsets[end] = len(tokens)
+        if len(tokens) >= n_ctx:
+            raise ContextOverflow(len(tokens), n_ctx)
+        if reply_at not in offsets:  # one token early, in case the text around it joins up
+            offsets[reply_at] = max(0, len(tokens) - len(self._tokenize(rendered[reply_at:])) - 1)
+        messages = [(offsets.get(position, 0), role) for position, role in starts]
+        if first == "system" and (not messages or messages[0][0] > 0):
+            messages.insert(0, (0, first))
+        return Prompt(tokens, tuple(messages), offsets[reply_at])
+
+    def _tokenize(self, rendered: str) -> list[int]:
+        pieces = self.quoter.pieces(rendered)
+        tokens = self._vocabulary.tokenize(next(pieces))
+        for piece in pieces:
+            # SentencePiece starts every text with a space. Here it lands on a spare newline.
+            more = self._vocabulary.tokenize(f"\n{piece}" if self._newline else piece)
+            tokens += more[len(self._newline) :]
+        return tokens
+
+    def _with_one_bos(self, tokens: list[int]) -> list[int]:
+        bos = self._vocabulary.bos
+        written = next((at for at, token in enumerate(tokens) if token != bos), len(tokens))
+        wanted = bos is not None and (written > 0 or self._vocabulary.adds_bos)
+        return [bos, *tokens[written:]] if wanted and bos is not None else tokens
+
+    def refuse_by_length(self, characters: int, n_ctx: int) -> None:
+        if characters > n_ctx * self._vocabulary.longest_piece:
+            raise ContextOverflow(max(n_ctx + 1, characters // 4), n_ctx)
+
+    def _refuse_hopeless(self, rendered: str, n_ctx: int) -> None:
+        if len(rendered) <= max(CHUNK, SUSPECT * n_ctx):
+            return
+        text = unquote(rendered)
+        self.refuse_by_length(len(text), n_ctx)
+        count = 0
+        for start in range(0, len(text), CHUNK):
+            # A cut costs a few tokens that the whole text would not have.
+            count += len(self._vocabulary.tokenize(text[start : start + CHUNK])) - 16
+            if count > n_ctx:
+                raise ContextOverflow(count * len(text) // min(start + CHUNK, len(text)), n_ctx)

@@ -1,0 +1,103 @@
+"""Keeps a client's text from being read as markup, by the template or by the tokenizer.
+
+Before rendering, a guard goes behind every character of that text which could begin a marker. In
+what the template returns, a marker with a guard in it is therefore quoted text, and one without is
+the template's own. That holds even where the template cuts the text up or joins it anew.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import groupby, pairwise
+from typing import Any
+
+from msgspec.structs import replace
+
+from slotwise.core.messages import Message, Tool, ToolCall
+
+# Printable, so that it passes through repr and JSON, and without case. Doubled, it is itself.
+GUARD = "\N{YI RADICAL KE}"
+_SIGN = re.compile(r"[^\w\s]")
+
+
+class Quoter:
+    def __init__(self, markers: Iterable[str]) -> None:
+        signs = {marker: sign[0] for marker in markers if (sign := _SIGN.search(marker[:-1]))}
+        # Templates look for `</think>` whether or not it is a token.
+        self._openers = sorted({"<", *signs.values()} - {GUARD})
+        quoted = [self.text(marker[:-1]) + marker[-1] for marker in signs]
+        self._quoted = re.compile(f"(?=({any_of(quoted)}))")
+
+    def text(self, text: str) -> str:
+        text = text.replace(GUARD, 2 * GUARD)
+        for opener in self._openers:
+            text = text.replace(opener, opener + GUARD)
+        return text
+
+    def value(self, value: Any) -> Any:
+        """A copy of a JSON value, with every string and key quoted."""
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, dict):
+            return {self.text(key): self.value(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.value(item) for item in value]
+        return value
+
+    def message(self, message: Message) -> Message:
+        return Message(
+            message.role,
+            self.text(message.content),
+            self.text(message.reasoning),
+            tuple(map(self._call, message.calls)),
+            self.value(message.call_id),
+            self.value(message.name),
+        )
+
+    def tool(self, tool: Tool) -> Tool:
+        return replace(
+            tool,
+            name=self.text(tool.name),
+            description=self.text(tool.description),
+            parameters=self.value(tool.parameters),
+        )
+
+    def _call(self, call: ToolCall) -> ToolCall:
+        # The text itself cannot be quoted: a bracket may be syntax, and a marker may be escaped.
+        try:
+            plain = json.loads(call.arguments)
+            quoted = self.value(plain)
+            text = call.arguments if quoted == plain else json.dumps(quoted, ensure_ascii=False)
+        except (ValueError, RecursionError):
+            text = self.text(call.arguments)
+        return ToolCall(self.text(call.id), self.text(call.name), text)
+
+    def pieces(self, rendered: str) -> Iterator[str]:
+        """The plain text, cut so that no piece holds the whole of a quoted marker."""
+        quoted = self._quoted.finditer(rendered) if GUARD in rendered else ()
+        cuts = sorted({found.start() + _seam(found[1]) for found in quoted})
+        return (unquote(rendered[start:end]) for start, end in pairwise([0, *cuts, None]))
+
+
+def unquote(rendered: str) -> str:
+    return GUARD.join(part.replace(GUARD, "") for part in rendered.split(2 * GUARD))
+
+
+def _seam(quoted: str) -> int:
+    """Where to cut a marker: behind its last word, where tokenizers part ordinary text too."""
+    word = re.search(r"\w\W+$", quoted)
+    return word.start() + 1 if word else 2
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern for the shortest match among `texts`: a trie, since there may be thousands."""
+    ordered = sorted(set(texts))
+    if not ordered:
+        return "(?!)"
+    if not ordered[0]:
+        return ""
+    branches = [
+        re.escape(first) + any_of(text[1:] for text in group)
+        for first, group in groupby(ordered, key=lambda text: text[0])
+    ]
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"

@@ -1,0 +1,199 @@
+"""Rewrites of a history, each for templates that would refuse it or lose part of it.
+
+A repair loses no text, leaves a history alone unless it has the fault, and moves text no further
+than to a neighbour, so that the prompt before it stays the same from one request to the next.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from slotwise.core.messages import Message, ToolCall
+
+Messages = Sequence[Message]
+
+
+def joined(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)
+
+
+def merged(first: Message, second: Message) -> Message:
+    return replace(
+        first,
+        content=joined(first.content, second.content),
+        reasoning=joined(first.reasoning, second.reasoning),
+        calls=first.calls + second.calls,
+    )
+
+
+def result_as_text(result: Message) -> Message:
+    return Message("user", f"<tool_response>\n{result.content}\n</tool_response>")
+
+
+def rounds(messages: Messages) -> Iterator[tuple[Message, list[Message]]]:
+    """Each message, with the results that follow it if it makes calls."""
+    at = 0
+    while at < len(messages):
+        message, end = messages[at], at + 1
+        while message.calls and end < len(messages) and messages[end].role == "tool":
+            end += 1
+        yield message, list(messages[at + 1 : end])
+        at = end
+
+
+def attach_late_system(messages: Messages) -> Messages:
+    """A new user turn would make many templates drop the reasoning before it."""
+    repaired = list(messages[:1])
+    for message in messages[1:]:
+        if message.role != "system":
+            repaired.append(message)
+        elif repaired[-1].role == "assistant":
+            repaired.append(replace(message, role="user"))
+        else:
+            repaired[-1] = merged(repaired[-1], message)
+    return repaired
+
+
+def pair_results(messages: Messages) -> Messages:
+    """Gives each call one result, in the calls' order. Results of no call become user text."""
+    repaired = []
+    for message, results in rounds(messages):
+        repaired.append(result_as_text(message) if message.role == "tool" else message)
+        if message is not messages[-1]:
+            repaired += _answers(message.calls, results)
+    return repaired
+
+
+def _answers(calls: Sequence[ToolCall], results: Messages) -> Messages:
+    places = {call.id: place for place, call in enumerate(calls)}
+    matched: dict[int, Message] = {}
+    spare = []
+    for result in results:
+        place = places.pop(result.call_id or "", None)
+        if place is None:
+            spare.append(result)
+        else:
+            matched[place] = result
+    rest = iter(spare)
+    answers = [
+        replace(matched.get(place) or next(rest, Message("tool")), call_id=call.id)
+        for place, call in enumerate(calls)
+    ]
+    return answers + [result_as_text(result) for result in rest]
+
+
+def name_results(messages: Messages) -> Messages:
+    names = {call.id: call.name for message in messages for call in message.calls}
+    return [
+        replace(message, name=names.get(message.call_id or "", "tool"))
+        if message.role == "tool" and not message.name
+        else message
+        for message in messages
+    ]
+
+
+def one_call_a_turn(messages: Messages) -> Messages:
+    repaired = []
+    for message, results in rounds(messages):
+        if len(message.calls) < 2:
+            repaired += [message, *results]
+            continue
+        answers = () if message is messages[-1] else _answers(message.calls, results)
+        for place, call in enumerate(message.calls):
+            turn = Message("assistant") if place else message
+            repaired += [replace(turn, calls=(call,)), *answers[place : place + 1]]
+        repaired += answers[len(message.calls) :]
+    return repaired
+
+
+def call_text_into_reasoning(messages: Messages) -> Messages:
+    return [
+        replace(message, content="", reasoning=joined(message.reasoning, message.content))
+        if message.calls and message.reasoning
+        else message
+        for message in messages
+    ]
+
+
+def call_text_into_result(messages: Messages) -> Messages:
+    repaired = []
+    for message, results in rounds(messages):
+        if message.calls and message.content.strip() and message is not messages[-1]:
+            results = list(results or _answers(message.calls, ()))
+            results[0] = replace(results[0], content=joined(message.content, results[0].content))
+            message = replace(message, content="")
+        repaired += [message, *results]
+    return repaired
+
+
+def call_text_apart(messages: Messages) -> Messages:
+    repaired = []
+    for message in messages:
+        if message.calls and message.content.strip():
+            repaired += [Message("assistant", message.content), replace(message, content="")]
+        else:
+            repaired.append(message)
+    return repaired
+
+
+def nine_character_ids(messages: Messages) -> Messages:
+    def short(id: str) -> str:
+        fits = len(id) == 9 and id.isalnum()
+        return id if fits else hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9]
+
+    return [
+        replace(
+            message,
+            calls=tuple(replace(call, id=short(call.id)) for call in message.calls),
+            call_id=short(message.call_id or "") if message.role == "tool" else None,
+        )
+        for message in messages
+    ]
+
+
+def system_into_user(messages: Messages) -> Messages:
+    if not messages or messages[0].role != "system":
+        return messages
+    system, *rest = messages
+    if rest and rest[0].role == "user":
+        return [replace(rest[0], content=f"{system.content}\n{rest[0].content}"), *rest[1:]]
+    return [replace(system, role="user"), *rest]
+
+
+def open_with_user(messages: Messages) -> Messages:
+    at = 1 if messages and messages[0].role == "system" else 0
+    if at < len(messages) and messages[at].role == "user":
+        return messages
+    return [*messages[:at], Message("user"), *messages[at:]]
+
+
+def supply_user(messages: Messages) -> Messages:
+    has_user = any(message.role == "user" for message in messages)
+    return messages if has_user else open_with_user(messages)
+
+
+def attach_user_to_result(messages: Messages) -> Messages:
+    repaired: list[Message] = []
+    for message in messages:
+        if message.role == "user" and repaired and repaired[-1].role == "tool":
+            repaired[-1] = merged(repaired[-1], message)
+        else:
+            repaired.append(message)
+    return repaired
+
+
+def merge_runs(messages: Messages) -> Messages:
+    repaired: list[Message] = []
+    for role, run in groupby(messages, key=lambda message: message.role):
+        repaired += run if role == "tool" else [reduce(merged, run)]
+    return repaired
+
+
+def fill_empty_turns(messages: Messages) -> Messages:
+    return [
+        message if message.content or message.calls else replace(message, content=" ")
+        for message in messages
+    ]

@@ -1,0 +1,58 @@
+"""Messages and tools as the plain objects that a template reads."""
+
+import json
+from typing import Any, NamedTuple
+
+from slotwise.core.messages import Json, Message, Tool, ToolCall
+
+# Where templates look for past reasoning, the most usual first. "content" is a typed part of it.
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "tool_plan", "content")
+
+
+class Shape(NamedTuple):
+    """The ways in which templates differ about one message. The defaults are the usual ones."""
+
+    parts: bool = False  # content is a list of typed parts
+    text_arguments: bool = False  # arguments are JSON text, not an object
+    reasoning_key: str = REASONING_KEYS[0]
+    reasoning_always: bool = False  # the key must be there even if it is empty
+
+    def message(self, message: Message) -> Json:
+        parts = [{"type": "text", "text": message.content}]
+        shaped: Json = {"role": message.role, "content": parts if self.parts else message.content}
+        if message.reasoning and self.reasoning_key == "content":
+            shaped["content"] = [{"type": "thinking", "thinking": message.reasoning}, *parts]
+        elif message.reasoning or (self.reasoning_always and message.role == "assistant"):
+            shaped[self.reasoning_key] = message.reasoning
+        if message.name:
+            shaped["name"] = message.name
+        if message.call_id:
+            shaped["tool_call_id"] = message.call_id
+        if message.calls:
+            shaped["tool_calls"] = [self._call(call) for call in message.calls]
+        return shaped
+
+    def _call(self, call: ToolCall) -> Json:
+        arguments = call.arguments if self.text_arguments else arguments_of(call)
+        function = {"name": call.name, "arguments": arguments}
+        return {"type": "function", "function": function, "id": call.id}
+
+
+def arguments_of(call: ToolCall) -> Json:
+    """A past call's arguments as an object. What is no object is kept, as text."""
+    try:
+        value: Any = json.loads(call.arguments.strip() or "null")
+    except (ValueError, RecursionError):
+        value = call.arguments
+    if value is None:
+        return {}
+    return value if isinstance(value, dict) else {"invalid_arguments": call.arguments}
+
+
+def declaration(tool: Tool) -> Json:
+    function = {
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.parameters or {},
+    }
+    return {"type": "function", "function": function}

@@ -1,0 +1,132 @@
+"""Turns the reasoning flags and a request's fields into template variables and a budget."""
+
+from typing import Any, NamedTuple
+
+from slotwise.chat.history import History
+from slotwise.core.errors import RequestError
+from slotwise.core.messages import ChatRequest, Json
+from slotwise.core.settings import Settings
+
+# The part of a reply that each effort may spend on thought, where the template has no use for it.
+SHARES = {"minimal": 0.1, "low": 0.2, "medium": 0.5, "high": 0.8, "xhigh": 0.9, "max": 0.9}
+# The length of reply that a share is taken of, where nothing limits it.
+LONG_REPLY = 16384
+
+# The variables that turn thinking on and off, the most usual first.
+SWITCHES: tuple[tuple[str, Any, Any], ...] = (
+    ("enable_thinking", True, False),
+    ("thinking", True, False),
+    ("thinking_mode", "enabled", "disabled"),
+    ("thinking_budget", -1, 0),
+    ("disable_reasoning", False, True),
+    ("reasoning", True, False),
+)
+EFFORT_NAMES = ("reasoning_effort", "reasoning_strength", "thinking_effort")
+
+
+class Wish(NamedTuple):
+    """What one party, the request or the server's flags, says about reasoning."""
+
+    enabled: bool | None
+    effort: str | None
+    budget: int | None
+
+    @property
+    def thinks(self) -> bool | None:
+        if self.enabled is False or self.effort == "none" or self.budget == 0:
+            return False
+        return True if self.enabled or self.effort or (self.budget or 0) > 0 else None
+
+
+class Decision(NamedTuple):
+    variables: Json
+    budget: int = -1
+    share: float | None = None  # in place of the budget
+
+    def tokens(self, max_tokens: int | None, room: int) -> int:
+        """The budget, given the request's limit and what is left of the context."""
+        if self.share is None:
+            return self.budget
+        return int(self.share * min(LONG_REPLY if max_tokens is None else max_tokens, room))
+
+
+class Reasoner:
+    def __init__(self, history: History, settings: Settings) -> None:
+        def probe(variables: Json) -> str:
+            return history.probe("U", variables)
+
+        self._switch = next(
+            (
+                {True: {name: on}, False: {name: off}}
+                for name, on, off in SWITCHES
+                if probe({name: on}) != probe({name: off}) != ""
+            ),
+            {},
+        )
+        rendered = {level: probe(_effort(level)) for level in ("none", *SHARES, "unheard of")}
+        self._refused = {level for level, text in rendered.items() if not text}
+        # A template that makes the same of a level as of nonsense does not know that level.
+        ignored = ("", rendered.pop("unheard of"))
+        self.levels = [level for level, text in rendered.items() if text not in ignored]
+        self._preserve = settings.reasoning_preserve is not False
+        self._defaults = settings.chat_template_kwargs
+        enabled = {"on": True, "off": False}.get(settings.reasoning)
+        budget = settings.reasoning_budget
+        self._flags = self._wish(Wish(enabled, settings.reasoning_effort, budget), self._defaults)
+
+    def decide(self, request: ChatRequest) -> Decision:
+        asked = request.thinking
+        wish = self._wish(Wish(asked.enabled, asked.effort, asked.budget), request.template_kwargs)
+        flags = self._flags
+        if wish.budget is not None or (wish.thinks and flags.budget == 0):
+            flags = flags._replace(budget=None)
+        if wish.thinks and flags.effort == "none":
+            flags = flags._replace(effort=None)
+        thinks = flags.thinks if wish.thinks is None else wish.thinks
+        effort = wish.effort or flags.effort
+        variables = self._variables(thinks, effort, request.template_kwargs)
+        if thinks is False:
+            return Decision(variables, budget=0)
+        # The request comes before the flags, and for each a budget comes before an effort.
+        for party in (wish, flags):
+            if party.budget is not None and (party is wish or party.budget >= 0):
+                return Decision(variables, party.budget)
+            if party.effort and party.effort == effort and effort not in self.levels:
+                return Decision(variables, share=SHARES.get(effort))
+        return Decision(variables)
+
+    def _wish(self, wish: Wish, kwargs: Json) -> Wish:
+        """Fills a wish in from the template variables that mean the same, and checks it."""
+        enabled, effort = kwargs.get("enable_thinking"), kwargs.get("reasoning_effort")
+        if not isinstance(enabled, bool | None):
+            raise RequestError(
+                "enable_thinking must be true or false", param="chat_template_kwargs"
+            )
+        effort = wish.effort or (effort if isinstance(effort, str) else None)
+        if effort and effort not in ("none", *SHARES) and not self.levels:
+            raise RequestError(
+                f"reasoning_effort must be one of none, {', '.join(SHARES)}",
+                param="reasoning_effort",
+            )
+        return Wish(enabled if wish.enabled is None else wish.enabled, effort or None, wish.budget)
+
+    def _variables(self, thinks: bool | None, effort: str | None, kwargs: Json) -> Json:
+        given = self._defaults | kwargs
+        keep = bool(given.get("preserve_reasoning", self._preserve))
+        variables: Json = dict.fromkeys(("preserve_reasoning", "preserve_thinking"), keep)
+        for name in ("clear_thinking", "truncate_history_thinking", "drop_thinking"):
+            variables[name] = not keep
+        variables |= self._defaults
+        if thinks is not None:
+            variables |= self._switch.get(thinks, {})
+        variables |= kwargs
+        variables["enable_thinking"] = thinks is not False
+        if isinstance(variables.get("reasoning_effort"), str):
+            del variables["reasoning_effort"]
+        if effort and effort not in self._refused and (effort != "none" or effort in self.levels):
+            variables |= _effort(effort)
+        return variables
+
+
+def _effort(level: str) -> Json:
+    return dict.fromkeys(EFFORT_NAMES, level)

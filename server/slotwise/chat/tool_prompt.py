@@ -1,0 +1,64 @@
+"""Tools as ordinary text, for templates that list none or print no calls."""
+
+import json
+from collections.abc import Callable, Sequence
+
+from slotwise.chat.repairs import Messages, joined, result_as_text
+from slotwise.chat.shapes import arguments_of, declaration
+from slotwise.core.messages import Message, Tool, ToolCall
+
+Writer = Callable[[Sequence[ToolCall]], str]
+
+INSTRUCTIONS = """\
+You can call these tools:
+
+{tools}
+
+To call one, write its name and arguments in exactly this form:
+
+{example}
+
+Then stop and wait for the result. If no tool is needed, answer in plain words."""
+
+EXAMPLE = ToolCall("call_1", "tool_name", '{"parameter": "value"}')
+
+
+def write_generic(calls: Sequence[ToolCall]) -> str:
+    objects = ({"name": call.name, "arguments": arguments_of(call)} for call in calls)
+    return "\n".join(f"<tool_call>\n{_line(call)}\n</tool_call>" for call in objects)
+
+
+def with_tool_list(messages: Messages, tools: Sequence[Tool], write: Writer) -> Messages:
+    """Ends the system prompt with the tools, and with how to call them."""
+    listed = "\n".join(_line(declaration(tool)["function"]) for tool in tools)
+    text = INSTRUCTIONS.format(tools=listed, example=write([EXAMPLE]))
+    if messages and messages[0].role == "system":
+        return [Message("system", joined(messages[0].content, text)), *messages[1:]]
+    return [Message("system", text), *messages]
+
+
+def calls_as_text(messages: Messages, write: Writer) -> Messages:
+    return [
+        Message(message.role, joined(message.content, write(message.calls)), message.reasoning)
+        if message.calls
+        else message
+        for message in messages
+    ]
+
+
+def results_as_text(messages: Messages) -> Messages:
+    """The results of one turn's calls become one user message."""
+    written: list[Message] = []
+    for at, message in enumerate(messages):
+        if message.role != "tool":
+            written.append(message)
+        elif at and messages[at - 1].role == "tool":
+            text = f"{written[-1].content}\n{result_as_text(message).content}"
+            written[-1] = Message("user", text)
+        else:
+            written.append(result_as_text(message))
+    return written
+
+
+def _line(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
