@@ -25,7 +25,7 @@ class Boundaries:
         self._roles: dict[str, Role] = {}
         for role, sketches in SKETCHES.items():
             headers = [header for s in sketches if (header := _header(history, s, special))]
-            if special.match(header := commonprefix(headers)):
+            if special.match(header := common_start(*headers)):
                 self._roles[header] = role
         longest_first = sorted(self._roles, key=len, reverse=True)
         self._header = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -42,6 +42,10 @@ class Boundaries:
         return found
 
 
+def common_start(*texts: str) -> str:
+    return commonprefix(texts)  # noqa: RUF071 (these are not paths)
+
+
 def _header(history: History, letters: str, special: re.Pattern[str]) -> str:
     last = len(letters) - 1
     ending = _behind(history.probe(letters[:-1], closed=True), last - 1)
@@ -49,7 +53,7 @@ def _header(history: History, letters: str, special: re.Pattern[str]) -> str:
     if not (text := MARK.search(rest)) or text[1] != str(last):
         return ""
     gap = rest[: text.start()].partition(TOOL.name)[0]
-    ended = len(commonprefix([ending, gap]))
+    ended = len(common_start(ending, gap))
     tokens = list(special.finditer(gap))
     # With no special token of its own, a header starts at the one that ended the message before.
     first = [token for token in tokens if token.end() > ended] or tokens[-1:]

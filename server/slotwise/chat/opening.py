@@ -1,8 +1,8 @@
 """The end of a prompt: the start of the turn that the model is to write, with any prefill."""
 
-from os.path import commonprefix
 from typing import NamedTuple
 
+from slotwise.chat.boundaries import common_start
 from slotwise.chat.history import History
 from slotwise.chat.repairs import Messages
 from slotwise.core.messages import Json, Message, Tool
@@ -58,7 +58,7 @@ def _spelled(opening: str, prefill: Message, thought: tuple[str, str]) -> str:
 
 def _shared(text: str, other: str) -> int:
     """The length of the common start, which does not end inside a marker."""
-    shared = other if text.startswith(other) else commonprefix([text, other])
+    shared = other if text.startswith(other) else common_start(text, other)
     last = shared.rfind("<", -32)
     parted = last >= 0 and ">" not in shared[last:] and shared != other
     return last if parted else len(shared)

@@ -188,7 +188,8 @@ def attach_user_to_result(messages: Messages) -> Messages:
 def merge_runs(messages: Messages) -> Messages:
     repaired: list[Message] = []
     for role, run in groupby(messages, key=lambda message: message.role):
-        repaired += run if role == "tool" else [reduce(merged, run)]
+        same = list(run)
+        repaired += same if role == "tool" else [reduce(merged, same)]
     return repaired
 
 
