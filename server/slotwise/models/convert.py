@@ -158,7 +158,7 @@ def _llama3_rope(config: Config) -> Floats:
     frequencies = config["rope_theta"] ** -np.arange(0, 1, 2 / config["head_dim"])
     turns = frequencies * config["original_max_position_embeddings"] / (2 * np.pi)
     ramp = config["low_freq_factor"], config["high_freq_factor"]
-    return np.float32(1) / np.interp(turns, ramp, (1 / config["factor"], 1)).astype(np.float32)
+    return np.asarray(1 / np.interp(turns, ramp, (1 / config["factor"], 1)), np.float32)
 
 
 def _read_safetensors(folder: Path) -> Iterator[Weight]:

@@ -20,9 +20,9 @@ log = logging.getLogger(__name__)
 def locate(settings: Settings) -> Path:
     """The model's first file, downloaded and converted if need be."""
     if settings.hf_repo:
-        # As in llama-server, -m beside -hf names a file of the repository.
-        file = settings.hf_file or (settings.model and str(settings.model))
-        return checked(_fetch(settings, settings.hf_repo, file))
+        if settings.model:
+            log.warning("--model is ignored beside --hf-repo")
+        return checked(_fetch(settings, settings.hf_repo, settings.hf_file))
     if settings.hf_file:
         raise StartupError("--hf-file needs --hf-repo")
     return checked(settings.model or _starter(settings))

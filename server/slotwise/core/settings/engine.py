@@ -1,8 +1,8 @@
 """What the worker computes with: the context, the prompt cache and speculation."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from slotwise.core.cores import physical_cores
 from slotwise.core.settings.flag import (
@@ -172,3 +172,12 @@ class Speculation(Section):
         Listed[str] | None,
         Flag("The draft model's devices; by default, as --device.", "-devd --device-draft"),
     ] = None
+
+    @model_validator(mode="after")
+    def _check_draft_model(self) -> Self:
+        given = self.spec_draft_model or self.spec_draft_hf
+        if "draft-simple" in self.spec_type and not given:
+            raise ValueError("--spec-type draft-simple needs a draft model: give -md or -hfd")
+        if given and not {"auto", "none", "draft-simple"} & set(self.spec_type):
+            raise ValueError("a draft model is only used with --spec-type auto or draft-simple")
+        return self

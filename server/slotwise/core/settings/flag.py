@@ -11,8 +11,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 T = TypeVar("T")
 
-YES = ("on", "enabled", "true", "1")
-NO = ("off", "disabled", "false", "0")
+YES = ("on", "enabled", "true", "yes", "1")
+NO = ("off", "disabled", "false", "no", "0")
 
 
 class Flag:
@@ -22,13 +22,21 @@ class Flag:
     """
 
     def __init__(
-        self, help: str, names: str = "", *, off: str = "", env: str = "", repeat: bool = False
+        self,
+        help: str,
+        names: str = "",
+        *,
+        off: str = "",
+        env: str = "",
+        repeat: bool = False,
+        action: bool = False,
     ) -> None:
         self.help = help
         self.names = names.split()
         self.off = off.split()
         self.env = env.split()
         self.repeat = repeat  # each use adds to a list
+        self.action = action  # it has no variable and no negation
 
 
 class Section(BaseModel):

@@ -77,4 +77,4 @@ class Logs(Section):
     verbose: Annotated[bool, Flag("Log everything, llama.cpp too.", "-v --log-verbose")] = False
     log_jsonl: Annotated[bool, Flag("Log one JSON object on each line.")] = False
     log_file: Annotated[File | None, Flag("Write the log to this file as well.")] = None
-    log_disable: Annotated[bool, Flag("Log errors only.")] = False
+    log_disable: Annotated[bool, Flag("Log nothing.")] = False

@@ -1,0 +1,131 @@
+"""llama-server's flags that are not settings here.
+
+One that cannot change a result is accepted with a note. One that would is refused, because a
+server that started without it would give answers that its user did not ask for.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Foreign:
+    names: list[str]
+    variables: list[str]  # those that do not follow from a name
+    arity: int
+    reason: str
+    refused: bool
+
+
+def _read(reasons: dict[str, str], *, refused: bool) -> list[Foreign]:
+    """Each flag is written as its spellings, then X for each value, with commas between flags."""
+    return [
+        Foreign(
+            names=[word for word in words if word.startswith("-")],
+            variables=[word for word in words if "_" in word],
+            arity=words.count("X"),
+            reason=reason,
+            refused=refused,
+        )
+        for reason, text in reasons.items()
+        for words in map(str.split, text.split(","))
+    ]
+
+
+NOTED = {
+    "threads are left to the operating system; use taskset and nice": """
+        -C --cpu-mask X, -Cr --cpu-range X, --cpu-strict X, --prio X, --poll X,
+        -Cb --cpu-mask-batch X, -Crb --cpu-range-batch X, --cpu-strict-batch X, --prio-batch X,
+        --poll-batch X""",
+    "one event loop serves all HTTP requests": "--threads-http X",
+    "every request reuses the longest prefix held anywhere": """
+        -sps --slot-prompt-similarity X, --cache-reuse X, --cache-idle-slots,
+        --no-cache-idle-slots""",
+    "the context is never shifted": "--keep X, --no-context-shift",
+    "memory is not fitted to the device; set -c and -ngl": """
+        -fit --fit X, -fitt --fit-target X, -fitc --fit-ctx X""",
+    "experts on the CPU get no GPU cache": "--moe-cache-mib X, --moe-cache-cpu-share X",
+    "timings are always reported": "--perf, --no-perf",
+    "tokens are sampled on the CPU": """
+        -bs --backend-sampling, --spec-draft-backend-sampling, --no-spec-draft-backend-sampling""",
+    "the log has one layout; see --verbose and --log-jsonl": """
+        -lv --verbosity --log-verbosity X, --log-colors X, --log-prefix, --no-log-prefix,
+        --log-timestamps, --no-log-timestamps""",
+    "the draft model follows the main model's settings": """
+        -td --spec-draft-threads --threads-draft X,
+        -tbd --spec-draft-threads-batch --threads-batch-draft X,
+        -Cd --spec-draft-cpu-mask --cpu-mask-draft X,
+        -Crd --spec-draft-cpu-range --cpu-range-draft X,
+        --spec-draft-cpu-strict --cpu-strict-draft X, --spec-draft-prio --prio-draft X,
+        --spec-draft-poll --poll-draft X,
+        -Cbd --spec-draft-cpu-mask-batch --cpu-mask-batch-draft X,
+        --spec-draft-cpu-strict-batch --cpu-strict-batch-draft X,
+        --spec-draft-prio-batch --prio-batch-draft X, --spec-draft-poll-batch --poll-batch-draft X,
+        -ctkd --spec-draft-type-k --cache-type-k-draft X LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K,
+        -ctvd --spec-draft-type-v --cache-type-v-draft X LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_V,
+        --spec-draft-n-ubatch X, -cd --ctx-size-draft X""",
+    "only --spec-draft-ngl and --spec-draft-device place the draft model": """
+        -otd --spec-draft-override-tensor --override-tensor-draft X,
+        -cmoed --spec-draft-cpu-moe --cpu-moe-draft,
+        -ncmoed --spec-draft-n-cpu-moe --spec-draft-ncmoe --n-cpu-moe-draft X""",
+    "drafting tunes itself and never changes the text": """
+        --spec-draft-p-split --draft-p-split X, --spec-draft-sampling X,
+        --spec-ngram-mod-n-min X, --spec-ngram-mod-n-max X, --spec-ngram-mod-n-match X,
+        --spec-ngram-simple-size-n X, --spec-ngram-simple-size-m X, --spec-ngram-simple-min-hits X,
+        --spec-ngram-map-k-size-n X, --spec-ngram-map-k-size-m X, --spec-ngram-map-k-min-hits X,
+        --spec-ngram-map-k4v-size-n X, --spec-ngram-map-k4v-size-m X,
+        --spec-ngram-map-k4v-min-hits X, --spec-ngram-size-n X, --spec-ngram-size-m X,
+        --spec-ngram-min-hits X, -lcs --lookup-cache-static X, -lcd --lookup-cache-dynamic X""",
+    "the KV cache needs no defragmenting": "-dt --defrag-thold X",
+    "models are served as text models": """
+        --mmproj-auto, --no-mmproj --no-mmproj-auto, --mmproj-offload, --no-mmproj-offload,
+        -mmdev --mmproj-device X, --image-min-tokens X, --image-max-tokens X,
+        --mtmd-batch-max-tokens X, --video-fps X, --video-timestamp-interval X,
+        --video-ffmpeg-dir X, --media-path X, --media-allow-private-urls, --tts-lang X,
+        --tts-voice X""",
+    "the page keeps its own settings": """
+        --ui-config --webui-config X, --ui-config-file --webui-config-file X""",
+    "the server runs no tools and opens no tunnel": """
+        -no-ag --no-agent, --no-ui-mcp-proxy --no-webui-mcp-proxy, --tools-runtime X,
+        --ui-mcp-proxy-allow-private-urls, --allow-unauthenticated-tools, --connect-code X""",
+    "a server has one model": """
+        --models-max X, --models-memory-margin X, --models-autoload, --no-models-autoload""",
+    "/props is read-only": "--props LLAMA_ARG_ENDPOINT_PROPS",
+    "no LoRA adapter is loaded": "--lora-init-without-apply",
+    "replies are always parsed": "--no-skip-chat-parsing",
+}
+
+REFUSED = {
+    "merge the adapter into the model with llama-export-lora": "--lora X, --lora-scaled X",
+    "control vectors are not applied": """
+        --control-vector X, --control-vector-scaled X, --control-vector-layer-range X X""",
+    "images, audio and video are not read": "-mm --mmproj X, -mmu --mmproj-url X",
+    "download the file and pass it to -m, or use -hf": """
+        -mu --model-url X, -dr --docker-repo X""",
+    "keep a split model's files in one folder and pass the first to -m": "--ple --shard X",
+    "name the model with -hf": """
+        --embd-gemma-default, --fim-qwen-1.5b-default, --fim-qwen-3b-default, --fim-qwen-7b-default,
+        --fim-qwen-7b-spec, --fim-qwen-14b-spec, --fim-qwen-30b-default, --gpt-oss-20b-default,
+        --gpt-oss-120b-default, --vision-gemma-4b-default, --vision-gemma-12b-default""",
+    "start one server for each model": "--models-dir X, --models-preset X",
+    "a model runs on this machine's devices only": "--rpc X",
+    "a reply ends when its context is full; raise -c": "--context-shift",
+    "use --no-kv-unified, which gives each slot -c divided by -np": "--kv-unified-per-slot X",
+    "send the grammar or the schema with each request": """
+        --grammar X, --grammar-file X, -j --json-schema X, -jf --json-schema-file X""",
+    "there is no adaptive-p sampler": "--adaptive-target X, --adaptive-decay X",
+    "control tokens are never printed": "-sp --special",
+    "for unparsed thoughts use --reasoning-format none": "--skip-chat-parsing",
+    "infill prompts always start with the prefix": "--spm-infill",
+    "send embd_normalize with each request": "--embd-normalize X",
+    "there is no reranking route": "--rerank --reranking",
+    "drafts are only accepted when they are right": "--spec-synth-len X, --spec-synth-rates X",
+    "the server runs no tools and opens no tunnel": """
+        --tools X, -ag --agent, --mcp-servers-config X, --mcp-servers-json X,
+        --ui-mcp-proxy --webui-mcp-proxy, --connect""",
+    "only the built-in page is served": "--path X LLAMA_ARG_STATIC_PATH",
+    "prompts are never logged; /apply-template shows one": "--log-prompts-dir X",
+    "`hf cache ls` lists downloaded models": "-cl --cache-list",
+    "there is no completion script": "--completion-bash",
+}
+
+FOREIGN = _read(NOTED, refused=False) + _read(REFUSED, refused=True)

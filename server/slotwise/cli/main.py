@@ -1,0 +1,30 @@
+"""The `slotwise` command."""
+
+import os
+import signal
+import sys
+
+from slotwise.cli import commands
+from slotwise.cli.options import suggestion
+from slotwise.core.errors import StartupError
+
+
+def main() -> None:
+    try:
+        sys.exit(_run(sys.argv[1:]))
+    except StartupError as error:
+        sys.exit(f"slotwise: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # as in `slotwise --help | head`
+        os._exit(128 + signal.SIGPIPE)
+
+
+def _run(words: list[str]) -> int:
+    name = "serve"
+    if words and words[0].replace("-", "").isalpha() and not words[0].startswith("-"):
+        name, *words = words
+    if name not in commands.names():
+        raise StartupError(f"unknown command {name}{suggestion(name, commands.names())}")
+    status: int = commands.load(name).run(words)
+    return status

@@ -1,0 +1,125 @@
+"""The flags that a settings model yields, and every way to spell them."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from pydantic.fields import FieldInfo
+
+from slotwise.cli.foreign import FOREIGN, Foreign
+from slotwise.core.settings.flag import Flag, Section
+
+
+class General(Section):
+    """General
+
+    These flags steer the parsing itself, so they are not settings.
+    """
+
+    help: Annotated[bool, Flag("Show the flags and exit.", "-h --usage", action=True)] = False
+    version: Annotated[bool, Flag("Show the version and exit.", action=True)] = False
+    list_devices: Annotated[bool, Flag("Show the devices and exit.", action=True)] = False
+    config: Annotated[
+        tuple[str, ...], Flag("A TOML file of flags, or a preset's name.", "--preset", repeat=True)
+    ] = ()
+    escape: Annotated[
+        bool, Flag("Read backslash escapes in stop strings and DRY breakers.", "-e")
+    ] = True
+    jinja: Annotated[bool, Flag("Templates are always Jinja, so --no-jinja gets a note.")] = True
+    spec_default: Annotated[bool, Flag("Add ngram-mod to --spec-type.")] = False
+
+
+@dataclass(frozen=True, eq=False)
+class Option:
+    field: str
+    info: FieldInfo
+    flag: Flag
+
+    @property
+    def name(self) -> str:
+        return f"--{self.field.replace('_', '-')}"
+
+    @property
+    def names(self) -> list[str]:
+        """Short ones first."""
+        return sorted([self.name, *self.flag.names], key=lambda name: name.startswith("--"))
+
+    @property
+    def negations(self) -> list[str]:
+        if not self.is_boolean or self.flag.action or self.field.startswith("no_"):
+            return []
+        return [*self.flag.off, f"--no-{self.name[2:]}"]
+
+    @property
+    def variables(self) -> list[str]:
+        """llama-server's name comes first where it has another."""
+        return [] if self.flag.action else [*self.flag.env, variable(self.name)]
+
+    @property
+    def is_boolean(self) -> bool:
+        return self.info.annotation in (bool, bool | None)
+
+    @property
+    def is_path(self) -> bool:
+        return Path in self.leaves
+
+    @property
+    def leaves(self) -> list[Any]:
+        """The plain types and the literal words that a value is made of."""
+        return list(_leaves(self.info.annotation))
+
+
+def _leaves(annotation: Any) -> Iterator[Any]:
+    if not (arguments := get_args(annotation)):
+        yield annotation
+    for argument in arguments:
+        yield from _leaves(argument)
+
+
+def variable(flag: str) -> str:
+    return f"LLAMA_ARG_{flag.lstrip('-').replace('-', '_').upper()}"
+
+
+def options(model: type[Section]) -> list[Option]:
+    return [
+        Option(field, info, flag)
+        for field, info in model.model_fields.items()
+        for flag in info.metadata
+        if isinstance(flag, Flag)
+    ]
+
+
+@dataclass(frozen=True)
+class Spelling:
+    option: Option | Foreign
+    negated: bool = False
+
+
+def flags(model: type[Section]) -> dict[str, Spelling]:
+    table = {name: Spelling(foreign) for foreign in FOREIGN for name in foreign.names}
+    for option in options(General) + options(model):
+        table |= dict.fromkeys(option.names, Spelling(option))
+        table |= dict.fromkeys(option.negations, Spelling(option, negated=True))
+    return table
+
+
+def variables(model: type[Section]) -> dict[str, Spelling]:
+    table: dict[str, Spelling] = {}
+    for foreign in FOREIGN:
+        names = [variable(name) for name in foreign.names if name.startswith("--")]
+        table |= dict.fromkeys(names + foreign.variables, Spelling(foreign))
+    for option in options(General) + options(model):
+        table |= dict.fromkeys(option.variables, Spelling(option))
+        for name in option.variables if option.negations else ():
+            table[name.replace("_ARG_", "_ARG_NO_")] = Spelling(option, negated=True)
+    return table
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a sentence about an unknown word."""
+    by_stem = {name.lstrip("-").removeprefix("LLAMA_ARG_"): name for name in known}
+    stem = word.lstrip("-").removeprefix("LLAMA_ARG_")
+    close = difflib.get_close_matches(stem, by_stem, n=1)
+    return f"; did you mean {by_stem[close[0]]}?" if close else ""

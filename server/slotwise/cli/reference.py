@@ -1,0 +1,140 @@
+"""The flags in words: --help, and docs/flags.md, which `make flags` writes from here."""
+
+import inspect
+import textwrap
+from collections.abc import Iterator
+from itertools import groupby
+
+from slotwise.cli.foreign import FOREIGN
+from slotwise.cli.options import General, Option, options
+from slotwise.cli.sources import presets
+from slotwise.core.files import read_text
+from slotwise.core.settings import Settings
+from slotwise.core.settings.flag import Section
+
+INTRODUCTION = """\
+# Flags
+
+<!-- Written by `make flags` from server/slotwise/core/settings/. Edit that instead. -->
+
+slotwise takes llama-server's flags. Each of them [works](#general), is
+[accepted with a note](#accepted-with-a-note) or is [refused by name](#refused). A setting can be
+written in three places, and an earlier one wins:
+
+| Place | Example |
+|---|---|
+| A flag | `--ctx-size 8192`, `--ctx-size=8192`, `-c 8192` |
+| A variable named after the first long flag, or as listed below | `LLAMA_ARG_CTX_SIZE=8192` |
+| A file given to `--config`; a later file wins | `ctx-size = 8192` |
+
+Every flag without a value has a `--no-` form, and its variable takes `1` or `0`. A list may be
+given several times, and its flags add to its variable. A flag without a default is left to the
+model or the machine. A sampling value comes from the request, else the flag, else the GGUF's
+`general.sampling.*`, else llama-server's default.
+
+## Config files
+
+A key is any spelling of a flag, without its leading dashes. Paths start at the file's folder, or
+at `~`.
+
+```toml
+model = "~/models/Qwen3.5-9B-Q8_0.gguf"
+ctx-size = 32768
+temp = 0.6
+no-mmap = true
+alias = ["qwen", "default"]
+chat-template-kwargs = { enable_thinking = false }
+```
+
+Presets are such files, installed with slotwise and named without a path: `--preset NAME`. Their
+settings come from model cards and were not measured with slotwise. `-m` or `-hf` replaces a
+preset's model.
+"""
+
+
+def sections(model: type[Section]) -> Iterator[tuple[str, list[Option]]]:
+    """Each heading with the options that its class declares."""
+    for section in (General, *model.__mro__):
+        if issubclass(section, Section):
+            declared = inspect.get_annotations(section)
+            if own := [option for option in options(section) if option.field in declared]:
+                yield (section.__doc__ or "").partition("\n")[0], own
+
+
+def usage(model: type[Section]) -> str:
+    lines = []
+    for heading, own in sections(model):
+        lines += ["", f"{heading}:"]
+        for option in own:
+            default = f" Default: {_default(option)}." if _default(option) else ""
+            lines.append(f"  {', '.join(_spellings(option))} {_placeholder(option)}".rstrip())
+            lines += [f"      {line}" for line in textwrap.wrap(_help(option) + default, 90)]
+    return "\n".join(lines)
+
+
+def page() -> str:
+    lines = [INTRODUCTION, "| Preset | For |", "|---|---|"]
+    for name, path in presets().items():
+        lines.append(f"| `{name}` | {read_text(path).splitlines()[0].removeprefix('# ')} |")
+    for heading, own in sections(Settings):
+        lines += ["", f"## {heading}", "", "| Flag | Meaning | Default |", "|---|---|---|"]
+        lines += map(_row, own)
+    for heading, refused in ("Accepted with a note", False), ("Refused", True):
+        lines += ["", f"## {heading}", "", "| Flags | Message |", "|---|---|"]
+        kind = (foreign for foreign in FOREIGN if foreign.refused == refused)
+        for reason, group in groupby(kind, lambda foreign: foreign.reason):
+            names = [name for foreign in group for name in foreign.names]
+            lines.append(f"| {_code(names)} | {reason} |")
+    return "\n".join(lines)
+
+
+def _row(option: Option) -> str:
+    *names, last = _spellings(option)
+    spellings = _code([*names, f"{last} {_placeholder(option)}".rstrip()])
+    variables = f" Variable: {_code(option.flag.env)}." if option.flag.env else ""
+    default = _code([_default(option)]) if _default(option) else ""
+    return f"| {spellings} | {_help(option)}{variables} | {default} |"
+
+
+def _code(words: list[str]) -> str:
+    return ", ".join(f"`{word}`" for word in words)
+
+
+def _spellings(option: Option) -> list[str]:
+    """A negation is shown where it is the form that changes something."""
+    return option.names + (option.negations if option.info.default is not False else [])
+
+
+def _words(option: Option) -> list[str]:
+    return [leaf for leaf in option.leaves if isinstance(leaf, str)]
+
+
+def _help(option: Option) -> str:
+    words = _words(option)
+    return option.flag.help + (f" Values: {', '.join(words)}." if words else "")
+
+
+def _placeholder(option: Option) -> str:
+    if option.is_boolean:
+        return ""
+    if option.is_path:
+        return "PATH"
+    if ... in option.leaves:
+        return "LIST"
+    return "N" if int in option.leaves or float in option.leaves else "TEXT"
+
+
+def _default(option: Option) -> str:
+    match option.info.get_default(call_default_factory=True):
+        case None | False | {}:
+            return ""
+        case True:
+            return "on"
+        case tuple(items):
+            return ",".join(items)
+        case value:
+            return str(value)
+
+
+if __name__ == "__main__":
+    print(page())

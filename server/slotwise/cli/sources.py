@@ -1,0 +1,131 @@
+"""The three places where settings are written: config files, variables and the command line."""
+
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from slotwise.cli.foreign import Foreign
+from slotwise.cli.options import Option, Spelling, suggestion
+from slotwise.core.errors import StartupError
+from slotwise.core.files import read_text, shipped
+from slotwise.core.settings.flag import NO, YES
+
+Table = Mapping[str, Spelling]
+
+
+class Given(NamedTuple):
+    """One use of a flag. `where` is how the user wrote it, for messages."""
+
+    option: Option | Foreign
+    value: Any
+    where: str
+
+
+def from_words(words: Sequence[str], table: Table) -> Iterator[Given]:
+    """Flags are matched whole: argparse would read an unknown -ctx as -c with the value tx."""
+    rest = list(words)
+    while rest:
+        word = rest.pop(0)
+        name, equals, inline = word.partition("=") if word.startswith("-") else (word, "", "")
+        name = name.replace("_", "-").strip()
+        if not name:  # a space after a line's backslash, or an empty "$EXTRA"
+            continue
+        if name not in table:
+            raise StartupError(_unknown(name if equals else word, table))
+        option = table[name].option
+        if _is_bare(option):
+            yield _boolean(table[name], inline if equals else True, name)
+        elif equals:
+            yield Given(option, inline, name)
+        elif rest and rest[0].partition("=")[0] not in table:
+            yield Given(option, rest.pop(0), name)
+        elif isinstance(option, Option) and "on" in option.leaves:
+            yield Given(option, "on", name)  # -fa took no value in older llama-servers
+        else:
+            raise StartupError(f"{name} needs a value")
+
+
+def _unknown(word: str, table: Table) -> str:
+    if word.startswith("-"):
+        return f"unknown flag {word}{suggestion(word, table)}"
+    if word.endswith(".gguf"):
+        return f"unexpected {word}; did you mean -m {word}?"
+    return f"unexpected {word!r}: it follows no flag that takes a value"
+
+
+def from_environment(environment: Mapping[str, str], table: Table) -> Iterator[Given]:
+    for name, value in sorted(environment.items()):
+        value = value.rstrip("\r\n")  # from an env file with Windows line ends
+        if not value:  # as compose files pass on a variable that is not set
+            continue
+        if name in table:
+            yield _given(table[name], value, name)
+        elif name.startswith("LLAMA_ARG_"):
+            reason = f"there is no such variable{suggestion(name, table)}"
+            yield Given(Foreign([], [], 1, reason, refused=False), value, name)
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped("configs").glob("*.toml"))}
+
+
+def from_config(name: str, table: Table) -> Iterator[Given]:
+    """A key is a flag without its dashes. Paths are relative to the file."""
+    path = _find_config(name)
+    text = read_text(path)
+    try:
+        document = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid TOML: {error}") from None
+    keys = {flag.lstrip("-"): spelling for flag, spelling in table.items() if _is_key(spelling)}
+    for key, value in document.items():
+        where = f"{path}, line {_line_of(key, text)}: {key}"
+        spelling = keys.get(key.replace("_", "-").lstrip("-"))
+        if spelling is None:
+            hint = "; keys go under no [heading]" if isinstance(value, dict) else ""
+            raise StartupError(f"{where} is not a setting{hint or suggestion(key.lower(), keys)}")
+        option = spelling.option
+        if isinstance(option, Option) and option.is_path and isinstance(value, str):
+            value = value if value.startswith("~") else path.parent / value
+        yield _given(spelling, value, where)
+
+
+def _is_key(spelling: Spelling) -> bool:
+    option = spelling.option
+    if isinstance(option, Foreign):
+        return True
+    return not option.flag.action and option.field not in ("config", "escape")
+
+
+def _find_config(name: str) -> Path:
+    path = Path(name).expanduser() if name.startswith("~/") else Path(name)
+    if name != path.name or path.is_file():
+        return path
+    if preset := presets().get(name.removesuffix(".toml")):
+        return preset
+    raise StartupError(f"{name} is neither a file nor a preset ({', '.join(presets())})")
+
+
+def _line_of(key: str, text: str) -> int:
+    """tomllib keeps no positions."""
+    match = re.search(rf"""^[ \t\["']*{re.escape(key)}["' \t]*[=.\]]""", text, re.MULTILINE)
+    return text.count("\n", 0, match.start() if match else 0) + 1
+
+
+def _is_bare(option: Option | Foreign) -> bool:
+    return option.is_boolean if isinstance(option, Option) else option.arity == 0
+
+
+def _given(spelling: Spelling, value: Any, where: str) -> Given:
+    if _is_bare(spelling.option):
+        return _boolean(spelling, value, where)
+    return Given(spelling.option, value, where)
+
+
+def _boolean(spelling: Spelling, value: Any, where: str) -> Given:
+    word = str(value).strip().lower()
+    if word not in YES + NO:
+        raise StartupError(f"{where}: expected true or false, not {value!r}")
+    return Given(spelling.option, (word in YES) != spelling.negated, where)
