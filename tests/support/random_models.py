@@ -55,7 +55,7 @@ def write_dense(path: Path, **options) -> Path:
     """A Llama. One with fewer layers and the same seed makes a good draft model."""
     design, file = _split(Design, options)
     weights = Weights(design)
-    blocks = [weights.dense_block(gain=1.5) for _ in range(design.layers)]
+    blocks = [weights.dense_block(gain=3.0) for _ in range(design.layers)]
     return _write(path, "llama", {}, weights, blocks, file)
 
 
@@ -64,7 +64,7 @@ def write_sliding(path: Path, *, window: int = 32, **options) -> Path:
     design, file = _split(Design, options)
     weights = Weights(design)
     gate = {"attn_gate.weight": weights.reader(design.heads)}  # about halves each head
-    blocks = [weights.dense_block(gain=3.0) | gate for _ in range(design.layers)]
+    blocks = [weights.dense_block(gain=6.0) | gate for _ in range(design.layers)]
     keys = {
         "attention.sliding_window": window,
         "attention.sliding_window_pattern": [index % 2 == 0 for index in range(design.layers)],

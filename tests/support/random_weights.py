@@ -22,7 +22,7 @@ CONV_KERNEL = 4
 class Design:
     """The sizes and character of a model."""
 
-    layers: int = 4
+    layers: int = 2  # each further attention layer magnifies the rounding of the F16 cache
     embd: int = 128
     ff: int = 256  # per expert, where there are experts
     heads: int = 4
@@ -35,6 +35,7 @@ class Design:
 
 @dataclass(frozen=True, kw_only=True)
 class HybridDesign(Design):
+    layers: int = 4
     attn_every: int = 4  # every n-th layer is attention, the others are delta nets
     state: int = 32  # size of a delta-net head
     k_heads: int = 2
@@ -137,7 +138,7 @@ class Weights:
 
     def dense_block(self, gain: float) -> Tensors:
         norms = {f"{name}_norm.weight": filled(self.design.embd) for name in ("attn", "ffn")}
-        return norms | self.attention(gain=gain, peak=2.5) | self.feed_forward()
+        return norms | self.attention(gain=gain, peak=2.0) | self.feed_forward()
 
 
 class HybridWeights(Weights):

@@ -1,0 +1,1 @@
+"""Test models, and a real server to talk to."""
