@@ -1,0 +1,1 @@
+"""The race against llama-server. `python -m benchmarks --list` describes each workload."""

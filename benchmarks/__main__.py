@@ -1,0 +1,59 @@
+"""Race slotwise against llama-server, built from the same llama.cpp, over HTTP.
+
+Both get the same flags and requests, and each run has a new process and an empty cache folder.
+Progress goes to standard error and a Markdown report to standard output. The exit status is 1 if a
+run failed or the servers did unequal work; a missed goal is only reported.
+"""
+
+import argparse
+import sys
+import textwrap
+
+from benchmarks.client import RunFailed
+from benchmarks.race import race
+from benchmarks.report import report
+from benchmarks.workload import Workload
+from benchmarks.workloads import WORKLOADS
+
+
+def describe(workload: Workload) -> str:
+    variables = "".join(f"{name}={value} " for name, value in workload.env.items())
+    lines = [workload.method, f"Model: {workload.model.__doc__}"]
+    lines.append(f"Both servers, {workload.rounds} rounds: {variables}{workload.flags}")
+    if workload.tuned:
+        lines.append(f"Also tried on llama-server: {', '.join(workload.tuned)}")
+    return f"{workload.name}\n" + textwrap.indent("\n".join(lines), "    ")
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="workloads (default: all)")
+    parser.add_argument("--runs", type=int, metavar="N", help="rounds (default: 3, or 5 near 1x)")
+    parser.add_argument("--list", action="store_true", help="describe the workloads")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in WORKLOADS]:
+        parser.error(f"no workload is named {unknown[0]}; choose from {', '.join(WORKLOADS)}")
+    if arguments.runs is not None and arguments.runs < 1:
+        parser.error("--runs must be at least 1")
+    return arguments
+
+
+def main() -> int:
+    arguments = parse()
+    workloads = [WORKLOADS[name] for name in arguments.names or WORKLOADS]
+    if arguments.list:
+        print(*map(describe, workloads), sep="\n\n")
+        return 0
+    results, failures = [], []
+    for workload in workloads:
+        try:
+            results.append(race(workload, arguments.runs or workload.rounds))
+        except RunFailed as error:
+            failures.append(f"{workload.name} **failed**: {error}")
+            print(failures[-1], file=sys.stderr)
+    print(*([report(results)] if results else []), *failures, sep="\n\n")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,75 @@
+"""The programs, models and text that the workloads use. All are the same on every machine."""
+
+import atexit
+import shutil
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from slotwise.core.settings import Settings
+from slotwise.models import locate
+from tests.support.random_models import write_hybrid
+
+BACKEND = Path(__file__).parent.parent / "scripts" / "backend.py"
+SLOTWISE = (sys.executable, "-m", "slotwise")
+
+
+@cache
+def built(what: str) -> Path:
+    done = subprocess.run([sys.executable, BACKEND, what], check=True, stdout=subprocess.PIPE)
+    return Path(done.stdout.decode().strip())
+
+
+@cache
+def _source(name: str) -> str:
+    return (built("source") / "vendor" / "llama.cpp" / name).read_text(encoding="utf-8")
+
+
+def manual(start: int, length: int) -> str:
+    """Characters from llama.cpp's build manual."""
+    return _source("docs/build.md")[start : start + length].strip()
+
+
+def code(start: int, length: int) -> str:
+    """Characters from one of llama.cpp's source files."""
+    return _source("src/llama-context.cpp")[start : start + length].strip()
+
+
+@cache
+def _scratch() -> Path:
+    folder = tempfile.mkdtemp(prefix="slotwise-bench-")
+    atexit.register(shutil.rmtree, folder)
+    return Path(folder)
+
+
+@cache
+def smol_135m() -> Path:
+    """SmolLM2-135M-Instruct, Q8_0"""
+    return locate(Settings(hf_repo="HuggingFaceTB/SmolLM2-135M-Instruct"))
+
+
+@cache
+def smol_360m() -> Path:
+    """SmolLM2-360M-Instruct, Q8_0"""
+    return locate(Settings(hf_repo="HuggingFaceTB/SmolLM2-360M-Instruct"))
+
+
+@cache
+def hybrid() -> Path:
+    """the tests' tiny random Qwen3.5 hybrid, with an MTP head"""
+    return write_hybrid(_scratch() / "hybrid.gguf")
+
+
+@cache
+def agent_hybrid() -> Path:
+    """the tiny hybrid with Qwen3.5's chat template"""
+    template = _source("models/templates/Qwen3.5-4B.jinja")
+    return write_hybrid(_scratch() / "agent.gguf", template=template)
+
+
+@cache
+def wide_hybrid() -> Path:
+    """the tiny hybrid, 64 wide, with a vocabulary of Qwen3.5's size (248,320)"""
+    return write_hybrid(_scratch() / "wide.gguf", vocab=248_320, embd=64)

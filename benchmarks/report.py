@@ -1,0 +1,102 @@
+"""Results as Markdown."""
+
+import os
+import platform
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from benchmarks.race import Contender, Result
+from benchmarks.workload import Metric
+
+WEB_PROCESS_LIMIT = 190  # MiB, which is 200 MB
+SPEED = ("Workload", "Measure", "slotwise", "llama-server", "Ratio", "Tuned", "Ratio", "Goal")
+WORK = ("Workload", "Server", "Rounds", "Prompt tokens computed", "Generated", "Drafts accepted")
+
+
+def report(results: Sequence[Result]) -> str:
+    web = max(run.resident[0] for result in results for run in result.ours.runs)
+    parts = [
+        f"{hardware()}; Python {platform.python_version()}; "
+        f"llama.cpp from llama-cpp-python {version('llama-cpp-python')}.",
+        "Figures are medians. A ratio above 1 favours slotwise; it is the median of the rounds' "
+        "ratios, with the lowest and highest in brackets. Tuned is llama-server with the best of "
+        "the further flags that were tried.",
+        table(SPEED, (row for result in results for row in speed_rows(result))),
+        table((*WORK, "RAM, MiB"), (row for result in results for row in work_rows(result))),
+        f"slotwise's web process held at most {web:.0f} MiB at the end of a run "
+        f"({verdict(f'under {WEB_PROCESS_LIMIT}', web < WEB_PROCESS_LIMIT)}).",
+    ]
+    return "\n\n".join(parts)
+
+
+def hardware() -> str:
+    cpu = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError):
+        cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    memory = psutil.virtual_memory().total / 2**30
+    return f"{cpu}, {os.cpu_count()} logical cores, {memory:.0f} GiB, {platform.system()}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def speed_rows(result: Result) -> Iterator[list[str]]:
+    for index, metric in enumerate(result.workload.metrics):
+        ours = result.ours.median(index)
+        cells = [result.workload.name, f"{metric.name}, {metric.unit}", number(ours)]
+        goals = [] if metric.limit is None else [within(metric, ours)]
+        for rival, goal in ((result.same, metric.goal), (result.tuned, metric.tuned_goal)):
+            if rival is None:
+                cells += ["", ""]
+                continue
+            ratios = advantages(result, rival, index) if metric.limit is None else []
+            flags = f" (`{rival.flags}`)" if rival.flags else ""
+            cells += [number(rival.median(index)) + flags, spread(ratios) if ratios else ""]
+            if goal is not None:
+                whose = " tuned" if rival.flags else ""
+                goals.append(verdict(f"{goal:.2g}x{whose}", median(ratios) >= goal))
+        yield [*cells, "; ".join(goals)]
+
+
+def advantages(result: Result, rival: Contender, index: int) -> list[float]:
+    metric = result.workload.metrics[index]
+    pairs = zip(result.ours.runs, rival.runs, strict=True)
+    return [metric.advantage(ours.figures[index], theirs.figures[index]) for ours, theirs in pairs]
+
+
+def work_rows(result: Result) -> Iterator[list[str]]:
+    for contender in filter(None, (result.ours, result.same, result.tuned)):
+        runs = contender.runs
+        drafted, accepted = sum(run.drafted for run in runs), sum(run.accepted for run in runs)
+        yield [
+            result.workload.name,
+            contender.label,
+            str(len(runs)),
+            f"{median(run.computed for run in runs):,.0f}",
+            f"{median(sum(run.generated) for run in runs):,.0f}",
+            f"{accepted / drafted:.0%} of {drafted / len(runs):,.0f}" if drafted else "",
+            f"{median(sum(run.resident) for run in runs):,.0f}",
+        ]
+
+
+def spread(ratios: Sequence[float]) -> str:
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def within(metric: Metric, figure: float) -> str:
+    return verdict(f"at most {metric.limit:.3g}", figure <= metric.limit)
+
+
+def verdict(goal: str, met: bool) -> str:
+    return f"{goal}: {'met' if met else '**missed**'}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

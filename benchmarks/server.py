@@ -1,0 +1,55 @@
+"""One server process on the loopback interface, with a cache folder of its own."""
+
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks.client import HOST, TIMEOUT, Client, RunFailed
+
+MIB = 2**20
+
+
+class Server(Client):
+    def __init__(self, command: Sequence[str | Path], env: Mapping[str, str], folder: Path) -> None:
+        with socket.create_server((HOST, 0)) as probe:
+            super().__init__(probe.getsockname()[1])
+        self.command = [*command, "--host", HOST, "--port", str(self.port)]
+        self.cache = folder / "cache"
+        self.log = folder / "log"
+        inherited = {key: value for key, value in os.environ.items() if key[:6] != "LLAMA_"}
+        self.env = {**inherited, **env, "XDG_CACHE_HOME": str(self.cache)}
+
+    def start(self) -> None:
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(self.command, env=self.env, stdout=log, stderr=log)
+        deadline = time.monotonic() + TIMEOUT
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(RunFailed):
+                self.call("/health")
+                return
+            time.sleep(0.02)
+        raise RunFailed("the server did not start")
+
+    def stop(self) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(60)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+            raise RunFailed("the server did not stop") from None
+
+    def resident(self) -> list[float]:
+        """MiB in RAM for each process, the one that serves HTTP first."""
+        root = psutil.Process(self.process.pid)
+        return [each.memory_info().rss / MIB for each in (root, *root.children(True))]
+
+    def on_disk(self) -> float:
+        files = (path for path in self.cache.rglob("*") if path.is_file())
+        return sum(path.stat().st_size for path in files) / MIB
