@@ -121,5 +121,6 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a sentence about an unknown word."""
     by_stem = {name.lstrip("-").removeprefix("LLAMA_ARG_"): name for name in known}
     stem = word.lstrip("-").removeprefix("LLAMA_ARG_")
-    close = difflib.get_close_matches(stem, by_stem, n=1)
+    longer = sorted((name for name in by_stem if name.startswith(f"{stem}-")), key=len)
+    close = [stem] if stem in by_stem else longer or difflib.get_close_matches(stem, by_stem)
     return f"; did you mean {by_stem[close[0]]}?" if close else ""

@@ -121,7 +121,10 @@ def _is_bare(option: Option | Foreign) -> bool:
 def _given(spelling: Spelling, value: Any, where: str) -> Given:
     if _is_bare(spelling.option):
         return _boolean(spelling, value, where)
-    return Given(spelling.option, value, where)
+    option = spelling.option
+    if isinstance(value, bool) and isinstance(option, Option) and "on" not in option.leaves:
+        raise StartupError(f"{where}: expected a value, not true or false")
+    return Given(option, value, where)
 
 
 def _boolean(spelling: Spelling, value: Any, where: str) -> Given:

@@ -12,7 +12,7 @@ def _key_value(text: Any) -> Any:
     if not isinstance(text, str):
         return text
     match re.split("[=:]", text, maxsplit=2):
-        case [key, "int", value] if abs(int(value)) < 2**63:
+        case [key, "int", value] if re.fullmatch(r"[+-]?\d{1,18}", value):
             return key, int(value)
         case [key, "float", value]:
             return key, float(value)

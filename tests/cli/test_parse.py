@@ -1,0 +1,226 @@
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from slotwise.cli.options import flags
+from slotwise.cli.parse import parse
+from slotwise.core.errors import StartupError
+from slotwise.core.settings import Settings
+from slotwise.core.settings.flag import Flag
+
+
+def parsed(line, **environment):
+    return parse(Settings, shlex.split(line), environment)
+
+
+def given_by(line, **environment):
+    return parsed(line, **environment).settings.model_dump(exclude_defaults=True)
+
+
+MODEL_CARD_LINES = {
+    "-m M -ngl 99 --cpu-moe -c 131072 --flash-attn on --cache-type-k q8_0 --cache-type-v q8_0 "
+    "--host 0.0.0.0 --port 8080": Settings(
+        model="M",
+        n_gpu_layers=99,
+        cpu_moe=True,
+        ctx_size=131072,
+        flash_attn="on",
+        cache_type_k="q8_0",
+        cache_type_v="q8_0",
+        host="0.0.0.0",
+    ),
+    "--model M --n-gpu-layers 99 --ctx-size 1000 --batch-size 2048 --ubatch-size 512 --parallel 4 "
+    "--cont-batching --flash-attn on --jinja --reasoning on --reasoning-budget 0 --temp 0.6 "
+    "--top-k 20 --min-p 0 --repeat-penalty 1.0 --no-warmup": Settings(
+        model="M",
+        n_gpu_layers=99,
+        ctx_size=1000,
+        parallel=4,
+        flash_attn="on",
+        reasoning="on",
+        reasoning_budget=0,
+        temperature=0.6,
+        top_k=20,
+        min_p=0,
+        repeat_penalty=1,
+        warmup=False,
+    ),
+    "-m M -c 262144 -ctk f16 -ctv f16 -fa 1 -sm layer": Settings(
+        model="M", ctx_size=262144, flash_attn="on"
+    ),
+    "-m M --slots --metrics -t 64 -cb --no-warmup --no-mmap --mlock --jinja -fa on -ctk q8_0 "
+    "-ctv q8_0 -b 2048 -ub 2048 -c 524288 -np 5 -ngl 99 --chat-template-file chat_template.jinja "
+    "--spec-type draft-mtp --spec-draft-n-max 3 --temp 0.9 --top-p 0.95 --top-k 20 --min-p 0.01 "
+    "--repeat-penalty 1.1": Settings(
+        model="M",
+        threads=64,
+        warmup=False,
+        mmap=False,
+        mlock=True,
+        flash_attn="on",
+        cache_type_k="q8_0",
+        cache_type_v="q8_0",
+        ubatch_size=2048,
+        ctx_size=524288,
+        parallel=5,
+        n_gpu_layers=99,
+        chat_template_file="chat_template.jinja",
+        spec_type="draft-mtp",
+        spec_draft_n_max=3,
+        temperature=0.9,
+        top_p=0.95,
+        top_k=20,
+        min_p=0.01,
+        repeat_penalty=1.1,
+    ),
+}
+
+
+@pytest.mark.parametrize("line", MODEL_CARD_LINES, ids=range(4))
+def test_lines_from_model_cards_are_read_without_a_note(line):
+    result = parsed(line)
+    assert result.settings.model_dump() == MODEL_CARD_LINES[line].model_dump()
+    assert result.notes == []
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--ctx-size=64", {"ctx_size": 64}),
+        ("--ctx_size 64", {"ctx_size": 64}),
+        ("-c 8 -c 64", {"ctx_size": 64}),
+        ("-c 0 -np -1 -t -1 -n -1 -s -1 -ngl auto --sleep-idle-seconds -1", {}),
+        ("-n 0 -s 0 -ngl 0", {"n_predict": 0, "seed": 0, "n_gpu_layers": 0}),
+        ("-ngl all -cram -1", {"n_gpu_layers": -1, "cache_ram": -1}),
+        ("--presence-penalty -0.5", {"presence_penalty": -0.5}),
+        ("-fa -c 64", {"flash_attn": "on", "ctx_size": 64}),
+        ("-fa off -rea 0", {"flash_attn": "off", "reasoning": "off"}),
+        ("-nkvo -nocb --no-webui", {"kv_offload": False, "cont_batching": False, "ui": False}),
+        ("--no-warmup --warmup --mlock=false", {}),
+        ("-a x,y -a z", {"alias": ("x", "y", "z")}),
+        ("-ts 3/1,0.5", {"tensor_split": (3, 1, 0.5)}),
+        ("-l 7+1 -l 8-inf", {"logit_bias": ((7, 1), (8, float("-inf")))}),
+        ("-ot 'blk\\.(?=1).*=CPU'", {"override_tensor": (("blk\\.(?=1).*", "CPU"),)}),
+        (
+            "--override-kv a=int:1,b=bool:true --override-kv c=str:x:=y",
+            {"override_kv": (("a", 1), ("b", True), ("c", "x:=y"))},
+        ),
+        ("--samplers 'top-k;temp'", {"samplers": ("top_k", "temperature")}),
+        ("--sampler-seq kt", {"samplers": ("top_k", "temperature")}),
+        ("--dry-sequence-breaker none", {"dry_sequence_breakers": ()}),
+        ("-r 'a,\\n' -r ' '", {"reverse_prompt": ("a,\n", " ")}),
+        ("-r '\\n' --no-escape", {"reverse_prompt": ("\\n",)}),
+        ("--spec-type draft-mtp --spec-default", {"spec_type": ("draft-mtp", "ngram-mod")}),
+        ("--model=~/m.gguf", {"model": Path.home() / "m.gguf"}),
+        ("-c 64 ' ' '' '--mlock\r'", {"ctx_size": 64, "mlock": True}),
+    ],
+)
+def test_spellings(line, expected):
+    assert given_by(line) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--ctx-sise 8", "unknown flag --ctx-sise; did you mean --ctx-size?"),
+        ("-ctx 8", "unknown flag -ctx; did you mean --ctx-size?"),
+        ("--ngl 8", "unknown flag --ngl; did you mean -ngl?"),
+        ("m.gguf", "did you mean -m m.gguf?"),
+        ("-m --port 1", "-m needs a value"),
+        ("--mlock yes", "unexpected 'yes'"),
+        ("-c many", "-c 'many': should be a valid integer"),
+        ("-c 4294967304", "-c '4294967304': should be less than"),
+        ("--temp nan", "--temp 'nan': should be a finite number"),
+        ("-l 7+1nan", "-l '+1nan': should be a valid number"),
+        ("-ctk q9", "-ctk 'q9': should be 'f32', 'f16'"),
+        ("--override-kv a=int:x", "expected KEY=TYPE:VALUE"),
+        ("--chat-template-kwargs '[1]'", "should be a valid dictionary"),
+        ("--spec-type draft-simple", "needs a draft model"),
+        ("-md d.gguf --spec-type ngram-mod", "a draft model is only used with"),
+        ("--lora a.gguf", "--lora is not supported: merge the adapter"),
+    ],
+)
+def test_a_mistake_is_named(line, message):
+    with pytest.raises(StartupError) as error:
+        parsed(line)
+    assert message in str(error.value)
+
+
+def test_a_flag_that_cannot_matter_gets_a_note_and_keeps_its_value_to_itself():
+    result = parsed("--no-jinja --prio -1 --cache-reuse 256 -c 64")
+    assert result.settings.model_dump(exclude_defaults=True) == {"ctx_size": 64}
+    assert sorted(note.split(" has no effect: ")[0] for note in result.notes) == [
+        "--cache-reuse",
+        "--no-jinja",
+        "--prio",
+    ]
+
+
+def test_variables():
+    assert given_by(
+        "-c 64",
+        LLAMA_ARG_CTX_SIZE="8",
+        LLAMA_ARG_N_PARALLEL="2\r",
+        LLAMA_ARG_CACHE_DISK="0",
+        LLAMA_ARG_NO_MMAP="1",
+        LLAMA_ARG_UI="off",
+        LLAMA_ARG_MODEL="",
+        LLAMA_ARG_CONTEXT_SHIFT="0",
+    ) == {"ctx_size": 64, "parallel": 2, "cache_disk": 0, "mmap": False, "ui": False}
+
+
+def test_a_bad_variable_is_named():
+    with pytest.raises(StartupError, match="LLAMA_ARG_PORT 'x'"):
+        parsed("", LLAMA_ARG_PORT="x")
+    with pytest.raises(StartupError, match="LLAMA_ARG_MMPROJ is not supported"):
+        parsed("", LLAMA_ARG_MMPROJ="p.gguf")
+    (note,) = parsed("", LLAMA_ARG_CTX_SIZ="8").notes
+    assert note.endswith("did you mean LLAMA_ARG_CTX_SIZE?")
+
+
+def test_keys_from_a_variable_and_a_flag_both_count():
+    assert parsed("--api-key b,c", LLAMA_API_KEY="a").settings.api_keys() == ("a", "b", "c")
+
+
+def test_an_empty_key_is_pointed_out():
+    assert parsed("--api-key ''").notes == ["an empty --api-key is no key"]
+
+
+def test_a_misspelt_flag_does_not_show_its_value():
+    with pytest.raises(StartupError) as error:
+        parsed("--api-kye=secret")
+    assert "secret" not in str(error.value)
+
+
+def test_a_flag_replaces_the_model_of_a_variable():
+    assert given_by("-m m", LLAMA_ARG_HF_REPO="a/b", LLAMA_ARG_HF_FILE="f") == {"model": Path("m")}
+
+
+def test_a_command_can_add_flags_of_its_own():
+    class Plan(Settings):
+        vram: Annotated[int, Flag("MiB.")]
+
+    plan = parse(Plan, ["--vram", "16", "-c", "64"], {}).settings
+    assert (plan.vram, plan.ctx_size) == (16, 64)
+    with pytest.raises(StartupError, match="--vram is required"):
+        parse(Plan, [], {})
+
+
+FLAGS = [name for name, spelling in flags(Settings).items() if hasattr(spelling.option, "field")]
+VALUES = ["0", "1", "-1", "0.5", "1e99", "auto", "none", "a=b", "k=int:1", "1-inf", "{}", "~x", ""]
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.lists(st.tuples(st.sampled_from(FLAGS), st.sampled_from(VALUES) | st.text()), max_size=3))
+def test_any_line_is_refused_or_reaches_the_worker_unchanged(pairs):
+    try:
+        result = parse(Settings, [f"{flag}={value}" for flag, value in pairs], {}).settings
+    except StartupError:
+        return
+    assert (
+        Settings.model_validate_json(result.model_dump_json()).model_dump() == result.model_dump()
+    )
