@@ -46,4 +46,4 @@ def configure(
         handler.setFormatter(_JsonLines() if jsonl else _Text())
     logging.basicConfig(level=logging.WARNING, handlers=handlers, force=True)
     logging.getLogger("slotwise").setLevel(logging.DEBUG if verbose else logging.INFO)
-    logging.disable(logging.CRITICAL if quiet else logging.NOTSET)
+    logging.disable(logging.WARNING if quiet else logging.NOTSET)

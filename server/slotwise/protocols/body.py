@@ -1,0 +1,74 @@
+"""A request body, from bytes to a checked Struct. Every refusal names its field."""
+
+import json
+import re
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import msgspec
+
+from slotwise.core.errors import RequestError
+from slotwise.protocols import limits
+
+T = TypeVar("T")
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_PROBLEM = re.compile(r"(?P<what>.*?)(?: - at (?:`key` in )?`\$(?P<path>.*)`)?", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(.*)`")
+
+
+def decode(body: bytes, shape: type[T]) -> T:
+    _check_structure(body)
+    try:
+        value = msgspec.json.decode(body)
+    except ValueError:
+        value = _decode_leniently(body)
+    return convert(value, shape)
+
+
+def convert(value: Any, shape: type[T], at: str = "") -> T:
+    """Check a decoded value that lies at the path `at`. 40.0 passes for 40, and 1 for true."""
+    try:
+        return msgspec.convert(value, shape, strict=False)
+    except msgspec.ValidationError as error:
+        raise _refusal(str(error), at) from None
+
+
+def _refusal(problem: str, at: str) -> RequestError:
+    parts = _PROBLEM.fullmatch(problem)
+    assert parts is not None
+    what, path = parts["what"][:200], at + (parts["path"] or "")
+    if missing := _MISSING.fullmatch(what):
+        what, path = "this field is required", f"{path}.{missing[1]}"
+    param = path.removeprefix(".") or None
+    what = what.replace("`", "").replace(" | null", "").replace(" | ", " or ")
+    return RequestError(f"{param or 'request body'}: {what[0].lower()}{what[1:]}", param=param)
+
+
+def _check_structure(body: bytes) -> None:
+    """Count values and levels before decoding, when they still cost nothing."""
+    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    crowded = RequestError(f"request body: over {limits.JSON_VALUES} JSON values", status=413)
+    if marks.count(b'"') > 4 * limits.JSON_VALUES:  # a key and a value take four
+        raise crowded
+    marks = b"".join(marks.split(b'"')[::2])
+    if (
+        len(marks) - min(marks.count(b"]") + marks.count(b"}"), len(marks) // 2)
+        > limits.JSON_VALUES
+    ):
+        raise crowded
+    depths = accumulate(map(_DEPTH_CHANGE.__getitem__, marks.replace(b",", b"")))
+    if max(depths, default=0) > limits.NESTING:
+        raise RequestError(f"request body: nested deeper than {limits.NESTING} levels")
+
+
+def _decode_leniently(body: bytes) -> Any:
+    """Take what clients send by accident: half a surrogate pair, broken UTF-8, a BOM."""
+    try:
+        value = json.loads(body.decode("utf-8-sig", "replace"), strict=False)
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        return msgspec.json.decode(_SURROGATE.sub("\ufffd", text))
+    except ValueError as error:
+        raise RequestError(f"request body: not valid JSON ({error})") from None

@@ -1,0 +1,91 @@
+"""The seam between a wire format and the server.
+
+A protocol is a Struct for its body, an `Exchange` made from that body, and a `Wording` for its
+errors. It does no I/O: the web side runs the generation and writes what the exchange returns.
+"""
+
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import msgspec
+from msgspec import Struct
+
+from slotwise.core.errors import RequestError
+from slotwise.core.events import Event
+from slotwise.core.messages import ChatRequest, Constraint, Json, Prompt
+from slotwise.core.sampling import Options, Sampling
+from slotwise.core.vocabulary import Vocabulary
+from slotwise.protocols.turn import Turn
+
+# Text and token ids in any order. A prompt that starts with text gets the model's BOS.
+RawPrompt = Sequence[str | int]
+Wording = Callable[[RequestError], Json]
+
+
+class Serving(Struct, frozen=True):
+    """The model, and what the server's flags say where a request is silent."""
+
+    model: str
+    build: str
+    vocabulary: Vocabulary
+    sampling: Sampling = Sampling()
+    options: Options = Options()
+    constraint: Constraint = Constraint()
+    stop: tuple[str, ...] = ()
+
+
+class RawRequest(Struct, frozen=True):
+    """Prompts to continue as they are, with no chat template."""
+
+    prompts: tuple[RawPrompt, ...]
+    constraint: Constraint = Constraint()
+    stop: tuple[str, ...] = ()
+
+
+class Generation(Struct, frozen=True):
+    """What a request asks for. Reply `i` continues prompt `i // n`."""
+
+    request: ChatRequest | RawRequest
+    sampling: Sampling
+    options: Options
+    stream: bool = False
+    n: int = 1
+    ping_seconds: float | None = None  # None: as the flag says; 0 or less: no keep-alives
+
+
+class Exchange(Protocol):
+    """One request and its reply.
+
+    After `begin`, a stream is `frames` for each event, `keep_alive` in each silence, and then
+    `end` or `fail`. A reply that is not streamed is one call of `whole`.
+    """
+
+    @property
+    def generation(self) -> Generation: ...
+
+    def begin(self, prompts: Sequence[Prompt]) -> bytes:
+        """Learn each reply's prompt, and return the frames that open a stream."""
+
+    def frames(self, index: int, event: Event) -> bytes:
+        """What an event of reply `index` adds to the stream. Never given a `Failed`."""
+
+    def keep_alive(self) -> bytes:
+        """An event that changes nothing. Clients do not count comments as signs of life."""
+
+    def end(self) -> bytes: ...
+
+    def fail(self, error: RequestError) -> bytes: ...
+
+    def whole(self, turns: Sequence[Turn]) -> Any:
+        """The reply as a JSON value."""
+
+
+def frame(data: Any, event: str | None = None) -> bytes:
+    """One server-sent event. JSON has no raw line breaks, so no text can end it early."""
+    name = b"event: %b\n" % event.encode() if event else b""
+    return b"%bdata: %b\n\n" % (name, msgspec.json.encode(data))
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)

@@ -1,0 +1,194 @@
+"""The fields that steer generation on every protocol, under llama-server's names.
+
+A protocol's body extends `Knobs`. Every field may be null, which leaves the server's default.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Meta, Struct, structs
+
+from slotwise.core.errors import RequestError
+from slotwise.core.messages import ChatRequest, Constraint, Json
+from slotwise.core.sampling import SAMPLERS, Options, Sampling
+from slotwise.core.vocabulary import Vocabulary
+from slotwise.protocols import limits
+from slotwise.protocols.exchange import Generation, RawRequest, Serving
+
+T = TypeVar("T")
+
+# Bounded so that every value fits the 32 bits that it gets in llama.cpp.
+Real = Annotated[float, Meta(ge=-1e9, le=1e9)]
+Positive = Annotated[float, Meta(gt=0, le=1e9)]
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Limit = Annotated[int, Meta(ge=-1, lt=2**31)]  # -1: no limit
+Alternatives = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]
+Choices = Annotated[int, Meta(ge=1, le=limits.CHOICES)]
+Phrase = Annotated[str, Meta(max_length=limits.STOP_LENGTH)]
+Stops = Phrase | Annotated[tuple[Phrase, ...], Meta(max_length=limits.STOP_STRINGS)]
+Breakers = Annotated[tuple[Phrase, ...], Meta(max_length=limits.DRY_BREAKERS)]
+Bias = Real | bool  # false bans the token
+
+RANDOM_SEED = 2**32 - 1
+_PROBABILITIES = ("top_p", "min_p", "xtc_probability", "xtc_threshold")
+_SAMPLER_NAMES = (
+    {name.replace("_", ""): name for name in SAMPLERS}
+    | dict(zip("edskypmxt", SAMPLERS, strict=True))
+    | {"nucleus": "top_p", "temp": "temperature", "typ": "typ_p", "typicalp": "typ_p"}
+)
+# Front ends list these whether or not they are in use.
+_ABSENT_SAMPLERS = {"infill", "i", "adaptivep", "a"}
+
+
+class Knobs(Struct, kw_only=True):
+    stream: bool | None = None
+    n_predict: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    max_tokens: Limit | None = None
+    min_tokens: Count | None = None
+    n_cmpl: Choices | None = None
+    n: Choices | None = None
+    stop: Stops | None = None
+    json_schema: Json | None = None
+    grammar: str | None = None
+
+    seed: int | None = None
+    temperature: Real | None = None
+    dynatemp_range: Real | None = None
+    dynatemp_exponent: Real | None = None
+    top_k: Annotated[int, Meta(gt=-(2**31), lt=2**31)] | None = None
+    top_p: Real | None = None
+    min_p: Real | None = None
+    typical_p: Real | None = None
+    top_n_sigma: Real | None = None
+    min_keep: Count | None = None
+    xtc_probability: Real | None = None
+    xtc_threshold: Real | None = None
+    repeat_last_n: Limit | None = None
+    repeat_penalty: Positive | None = None
+    presence_penalty: Real | None = None
+    frequency_penalty: Real | None = None
+    dry_multiplier: Real | None = None
+    dry_base: Real | None = None
+    dry_allowed_length: Count | None = None
+    dry_penalty_last_n: Limit | None = None
+    dry_sequence_breakers: Breakers | None = None
+    mirostat: Annotated[int, Meta(ge=0, le=2)] | None = None
+    mirostat_tau: Real | None = None
+    mirostat_eta: Real | None = None
+    samplers: Phrase | Breakers | None = None
+    logit_bias: dict[Phrase, Bias] | list[tuple[int | Phrase, Bias]] | None = None
+    ignore_eos: bool | None = None
+
+    post_sampling_probs: bool | None = None
+    return_progress: bool | None = None
+    sse_ping_interval: Real | None = None
+    cache_prompt: bool | None = None
+    cache_salt: str | None = None
+    id_slot: Limit | None = None
+
+    def generation(
+        self, request: ChatRequest | RawRequest, serving: Serving, **options: Any
+    ) -> Generation:
+        """Put the request's values on the server's. `options` are further `Options` fields."""
+        stop = (self.stop,) if isinstance(self.stop, str) else self.stop or ()
+        request = structs.replace(
+            request,
+            stop=tuple(filter(None, (*request.stop, *stop))) or serving.stop,
+            constraint=self._constraint(request.constraint) or serving.constraint,
+        )
+        return Generation(
+            request,
+            self._sampling(serving),
+            structs.replace(self._options(serving.options), **_given(options)),
+            stream=bool(self.stream),
+            n=self.n_cmpl or self.n or 1,
+            ping_seconds=self.sse_ping_interval,
+        )
+
+    def _constraint(self, own: Constraint) -> Constraint | None:
+        asked = [own] if own.schema is not None or own.gbnf else []
+        if self.json_schema is not None:
+            asked.append(Constraint(self.json_schema or {"type": "object"}, param="json_schema"))
+        if self.grammar:
+            asked.append(Constraint(gbnf=self.grammar, param="grammar"))
+        if len({(repr(each.schema), each.gbnf) for each in asked}) > 1:
+            names = " and ".join(each.param for each in asked)
+            raise RequestError(f"{names} cannot be used together", param=asked[-1].param)
+        return asked[0] if asked else None
+
+    def _options(self, defaults: Options) -> Options:
+        max_tokens = first(self.n_predict, self.max_completion_tokens, self.max_tokens)
+        values = {
+            "max_tokens": None if max_tokens == -1 else max_tokens,
+            "min_tokens": self.min_tokens,
+            "post_sampling_probs": self.post_sampling_probs,
+            "return_progress": self.return_progress and self.stream,
+            "cache_prompt": self.cache_prompt,
+            "cache_salt": self.cache_salt,
+            "id_slot": None if self.id_slot == -1 else self.id_slot,
+        }
+        return structs.replace(defaults, **_given(values))
+
+    def _sampling(self, serving: Serving) -> Sampling:
+        """Values out of range are pulled in where llama-server does so."""
+        values = _given({name: getattr(self, name) for name in Sampling.__struct_fields__})
+        for name in _PROBABILITIES:
+            if name in values:
+                values[name] = min(max(values[name], 0.0), 1.0)
+        if self.temperature is not None:
+            values["temperature"] = max(self.temperature, 0.0)
+        if self.dry_base is not None and self.dry_base < 1:
+            del values["dry_base"]
+        if self.seed is not None:
+            values["seed"] = None if self.seed in (-1, RANDOM_SEED) else self.seed % 2**32
+        if self.samplers is not None:
+            values["samplers"] = tuple(_samplers(self.samplers))
+        if self.logit_bias is not None:
+            values["logit_bias"] = tuple(_biases(self.logit_bias, serving.vocabulary))
+        return structs.replace(serving.sampling, **values)
+
+
+def first(*values: T | None) -> T | None:
+    """Of several names for one field, the first that was given."""
+    return next((value for value in values if value is not None), None)
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _samplers(names: str | tuple[str, ...]) -> Iterator[str]:
+    """A list of names, or a string of their letters."""
+    for name in names:
+        key = name.lower().replace("_", "").replace("-", "")
+        if key in _SAMPLER_NAMES:
+            yield _SAMPLER_NAMES[key]
+        elif key not in _ABSENT_SAMPLERS:
+            message = f"samplers: {name!r} is not one of {', '.join(SAMPLERS)}"
+            raise RequestError(message, param="samplers")
+
+
+def _biases(
+    biases: dict[str, Bias] | list[tuple[int | str, Bias]], vocabulary: Vocabulary
+) -> Iterator[tuple[int, float]]:
+    """A bias is for a token id, or for every token of a text."""
+    if isinstance(biases, dict):
+        biases = [(int(key) if key.isdecimal() else key, bias) for key, bias in biases.items()]
+    if sum(len(key) if isinstance(key, str) else 1 for key, _ in biases) > limits.JSON_VALUES:
+        raise RequestError("logit_bias: too much text", param="logit_bias")
+    for key, bias in biases:
+        if isinstance(key, str):
+            tokens = vocabulary.tokenize(key, parse_special=False)
+        else:
+            tokens = [check_token(key, vocabulary, "logit_bias")]
+        if bias is not True:
+            yield from ((token, -math.inf if bias is False else bias) for token in tokens)
+
+
+def check_token(token: int, vocabulary: Vocabulary, param: str) -> int:
+    if not 0 <= token < vocabulary.size:
+        message = f"{param}: token ids run from 0 to {vocabulary.size - 1}, got {token}"
+        raise RequestError(message, param=param)
+    return token

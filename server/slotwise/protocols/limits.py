@@ -1,0 +1,20 @@
+"""What one request may hold. Each limit is far above what coding agents send.
+
+docs/api.md lists them, and a test keeps the two in step.
+"""
+
+BODY_BYTES = 32 << 20
+NESTING = 64
+JSON_VALUES = 1_000_000  # a decoded value takes up to 200 bytes, however short its text
+MESSAGES = 20_000
+TOOLS = 1_024
+STOP_STRINGS = 256
+STOP_LENGTH = 1_024
+CHOICES = 128  # `n` times the number of prompts
+TOP_LOGPROBS = 100
+DRY_BREAKERS = 64
+TOKENIZE_BYTES = 4 << 20  # the tokenizer needs about 70 bytes for each byte of text
+
+QUEUE = 1_024  # replies running or waiting
+BODIES_BYTES = 128 << 20  # all bodies that are being read or prepared
+UNREAD_EVENTS = 16_384  # kept for a client that has stopped reading

@@ -1,0 +1,34 @@
+"""The shapes of a `prompt` field."""
+
+from msgspec import Struct
+
+from slotwise.core.errors import RequestError
+from slotwise.protocols.exchange import RawPrompt
+
+
+class PromptObject(Struct):
+    prompt_string: str
+    multimodal_data: list[str] | None = None
+
+
+PromptField = str | PromptObject | list[int | str | PromptObject | list[int | str]]
+
+
+def raw_prompts(field: PromptField) -> tuple[RawPrompt, ...]:
+    """A list with a token id in it is one prompt; any other list is several."""
+    if not isinstance(field, list):
+        return (_one(field),)
+    if not field:
+        raise RequestError("prompt: the list is empty", param="prompt")
+    if not any(isinstance(item, int) for item in field):
+        return tuple(map(_one, field))
+    return ([piece for item in field for piece in _one(item)],)
+
+
+def _one(item: int | str | PromptObject | list[int | str]) -> RawPrompt:
+    if not isinstance(item, PromptObject):
+        return item if isinstance(item, list) else (item,)
+    if item.multimodal_data:
+        message = "prompt: multimodal_data is not supported; this server reads text only"
+        raise RequestError(message, param="prompt")
+    return (item.prompt_string,)

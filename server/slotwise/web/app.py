@@ -1,0 +1,90 @@
+"""The ASGI application: the route table on FastAPI, inside the gate, inside the journal."""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib.metadata import version
+
+import msgspec
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import compile_path
+from starlette.types import ASGIApp
+
+from slotwise.core.errors import RequestError
+from slotwise.core.messages import Json
+from slotwise.core.settings import Settings
+from slotwise.protocols.openai.errors import word
+from slotwise.web.gate import Gate
+from slotwise.web.journal import Journal, entry_of
+from slotwise.web.replies import refusal
+from slotwise.web.route import Dispatcher, Route
+from slotwise.web.routes import table
+from slotwise.web.service import Service
+
+
+def path_prefix(settings: Settings) -> str:
+    return f"/{settings.api_prefix.strip('/')}".rstrip("/")
+
+
+def build(service: Service) -> ASGIApp:
+    prefix, routes = path_prefix(service.settings), table(service.settings)
+    app = FastAPI(
+        docs_url=f"{prefix}/docs",
+        openapi_url=f"{prefix}/openapi.json",
+        redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
+        redirect_slashes=False,
+        exception_handlers={404: _no_route, 405: _no_route},
+    )
+    app.openapi = cache(lambda: _openapi(routes, prefix))  # type: ignore[method-assign]
+    dispatcher = Dispatcher(service)
+    for route in routes:
+        for path in route.paths:
+            app.add_route(prefix + path, dispatcher.endpoint(route), [route.method])
+    by_path = {prefix + path: route for route in routes for path in route.paths}
+    return Journal(Gate(app, service.settings, by_path), service.metrics)
+
+
+async def _no_route(request: Request, problem: HTTPException) -> Response:
+    message = f"there is no route {request.method} {request.scope['path'][:200]}"
+    reply = refusal(
+        RequestError(message, status=problem.status_code), word, entry_of(request.scope)
+    )
+    reply.headers.update(problem.headers or {})
+    return reply
+
+
+def _openapi(routes: Sequence[Route], prefix: str) -> Json:
+    """Bodies are msgspec Structs, which FastAPI cannot describe by itself."""
+    bodies = [route.body for route in routes if route.body]
+    references, schemas = msgspec.json.schema_components(
+        bodies, ref_template="#/components/schemas/{name}"
+    )
+    schema_of = dict(zip(bodies, references, strict=True))
+    paths: Json = {}
+    for route in routes:
+        _, path, parameters = compile_path(prefix + route.paths[0])
+        operation: Json = {
+            "summary": route.summary,
+            "parameters": [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in parameters
+            ],
+            "responses": {"200": {"description": "The reply"}},
+            "security": [] if route.public else [{"key": []}, {}],
+        }
+        if route.body:
+            content = {"application/json": {"schema": schema_of[route.body]}}
+            operation["requestBody"] = {"content": content}
+        paths.setdefault(path, {})[route.method.lower()] = operation
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "slotwise", "version": version("slotwise")},
+        "paths": paths,
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }

@@ -1,0 +1,142 @@
+"""Prometheus series: llama-server's under their own names, and ours under `slotwise:`.
+
+The engine's numbers are read from its latest snapshot at each scrape, so a scrape neither waits
+for a decode nor wakes a sleeping engine.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import get_args
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from slotwise.core.events import Finished
+from slotwise.core.stats import Tier
+from slotwise.engine.client import Engine
+
+_WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_GAPS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_SIZES = tuple(2**power for power in range(4, 21))
+
+# A name, its help, and a value or a label with a value for each of its keys.
+_Series = tuple[str, str, float | tuple[str, Mapping[str, float]]]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.requests = self._counter("requests", "HTTP requests.", "route", "outcome")
+        self._replies = self._counter("replies", "Replies that ran to their end.", "reason")
+        self._reasoning = self._counter("reasoning_tokens", "Generated tokens spent on reasoning.")
+        self.queue = self._histogram("queue_seconds", "Time spent waiting for a slot.", _WAITS)
+        self.first_token = self._histogram(
+            "time_to_first_token_seconds", "Time from a request to its first output.", _WAITS
+        )
+        self.between_tokens = self._histogram(
+            "time_between_tokens_seconds", "Time from one step's output to the next.", _GAPS
+        )
+        self._prompt = self._histogram(
+            "request_prompt_tokens", "Tokens in a prompt, cached or not.", _SIZES
+        )
+        self._completion = self._histogram(
+            "request_completion_tokens", "Tokens in a reply.", _SIZES
+        )
+
+    def watch(self, engine: Engine) -> None:
+        self.registry.register(_EngineSeries(engine))
+
+    def finish(self, end: Finished) -> None:
+        self._replies.labels(end.reason).inc()
+        self._reasoning.inc(end.usage.reasoning_tokens)
+        self._prompt.observe(end.usage.prompt_tokens)
+        self._completion.observe(end.usage.completion_tokens)
+
+    def _counter(self, name: str, help: str, *labels: str) -> Counter:
+        return Counter(f"slotwise:{name}", help, labels, registry=self.registry)
+
+    def _histogram(self, name: str, help: str, buckets: Sequence[float]) -> Histogram:
+        return Histogram(f"slotwise:{name}", help, buckets=buckets, registry=self.registry)
+
+
+class _EngineSeries(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        for name, help, value in (*self._llama_server(), *self._own()):
+            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            if isinstance(value, tuple):
+                label, values = value
+                series = family(name, help, labels=[label])
+                for key, each in values.items():
+                    series.add_metric([key], each)
+                yield series
+            else:
+                yield family(name, help, value)
+
+    def _llama_server(self) -> Iterator[_Series]:
+        stats = self._engine.stats
+        prompt = stats.prompt_tokens_total, stats.prompt_seconds_total
+        generated = stats.generated_tokens_total, stats.generated_seconds_total
+        reused = sum(stats.reused_tokens_total.values())
+        busy = sum(slot.job is not None for slot in stats.slots)
+        batching = _ratio(stats.busy_slots_total, stats.decodes_total)
+        accepted = {str(at): count for at, count in enumerate(stats.draft_accepted_total)}
+        series: list[_Series] = [
+            ("prompt_tokens_total", "Prompt tokens computed.", prompt[0]),
+            ("prompt_tokens_cached_total", "Prompt tokens reused.", reused),
+            ("prompt_seconds_total", "Time spent on prompts.", prompt[1]),
+            ("prompt_tokens_seconds", "Mean prompt tokens per second.", _ratio(*prompt)),
+            ("tokens_predicted_total", "Tokens generated.", generated[0]),
+            ("tokens_predicted_seconds_total", "Time spent generating.", generated[1]),
+            ("predicted_tokens_seconds", "Mean generated tokens per second.", _ratio(*generated)),
+            ("requests_processing", "Replies that hold a slot.", busy),
+            ("requests_deferred", "Replies that wait.", max(self._engine.pending - busy, 0)),
+            ("n_tokens_max", "The longest sequence so far.", stats.longest_sequence),
+            ("n_decode_total", "Calls of llama_decode.", stats.decodes_total),
+            ("n_busy_slots_per_decode", "Mean slots in one such call.", batching),
+            ("spec_decode_num_drafts_total", "Drafts checked.", stats.drafts_total),
+            ("spec_decode_num_draft_tokens_total", "Tokens drafted.", stats.draft_tokens_total),
+            ("spec_decode_num_accepted_tokens_total", "Tokens accepted.", sum(accepted.values())),
+            (
+                "spec_decode_num_accepted_tokens_per_pos_total",
+                "Tokens accepted, by their place in the draft.",
+                ("position", accepted),
+            ),
+        ]
+        return ((f"llamacpp:{name}", help, value) for name, help, value in series)
+
+    def _own(self) -> Iterator[_Series]:
+        stats, served, state = self._engine.stats, self._engine.served, self._engine.state
+        states = {name: int(name == state) for name in ("ready", "sleeping", "restarting")}
+        used, active = stats.pool_used_tokens, stats.pool_active_tokens
+        reused = {tier: stats.reused_tokens_total.get(tier, 0) for tier in get_args(Tier)}
+        held = {"ram": stats.cache_ram_bytes, "disk": stats.cache_disk_bytes}
+        budgets = {"ram": served.cache_ram_bytes, "disk": served.cache_disk_bytes}
+        series: list[_Series] = [
+            ("engine_state", "1 for the state that the engine is in.", ("state", states)),
+            ("engine_restarts_total", "Times the worker was replaced.", stats.restarts_total),
+            ("slots", "Replies that can run at once.", served.slots),
+            ("kv_pool_tokens", "The size of the KV pool.", served.pool_tokens),
+            ("kv_used_tokens", "Pool held by running replies and idle prefixes.", used),
+            ("kv_active_tokens", "Pool held by running replies.", active),
+            ("kv_usage_ratio", "Their share of the pool.", _ratio(active, served.pool_tokens)),
+            ("pauses_total", "Times a reply gave way for lack of pool.", stats.pauses_total),
+            ("cache_reused_tokens_total", "Prompt tokens reused, by source.", ("tier", reused)),
+            ("cache_bytes", "The size of the prompt cache.", ("tier", held)),
+            ("cache_budget_bytes", "The size it may grow to.", ("tier", budgets)),
+        ]
+        return ((f"slotwise:{name}", help, value) for name, help, value in series)
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0

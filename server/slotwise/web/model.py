@@ -1,0 +1,120 @@
+"""The web side's half of the model: everything between a request and token ids.
+
+It blocks, so it runs in threads. Whatever can be refused is refused here, before any header.
+"""
+
+import hashlib
+import json
+from importlib.metadata import version
+from pathlib import Path
+
+from msgspec import structs
+
+from slotwise.backend.vocabulary import Vocabulary
+from slotwise.chat.dialect import Chat
+from slotwise.chat.planner import Planner
+from slotwise.chat.reply import ReplySpec
+from slotwise.core.errors import ContextOverflow, RequestError
+from slotwise.core.messages import ChatRequest, Prompt
+from slotwise.core.sampling import Options
+from slotwise.core.settings import Settings
+from slotwise.core.stats import Served
+from slotwise.engine.messages import Job
+from slotwise.protocols import limits
+from slotwise.protocols.exchange import Generation, RawPrompt, Serving
+from slotwise.protocols.knobs import check_token
+
+_SLICE = 1 << 16  # characters
+_MOST_COUNTED = 1 << 20  # tokens
+
+
+class Model:
+    def __init__(self, settings: Settings, path: Path) -> None:
+        self.path = path
+        self.vocabulary = Vocabulary.load(path, settings.override_kv)
+        self.chat = Chat(self.vocabulary, self.vocabulary.metadata, settings)
+        self._planner = Planner(self.vocabulary)
+        self.serving = Serving(
+            model=settings.alias[0] if settings.alias else path.name,
+            build=f"slotwise-{version('slotwise')}",
+            vocabulary=self.vocabulary,
+            sampling=settings.sampling(self.vocabulary.metadata),
+            options=Options(max_tokens=settings.n_predict, cache_prompt=settings.cache_prompt),
+            stop=settings.reverse_prompt,
+        )
+
+    def jobs(self, generation: Generation, served: Served, owner: str) -> list[Job]:
+        """One job for each reply. `owner` keeps one API key's cache from another's."""
+        sampling, options = generation.sampling, generation.options
+        if options.id_slot is not None and options.id_slot >= served.slots:
+            message = f"id_slot: slots run from 0 to {served.slots - 1}, got {options.id_slot}"
+            raise RequestError(message, param="id_slot")
+        if owner or options.cache_salt:
+            salt = hashlib.sha256(json.dumps([owner, options.cache_salt]).encode()).hexdigest()
+            options = structs.replace(options, cache_salt=salt)
+        prompts, reply = self._prompts(generation, served.n_ctx)
+        samplings = [
+            sampling if sampling.seed is None else structs.replace(sampling, seed=seed % 2**32)
+            for seed in range(sampling.seed or 0, (sampling.seed or 0) + generation.n)
+        ]
+        return [Job(prompt, each, options, reply) for prompt in prompts for each in samplings]
+
+    def _prompts(self, generation: Generation, n_ctx: int) -> tuple[list[Prompt], ReplySpec]:
+        request = generation.request
+        if isinstance(request, ChatRequest):
+            max_tokens = generation.options.max_tokens
+            prompt, reply = self.chat.prepare(request, max_tokens=max_tokens, n_ctx=n_ctx)
+            return [prompt], reply
+        if len(request.prompts) * generation.n > limits.CHOICES:
+            message = f"prompt: a request may ask for {limits.CHOICES} replies at most"
+            raise RequestError(message, param="prompt")
+        prompts = [Prompt(self.tokens(prompt, n_ctx)) for prompt in request.prompts]
+        return prompts, self._planner.completion(request.constraint, request.stop)
+
+    def count(self, request: ChatRequest) -> int:
+        """The length of a chat prompt, whether or not it fits; for a huge one, an estimate."""
+        try:
+            prompt, _ = self.chat.prepare(request, max_tokens=None, n_ctx=_MOST_COUNTED)
+        except ContextOverflow as overflow:
+            return overflow.n_prompt_tokens
+        return len(prompt.tokens)
+
+    def tokens(self, prompt: RawPrompt, n_ctx: int, param: str = "prompt") -> list[int]:
+        """The ids of a prompt, which leave room in `n_ctx` for at least one more."""
+        for piece in prompt:
+            if isinstance(piece, str) and len(piece) > max(n_ctx, _SLICE):
+                self._refuse_if_hopeless(piece, n_ctx)
+        tokens = self.tokenize(prompt, param, add_special=True, most=n_ctx)
+        if len(tokens) >= n_ctx:
+            raise ContextOverflow(len(tokens), n_ctx)
+        if not tokens:
+            raise RequestError(f"{param}: there is no token to start from", param=param)
+        return tokens
+
+    def tokenize(
+        self,
+        prompt: RawPrompt,
+        param: str,
+        *,
+        add_special: bool,
+        parse_special: bool = True,
+        most: int | None = None,
+    ) -> list[int]:
+        """Past `most` tokens, the rest of the text is left out."""
+        tokens: list[int] = []
+        for position, piece in enumerate(prompt):
+            if isinstance(piece, int):
+                tokens.append(check_token(piece, self.vocabulary, param))
+            elif most is None or len(tokens) < most:
+                tokens += self.vocabulary.tokenize(
+                    piece, add_special=add_special and position == 0, parse_special=parse_special
+                )
+        return tokens
+
+    def _refuse_if_hopeless(self, text: str, n_ctx: int) -> None:
+        """Count in slices, and stop early: tokenizing 10 MB at once takes seconds and 700 MB."""
+        count = 0
+        for end in range(_SLICE, len(text), _SLICE):
+            count += len(self.vocabulary.tokenize(text[end - _SLICE : end]))
+            if count > 2 * n_ctx:  # far more than cutting the text could have added
+                raise ContextOverflow(count * len(text) // end, n_ctx)

@@ -1,0 +1,130 @@
+"""The life of the web process: listen, load, serve, drain.
+
+The first SIGINT or SIGTERM stops intake, gives replies their grace period and saves the cache.
+A second ends the process at once.
+"""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import socket
+import ssl
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+import uvloop
+
+from slotwise.core.errors import StartupError
+from slotwise.core.settings import Settings
+from slotwise.web import summary
+from slotwise.web.app import build
+from slotwise.web.service import Service
+from slotwise.web.sockets import address, cannot_listen, listen
+
+__all__ = ["listen", "serve"]
+
+log = logging.getLogger("slotwise")
+
+_LAST_WORDS_SECONDS = 1  # for replies that were cut short to say so
+
+
+def serve(
+    settings: Settings, model_path: Path, sockets: Sequence[socket.socket] | None = None
+) -> None:
+    """Serve until a signal comes. Raises StartupError if the engine cannot start or stay up."""
+    uvloop.run(_run(settings, model_path, list(sockets or listen(settings))))
+
+
+async def _run(settings: Settings, model_path: Path, sockets: list[socket.socket]) -> None:
+    service = Service(settings, model_path)
+    server = _Server(_configure(service))
+    for sock in sockets:
+        try:
+            sock.listen()
+        except OSError as error:  # another server started on it while the model was fetched
+            raise cannot_listen(address(sock), error) from None
+    summary.warn_if_open(service, sockets)
+    signalled = asyncio.create_task(_first_signal(service).wait())
+    serving = asyncio.create_task(server.serve(list(sockets)))
+    running = asyncio.create_task(_load_and_watch(service, sockets))
+    try:
+        tasks: list[asyncio.Task[Any]] = [signalled, serving, running]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        server.should_exit = True
+        if running.done():
+            raise StartupError(running.result())
+        running.cancel()
+        if service.engine.state != "loading":
+            await _drain(service, serving)
+    finally:
+        service.engine.kill()
+        await asyncio.wait([serving], timeout=_LAST_WORDS_SECONDS)
+        server.force_exit = True
+
+
+async def _load_and_watch(service: Service, sockets: Sequence[socket.socket]) -> str:
+    """Returns only when the engine has given up, with the cause."""
+    await service.load()
+    gc.freeze()  # what was loaded stays: the collector need not walk it between two tokens
+    summary.announce(service, sockets)
+    return await service.engine.failure()
+
+
+async def _drain(service: Service, serving: asyncio.Task[None]) -> None:
+    grace = service.settings.shutdown_grace
+    if pending := service.engine.pending:
+        log.info("stopping: %d replies have %g s to finish; signal again to quit", pending, grace)
+    await asyncio.wait([serving], timeout=grace)
+    await service.engine.stop()
+    log.info("stopped")
+
+
+def _first_signal(service: Service) -> asyncio.Event:
+    signalled = asyncio.Event()
+
+    def handle(number: int) -> None:
+        if signalled.is_set():
+            service.engine.kill()
+            os._exit(128 + number)  # a normal exit would wait for threads that are tokenizing
+        signalled.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, handle, number)
+    return signalled
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the engine has to outlast the last reply, so signals are handled above
+
+
+def _configure(service: Service) -> uvicorn.Config:
+    key, certificate = service.settings.ssl_key_file, service.settings.ssl_cert_file
+    if (key is None) != (certificate is None):
+        raise StartupError("--ssl-key-file and --ssl-cert-file go together")
+    config = uvicorn.Config(
+        build(service),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        interface="asgi3",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        # Longer than clients and proxies keep an idle connection, so they never reuse a dead one.
+        timeout_keep_alive=min(service.settings.timeout, 120),
+        ssl_keyfile=key,
+        ssl_certfile=certificate,
+    )
+    try:
+        config.load()
+    except (OSError, ssl.SSLError) as error:
+        raise StartupError(f"cannot use {certificate} with {key} for TLS: {error}") from None
+    return config

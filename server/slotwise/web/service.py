@@ -1,0 +1,48 @@
+"""What every route works with."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar, TypeVarTuple
+
+from slotwise.core.errors import RequestError
+from slotwise.core.settings import Settings
+from slotwise.engine.client import Engine
+from slotwise.web.metrics import Metrics
+from slotwise.web.model import Model
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+class Service:
+    def __init__(self, settings: Settings, model_path: Path) -> None:
+        self.settings = settings
+        self.engine = Engine(settings, model_path)
+        self.metrics = Metrics()
+        self._model_path = model_path
+        self._model: Model | None = None
+        # Few threads, because each may be tokenizing megabytes.
+        self._threads = ThreadPoolExecutor(4, thread_name_prefix="prepare")
+
+    async def load(self) -> None:
+        """The worker loads the weights while this process loads the vocabulary."""
+        reading = self.in_thread(Model, self.settings, self._model_path)
+        _, model = await asyncio.gather(self.engine.start(), reading)
+        self.metrics.watch(self.engine)
+        self._model = model
+
+    @property
+    def model(self) -> Model:
+        self.require_loaded()
+        assert self._model is not None
+        return self._model
+
+    def require_loaded(self) -> None:
+        if self._model is None:
+            raise RequestError("Loading model", status=503)
+
+    async def in_thread(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """Run blocking work where it cannot hold up the streams."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)

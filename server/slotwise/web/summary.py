@@ -1,0 +1,71 @@
+"""What the server says once it is ready."""
+
+import logging
+import shlex
+import socket
+from collections.abc import Sequence
+
+from slotwise.core.stats import Served
+from slotwise.web.app import path_prefix
+from slotwise.web.service import Service
+from slotwise.web.sockets import address, is_local
+
+log = logging.getLogger("slotwise")
+
+_QUESTION = '{"messages": [{"role": "user", "content": "Hello"}], "stream": true}'
+
+
+def announce(service: Service, sockets: Sequence[socket.socket]) -> None:
+    served, model = service.engine.served, service.model
+    urls = [_url(service, sock) for sock in sockets]
+    facts = {
+        "model": f"{model.serving.model} ({served.description}, {_size(served.size_bytes)})",
+        "device": ", ".join(served.devices),
+        "context": _context(served),
+        "slots": f"{served.slots}",
+        "template": f"{model.chat.template_name}, format {model.chat.format.name}",
+        "cache": _cache(served),
+        "drafts": ", ".join(served.drafters) or "none",
+        "url": ", ".join(urls),
+        "try": _curl(service, sockets[0], urls[0]),
+    }
+    lines = "".join(f"\n  {name:<9}{value}" for name, value in facts.items())
+    log.info("ready%s", lines, extra={"fields": facts})
+
+
+def warn_if_open(service: Service, sockets: Sequence[socket.socket]) -> None:
+    exposed = [address(sock) for sock in sockets if not is_local(sock)]
+    if exposed and not service.settings.api_keys():
+        log.warning("anyone who can reach %s can use this server: set --api-key", exposed[0])
+
+
+def _url(service: Service, sock: socket.socket) -> str:
+    scheme = "https" if service.settings.ssl_cert_file else "http"
+    host = "localhost" if sock.family == socket.AF_UNIX else address(sock)
+    return f"{scheme}://{host}{path_prefix(service.settings)}"
+
+
+def _curl(service: Service, sock: socket.socket, url: str) -> str:
+    url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    words = ["curl", shlex.quote(f"{url}/v1/chat/completions")]
+    if sock.family == socket.AF_UNIX:
+        words += ["--unix-socket", shlex.quote(address(sock))]
+    if service.settings.api_keys():
+        words += ["-H", '"Authorization: Bearer $KEY"']
+    return " ".join([*words, "-d", shlex.quote(_QUESTION)])
+
+
+def _context(served: Served) -> str:
+    pool = f" of a pool of {served.pool_tokens}" if served.pool_tokens != served.n_ctx else ""
+    return f"{served.n_ctx} tokens{pool} (trained on {served.n_ctx_train}), {served.memory}"
+
+
+def _cache(served: Served) -> str:
+    ram = f"{_size(served.cache_ram_bytes)} of RAM"
+    if not served.cache_folder:
+        return f"{ram}, no disk"
+    return f"{ram}, {_size(served.cache_disk_bytes)} in {served.cache_folder}"
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
