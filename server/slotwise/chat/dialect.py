@@ -38,7 +38,6 @@ class Chat:
             raise StartupError(error.message) from None
         self.format = detect(self._render_natively, self.template_source, settings.chat_format)
         self._thought = (self.format.thought.open, self.format.thought.close)
-        self._write = tool_prompt.write_generic
         self._planner = Planner(vocabulary, self.format)
         self._encoder = Encoder(vocabulary, self._history, [repr(self.format), "<tool_response>"])
 
@@ -76,8 +75,10 @@ class Chat:
             budget=decision.tokens(max_tokens, n_ctx - len(prompt.tokens)),
             format=request.thinking.format or self._settings.reasoning_format,
         )
+        # The planner takes a last assistant message for the start of the reply.
+        messages = request.messages if self._continues(request) else (Message("user"),)
         reply = self._planner.chat(
-            replace(request, thinking=thinking),
+            replace(request, messages=messages, thinking=thinking),
             unquote(opening),
             budget_message=self._settings.reasoning_budget_message,
         )
@@ -101,18 +102,21 @@ class Chat:
             variables = variables | quoter.value(own)
         except RecursionError:
             raise RequestError("tools or chat_template_kwargs are nested too deeply") from None
-        last = messages[-1]
-        continues = self._settings.prefill_assistant and last.role == "assistant" and not last.calls
         if not request.add_generation_prompt:
             rendered = Rendered(history.render(*self._spoken(messages, tools), variables, False))
-        elif continues:
+        elif self._continues(request):
             earlier = messages[:-1] or [Message("user")]
             opened = open_turn(history, *self._spoken(earlier, tools), variables)
-            rendered = continue_turn(history, opened, last, variables, self._thought)
+            rendered = continue_turn(history, opened, messages[-1], variables, self._thought)
         else:
             rendered = open_turn(history, *self._spoken(messages, tools), variables)
         # Half a pair can still arrive as an escape inside a past call's arguments.
         return Rendered(*(SURROGATE.sub("\ufffd", text) for text in rendered))
+
+    def _continues(self, request: ChatRequest) -> bool:
+        last = request.messages[-1]
+        allowed = self._settings.prefill_assistant and request.add_generation_prompt
+        return allowed and last.role == "assistant" and not last.calls
 
     def _spoken(
         self, messages: repairs.Messages, tools: list[Tool]
@@ -120,11 +124,11 @@ class Chat:
         """Writes out as text whatever the template cannot say about tools."""
         history, generic = self._history, self.format.generic
         if generic or not history.shows_calls:
-            messages = tool_prompt.calls_as_text(messages, self._write)
+            messages = tool_prompt.calls_as_text(messages, self.format.calls)
         if generic or not history.shows_results:
             messages = tool_prompt.results_as_text(messages)
         if tools and (generic or not history.lists_tools):
-            return tool_prompt.with_tool_list(messages, tools, self._write), []
+            return tool_prompt.with_tool_list(messages, tools, self.format.calls), []
         return messages, tools
 
     def _render_natively(self, request: ChatRequest) -> str:

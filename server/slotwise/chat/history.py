@@ -55,7 +55,7 @@ def sketch(letters: str) -> list[Message]:
     roles: dict[str, Role] = {"S": "system", "U": "user", "T": "tool", "X": "tool"}
     messages, waiting = [], []
     for place, letter in enumerate(letters):
-        text = "" if letter in "CDPE" else f"{'aside' if letter in 'WB' else 'mark'}{place}0"
+        text = "" if letter in "CDPE" else f"mark{place}0"
         calls = tuple(
             ToolCall(f"id{place}{n}", TOOL.name, json.dumps({"key": f"value{place}{n}"}))
             for n in range((letter in "CWDBP") + (letter == "P"))
@@ -156,9 +156,9 @@ class History:
         text = self.probe(letters)
         if not text:
             return 100
-        expected = re.findall(r"(?:mark|aside|value)\d+", repr(sketch(letters)))
-        # Templates may place a first system prompt, and the text beside a call, as they like.
-        free = ("aside", "value", "mark00") if letters[0] == "S" else ("aside", "value")
+        expected = re.findall(r"(?:mark|value)\d+", repr(sketch(letters)))
+        # Templates may place a first system prompt, and calls, as they like.
+        free = ("value", "mark00") if letters[0] == "S" else ("value",)
         places = [text.rfind(mark) for mark in expected if not mark.startswith(free)]
         places = [place for place in places if place >= 0]
         return sum(mark not in text for mark in expected) + (places != sorted(places))

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from slotwise.chat.repairs import joined
+from slotwise.chat.repairs import joined, rounds
 from slotwise.core.messages import Message
 
 # Claude Code opens its system prompt with a line that is new in every request, so that no prompt
@@ -16,7 +16,13 @@ NONCE = re.compile(r"^x-anthropic-billing-header:(?: *[\w.-]+=[^;\n]*(?:;|$))*\s
 
 def tidy(messages: Sequence[Message], thought: tuple[str, str]) -> list[Message]:
     """At most one system message leads the result, and reasoning is in its own field."""
-    tidied = [_tidy(message, thought) for message in messages]
+    tidied = []
+    for message, results in rounds(messages):
+        # Most templates print no ids, so only its place says which call a result answers.
+        places = {call.id: place for place, call in enumerate(message.calls)}
+        if len(places) > 1 and all(result.call_id in places for result in results):
+            results.sort(key=lambda result: places[result.call_id or ""])
+        tidied += [_tidy(message, thought), *results]
     leading = list(takewhile(lambda message: message.role == "system", tidied))
     rest = [m for m in tidied[len(leading) :] if m.role != "system" or m.content]
     if not leading:

@@ -1,13 +1,12 @@
 """Tools as ordinary text, for templates that list none or print no calls."""
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from slotwise.chat.frames import Calls
 from slotwise.chat.repairs import Messages, joined, result_as_text
-from slotwise.chat.shapes import arguments_of, declaration
+from slotwise.chat.shapes import declaration
+from slotwise.chat.writer import plain_json, write_calls
 from slotwise.core.messages import Message, Tool, ToolCall
-
-Writer = Callable[[Sequence[ToolCall]], str]
 
 INSTRUCTIONS = """\
 You can call these tools:
@@ -23,23 +22,18 @@ Then stop and wait for the result. If no tool is needed, answer in plain words."
 EXAMPLE = ToolCall("call_1", "tool_name", '{"parameter": "value"}')
 
 
-def write_generic(calls: Sequence[ToolCall]) -> str:
-    objects = ({"name": call.name, "arguments": arguments_of(call)} for call in calls)
-    return "\n".join(f"<tool_call>\n{_line(call)}\n</tool_call>" for call in objects)
-
-
-def with_tool_list(messages: Messages, tools: Sequence[Tool], write: Writer) -> Messages:
+def with_tool_list(messages: Messages, tools: Sequence[Tool], style: Calls) -> Messages:
     """Ends the system prompt with the tools, and with how to call them."""
-    listed = "\n".join(_line(declaration(tool)["function"]) for tool in tools)
-    text = INSTRUCTIONS.format(tools=listed, example=write([EXAMPLE]))
+    listed = "\n".join(plain_json(declaration(tool)["function"]) for tool in tools)
+    text = INSTRUCTIONS.format(tools=listed, example=write_calls(style, [EXAMPLE]))
     if messages and messages[0].role == "system":
         return [Message("system", joined(messages[0].content, text)), *messages[1:]]
     return [Message("system", text), *messages]
 
 
-def calls_as_text(messages: Messages, write: Writer) -> Messages:
+def calls_as_text(messages: Messages, style: Calls) -> Messages:
     return [
-        Message(message.role, joined(message.content, write(message.calls)), message.reasoning)
+        Message(message.role, joined(message.content, write_calls(style, message.calls)), message.reasoning)
         if message.calls
         else message
         for message in messages
@@ -58,7 +52,3 @@ def results_as_text(messages: Messages) -> Messages:
         else:
             written.append(result_as_text(message))
     return written
-
-
-def _line(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
