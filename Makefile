@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install -q --disable-pip-version-check --no-deps
 
-.PHONY: run test lint bench setup lock
+.PHONY: run test lint bench setup flags lock
 
 run: setup
 	$(BIN)/slotwise $(ARGS)
@@ -21,15 +22,25 @@ bench: setup
 setup: .venv/.ready
 
 .venv/.ready: pyproject.toml requirements.lock scripts/backend.py
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --no-deps -r requirements.lock
-	wheel=$$($(BIN)/python scripts/backend.py wheel) && \
-		$(BIN)/pip install -q --no-deps --force-reinstall "$$wheel"
-	$(BIN)/pip install -q --no-deps --no-build-isolation -e .
-	touch $@
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "slotwise needs Python 3.11 or later. Name one: make PYTHON=python3.12"; exit 1; }
+	@echo "Installing the Python packages into .venv."
+	@$(PYTHON) -m venv .venv
+	@$(INSTALL) -r requirements.lock
+	@wheel=$$($(BIN)/python scripts/backend.py wheel) && $(INSTALL) --force-reinstall "$$wheel"
+	@$(INSTALL) --no-build-isolation -e .
+	@touch $@
+
+flags: setup
+	$(BIN)/python -m slotwise.cli.reference > docs/flags.md
 
 # Needs uv. The backend is left out: scripts/backend.py pins its source by checksum.
 lock:
 	uv pip compile -q --universal --python-version 3.11 pyproject.toml --group dev --group backend \
 		--no-emit-package llama-cpp-python --no-annotate --custom-compile-command "make lock" \
 		-o requirements.lock
+
+# Builds llama-server, which takes minutes, so it is not part of `make test`.
+.PHONY: test-parity
+test-parity: setup
+	$(BIN)/pytest -s tests/parity/check_prompts.py $(ARGS)

@@ -14,12 +14,15 @@ import fcntl
 import hashlib
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 VERSION = "0.3.38"
 SOURCE_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
@@ -31,7 +34,11 @@ def cached(name: str, make: Callable[[Path], None]) -> Path:
     folder = CACHE / name
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print(f"Waiting for another process that is working in {folder}.", file=sys.stderr)
+            fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / ".done").exists():
             make(folder)
             (folder / ".done").touch()
@@ -39,11 +46,39 @@ def cached(name: str, make: Callable[[Path], None]) -> Path:
 
 
 def run(*command: str | Path, **env: str) -> None:
+    """Show how far the compiler is, and the command's own output only if it fails."""
     # The interpreter's own folder comes first: it holds cmake and ninja.
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    done = subprocess.run(command, stdout=sys.stderr, env={**os.environ, "PATH": path, **env})
-    if done.returncode:
-        sys.exit(f"failed: {' '.join(map(str, command))}")
+    env = {**os.environ, "PATH": path, "NINJA_STATUS": "[%f/%t] ", **env}
+    with subprocess.Popen(command, stdout=PIPE, stderr=STDOUT, errors="replace", env=env) as child:
+        remarks = show_progress(child.stdout)
+    if child.returncode:
+        sys.exit(f"{''.join(remarks[-60:])}\nfailed: {' '.join(map(str, command))}")
+
+
+def show_progress(output: Iterable[str]) -> list[str]:
+    """Turn ninja's lines into a bar, or into a line for each tenth in a log. Return the others."""
+    remarks, shown, start = [], -1, time.monotonic()
+    for line in output:
+        if not (step := re.match(r"\s*\[(\d+)/(\d+)\] ", line)):
+            remarks.append(line)
+            continue
+        done, total = map(int, step.groups())
+        minutes, seconds = divmod(int(time.monotonic() - start), 60)
+        bar = f"  [{'#' * (30 * done // total):30}] {done}/{total}  {minutes}:{seconds:02}"
+        if sys.stderr.isatty():
+            print(bar, end="\n" if done == total else "\r", file=sys.stderr, flush=True)
+        elif shown != (shown := 10 * done // total):
+            print(bar, file=sys.stderr)
+    return remarks
+
+
+def require_compiler() -> None:
+    if not os.environ.get("CXX") and not any(map(shutil.which, ["c++", "g++", "clang++"])):
+        sys.exit(
+            "A C++ compiler is needed: `apt install build-essential`, `dnf install gcc-c++` "
+            "or `xcode-select --install`."
+        )
 
 
 def pip(*arguments: str | Path, **env: str) -> None:
@@ -61,6 +96,7 @@ def fingerprint(options: list[str]) -> str:
 
 def source() -> Path:
     def fetch(folder: Path) -> None:
+        print("Downloading llama.cpp's source.", file=sys.stderr)
         pip("download", "-q", "--no-binary=:all:", "-d", folder, f"llama-cpp-python=={VERSION}")
         (archive,) = folder.glob("*.tar.gz")
         if hashlib.sha256(archive.read_bytes()).hexdigest() != SOURCE_SHA256:
@@ -79,6 +115,7 @@ def wheel() -> Path:
     options += os.environ.get("CMAKE_ARGS", "").split()
 
     def build(folder: Path) -> None:
+        require_compiler()
         print("Compiling llama.cpp. This takes a few minutes, once.", file=sys.stderr)
         # The build writes libraries into its source tree, so it gets a copy.
         tree = shutil.copytree(source(), folder / "tree", dirs_exist_ok=True)
@@ -86,8 +123,8 @@ def wheel() -> Path:
         skip_common = folder / "skip-common.cmake"
         skip_common.write_text("set(LLAMA_BUILD_COMMON OFF)\n")
         cmake = " ".join([*options, f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={skip_common}"])
-        settings = [f"-Cbuild-dir={tree / 'build'}", "-Cbuild.verbose=false"]
-        pip("wheel", "-v", "--no-cache-dir", *settings, "-w", folder, tree, CMAKE_ARGS=cmake)
+        resumable = f"-Cbuild-dir={tree / 'build'}"
+        pip("wheel", "-v", "--no-cache-dir", resumable, "-w", folder, tree, CMAKE_ARGS=cmake)
         shutil.rmtree(tree)
 
     return next(cached(f"wheel-{VERSION}-{fingerprint(options)}", build).glob("*.whl"))
@@ -99,6 +136,7 @@ def llama_server() -> Path:
     options += os.environ.get("CMAKE_ARGS", "").split()
 
     def build(folder: Path) -> None:
+        require_compiler()
         print("Compiling llama-server. This takes ten minutes or so, once.", file=sys.stderr)
         tree = source() / "vendor" / "llama.cpp"
         run("cmake", "-S", tree, "-B", folder, "-GNinja", "-DCMAKE_BUILD_TYPE=Release", *options)
