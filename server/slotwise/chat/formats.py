@@ -1,0 +1,280 @@
+"""The reply formats of the model families, in the order in which detection tries them."""
+
+from slotwise.chat.frames import THINK, Calls, Format, Frame, Slot, Span, Tags
+
+NAME, ARGUMENTS, WORD, REST, KIND, SURE = Slot
+
+
+def _envelope(name: str = "name", arguments: str = "arguments") -> Frame:
+    return ("{", f'\n"{name}":\n"', NAME, f'",\n"{arguments}":\n', ARGUMENTS, "\n}")
+
+
+_ENVELOPE: Frame = ('{"name": "', NAME, '", "arguments": ', ARGUMENTS, "}")
+
+
+def _listed(opener: str, closer: str = "", frame: Frame = _ENVELOPE) -> Calls:
+    """Calls as the items of a JSON list."""
+    return Calls((frame,), before=(opener, SURE, "\n[\n"), between=",\n", after=f"\n]\n{closer}")
+
+
+def _xml(wrapper: str, pad: str) -> Calls:
+    call: Frame = ("<function=", NAME, ">", ARGUMENTS, f"</function>\n</{wrapper}>")
+    tags = Tags("<parameter=", (">",), "</parameter>", pad)
+    return Calls(((f"<{wrapper}>", SURE, "\n", *call), call), tags)
+
+
+def _glm(tag: str = "{}", *, section: bool = False, after_name: Frame = ()) -> Calls:
+    call, key, value, calls = map(tag.format, ("tool_call", "arg_key", "arg_value", "tool_calls"))
+    tags = Tags(f"<{key}>", (f"</{key}>\n<{value}>",), f"</{value}>")
+    rest: Frame = (NAME, *after_name, ARGUMENTS, f"</{call}>")
+    if not section:
+        return Calls(((f"<{call}>", SURE, *rest),), tags)
+    return Calls(((f"<{call}>", *rest),), tags, (f"<{calls}>", SURE, "\n"), "\n", f"\n</{calls}>")
+
+
+def _invoke(section: str, prefix: str = "", middle: Frame = ('">',)) -> Calls:
+    call: Frame = (f'<{prefix}invoke name="', NAME, '">', ARGUMENTS, f"</{prefix}invoke>")
+    tags = Tags(f'<{prefix}parameter name="', middle, f"</{prefix}parameter>", string_kind="true")
+    return Calls((call,), tags, (f"<{section}>", SURE, "\n"), "\n", f"\n</{section}>")
+
+
+def _deepseek(*call: str | Slot) -> Calls:
+    return Calls(
+        (("<｜tool▁call▁begin｜>", *call, "<｜tool▁call▁end｜>"),),
+        before=("<｜tool▁calls▁begin｜>", SURE),
+        between="\n",
+        after="<｜tool▁calls▁end｜>",
+    )
+
+
+_HERMES = Calls((("<tool_call>", SURE, "\n", *_ENVELOPE, "\n</tool_call>"),))
+_DSML_MIDDLE: Frame = ('" string="', KIND, '">')
+_COHERE = _listed(
+    "<|START_ACTION|>",
+    "<|END_ACTION|>",
+    ('{"tool_call_id": "', WORD, '", "tool_name": "', NAME, '", "parameters": ', ARGUMENTS, "}"),
+)
+_COHERE_THOUGHT = Span("<|START_THINKING|>", "<|END_THINKING|>")
+_LLAMA_CALL: Frame = ('"name": "', NAME, '", "parameters": ', ARGUMENTS, "}")
+_HARMONY_BODY: Frame = (
+    *((" ", ""), ("<|constrain|>", ""), (" ", ""), ("json", "code", "")),
+    *("<|message|>", ARGUMENTS),
+)
+
+_TABLE = (
+    Format("qwen-xml", _xml("tool_call", "\n")),
+    Format("hermes", _HERMES),
+    Format("glm", _glm()),
+    Format(
+        "harmony",
+        Calls(
+            (
+                ("<|channel|>commentary to=functions.", SURE, NAME, *_HARMONY_BODY),
+                (" to=functions.", SURE, NAME, "<|channel|>", WORD, *_HARMONY_BODY),
+                ("<|channel|>", WORD, " to=functions.", SURE, NAME, *_HARMONY_BODY),
+            )
+        ),
+        Span(
+            "<|channel|>analysis<|message|>",
+            "<|end|>",
+            variants=(("<|channel|>analysis", REST, "<|message|>"),),
+        ),
+        Span(
+            "<|channel|>final<|message|>",
+            "<|end|>",
+            variants=(("<|channel|>", REST, "<|message|>"), (" to=", REST, "<|message|>")),
+        ),
+        resume="<|start|>assistant",
+        fillers=(("<|end|>",), ("<|channel|>", WORD, "<|end|>")),
+    ),
+    Format("deepseek-v3", _deepseek(NAME, "<｜tool▁sep｜>", ARGUMENTS)),
+    Format(
+        "deepseek-r1",
+        _deepseek("function<｜tool▁sep｜>", NAME, "\n```json\n", ARGUMENTS, "\n```"),
+        hint="<｜tool▁calls▁begin｜>",
+    ),
+    Format("deepseek-v3.2", _invoke("｜DSML｜function_calls", "｜DSML｜", _DSML_MIDDLE)),
+    Format("deepseek-v4", _invoke("｜DSML｜tool_calls", "｜DSML｜", _DSML_MIDDLE)),
+    Format("mistral", Calls((("[TOOL_CALLS]", SURE, NAME, "[ARGS]", ARGUMENTS),))),
+    Format(
+        "mistral-ids",
+        Calls((("[TOOL_CALLS]", SURE, NAME, "[CALL_ID]", WORD, "[ARGS]", ARGUMENTS),)),
+    ),
+    Format(
+        "mistral-nemo",
+        _listed("[TOOL_CALLS]", frame=(*_ENVELOPE[:-1], (', "id": "', ""), WORD, ('"', ""), "}")),
+    ),
+    Format(
+        "gemma-4",
+        Calls((("<|tool_call>", SURE, "call:", NAME, ARGUMENTS, "<tool_call|>"),), "gemma"),
+        Span("<|channel>thought", "<channel|>"),
+    ),
+    Format(
+        "kimi-k2",
+        Calls(
+            (
+                (
+                    *("<|tool_call_begin|>\nfunctions.", NAME, ":", WORD),
+                    *("\n<|tool_call_argument_begin|>\n", ARGUMENTS, "\n<|tool_call_end|>"),
+                ),
+            ),
+            before=("<|tool_calls_section_begin|>", SURE, "\n"),
+            between="\n",
+            after="\n<|tool_calls_section_end|>",
+        ),
+    ),
+    Format(
+        "kimi-k3",
+        Calls(
+            (
+                (
+                    *('<|open|>call tool="', NAME, '" index="', WORD, '"<|sep|>'),
+                    *(ARGUMENTS, "<|close|>call<|sep|>"),
+                ),
+            ),
+            Tags(
+                '<|open|>argument key="',
+                ('" type="', KIND, '"<|sep|>'),
+                "<|close|>argument<|sep|>",
+                string_kind="string",
+            ),
+            before=("<|open|>tools<|sep|>", SURE),
+            between="",
+            after="<|close|>tools<|sep|>",
+        ),
+        Span("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+        Span("<|open|>response<|sep|>", "<|close|>response<|sep|>"),
+        fillers=(("<|close|>message<|sep|>",),),
+    ),
+    Format(
+        "minimax-m1",
+        Calls(
+            (_ENVELOPE,), before=("<tool_calls>", SURE, "\n"), between="\n", after="\n</tool_calls>"
+        ),
+    ),
+    Format("minimax-m2", _invoke("minimax:tool_call")),
+    Format("seed-oss", _xml("seed:tool_call", ""), Span("<seed:think>", "</seed:think>")),
+    Format("k2-horizon", _glm("ifm|{}", section=True), Span("<ifm|think>", "</ifm|think>")),
+    Format(
+        "hunyuan-3",
+        _glm("{}:opensource", section=True, after_name=("<tool_sep:opensource>",)),
+        Span("<think:opensource>", "</think:opensource>"),
+    ),
+    Format(
+        "minicpm-5",
+        Calls(
+            (('<function name="', SURE, NAME, '">', ARGUMENTS, "</function>"),),
+            Tags('<param name="', ('">',), "</param>"),
+        ),
+    ),
+    Format(
+        "lfm-2",
+        Calls(
+            ((NAME, ARGUMENTS),),
+            "python",
+            before=("<|tool_call_start|>", SURE, "["),
+            between=", ",
+            after="]<|tool_call_end|>",
+        ),
+        hint="List of tools: ",
+    ),
+    Format(
+        "apriel",
+        _listed("<tool_calls>", "</tool_calls>"),
+        Span("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
+        Span(close="[END FINAL RESPONSE]"),
+    ),
+    Format("nemotron-2", _listed("<TOOLCALL>", "</TOOLCALL>")),
+    Format(
+        "apertus",
+        _listed("<|tools_prefix|>", "<|tools_suffix|>", ('{"', NAME, '": ', ARGUMENTS, "}")),
+        Span("<|inner_prefix|>", "<|inner_suffix|>"),
+    ),
+    Format(
+        "command-r7b",
+        _COHERE,
+        _COHERE_THOUGHT,
+        Span("<|START_RESPONSE|>", "<|END_RESPONSE|>"),
+        hint="<|START_RESPONSE|>",
+    ),
+    Format("cohere-2", _COHERE, _COHERE_THOUGHT, Span("<|START_TEXT|>", "<|END_TEXT|>")),
+    Format(
+        "command-r",
+        Calls(
+            (_envelope("tool_name", "parameters"),),
+            before=("Action:\n```json\n[", SURE, "\n"),
+            between=",\n",
+            after="\n]\n```",
+        ),
+    ),
+    Format(
+        "granite-3",
+        _listed("<|tool_call|>"),
+        text=Span(close="</response>"),
+        fillers=(("<response>",),),
+        hint="respond only with <|tool_call|>",
+    ),
+    Format("gigachat-3.1", Calls((("<|function_call|>", SURE, *_ENVELOPE),))),
+    Format("functionary-3.1", Calls((("<function=", SURE, NAME, ">", ARGUMENTS, "</function>"),))),
+    Format("firefunction", _listed("functools"), hint="functools["),
+    Format(
+        "solar",
+        Calls(
+            (
+                (
+                    *("<|tool_call:begin|>", WORD, "<|tool_call:name|>", NAME),
+                    *("<|tool_call:args|>", ARGUMENTS, "<|tool_call:end|>"),
+                ),
+            ),
+            before=("<|tool_calls|>", SURE),
+            between="",
+        ),
+        Span("<|think|>", "<|end|>"),
+        Span("<|content|>", "<|end|>"),
+        resume="<|begin|>assistant",
+    ),
+    Format(
+        "muse",
+        Calls(
+            (
+                (
+                    *(" to=", NAME, "<|message|>", SURE, "<atem:function_calls>\n"),
+                    *('<atem:invoke name="', NAME, '">', ARGUMENTS),
+                    "</atem:invoke>\n</atem:function_calls>",
+                ),
+            ),
+            Tags('<atem:parameter name="', ('">',), "</atem:parameter>"),
+        ),
+        Span(" to=self<|message|>", "<|eom|>"),
+        Span(" to=user<|message|>", "<|eom|>", variants=((" to=", WORD, "<|message|>"),)),
+        resume="<|start|>assistant",
+        fillers=(("<|eom|>",),),
+    ),
+    Format(
+        "inkling",
+        Calls(
+            (
+                (
+                    *(NAME, "<|content_invoke_tool_json|>", SURE, '{"name":"', NAME),
+                    *('","args":', ARGUMENTS, "}"),
+                ),
+            )
+        ),
+        Span("<|content_thinking|>", "<|end_message|>"),
+        Span("<|content_text|>", "<|end_message|>"),
+        resume="<|message_model|>",
+        fillers=(("<|end_message|>",),),
+    ),
+    # Last, because other formats hold an object like this one too.
+    Format(
+        "llama-3",
+        Calls((("{", *_LLAMA_CALL), ('{"type": "function", ', *_LLAMA_CALL))),
+        fillers=(("<|python_tag|>",),),
+    ),
+    Format("generic", _HERMES, generic=True),
+)
+
+FORMATS = {format.name: format for format in _TABLE}
+
+# Reasoning markers that come with no call format of their own.
+THOUGHTS = (Span("[THINK]", "[/THINK]"), Span("<mm:think>", "</mm:think>"), THINK)

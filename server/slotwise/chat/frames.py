@@ -1,0 +1,85 @@
+"""How a family of models lays out a reply, as data that the parser and the grammars share.
+
+A frame is a sequence of literals, choices between literals, and slots. Literals are written as the
+template writes them. The parser ignores the whitespace in them. A grammar keeps a space as it is,
+so that its tokens can be forced, and reads a newline as "a little whitespace, or none".
+"""
+
+from enum import IntEnum
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Slot(IntEnum):
+    NAME = 1  # of a declared tool
+    ARGUMENTS = 2
+    WORD = 3  # something short that nobody needs, such as an id
+    REST = 4  # whatever comes before the next literal
+    KIND = 5  # a word that says whether a tagged value is a string
+    SURE = 6  # no text: a reply that gets this far is making a call, so the grammar takes over
+
+
+Part = str | tuple[str, ...] | Slot
+Frame = tuple[Part, ...]
+
+GEMMA_QUOTE = '<|"|>'
+
+
+class Span(Struct, frozen=True):
+    """The markers around a thought or an answer. An empty one does not exist."""
+
+    open: str = ""
+    close: str = ""
+    variants: tuple[Frame, ...] = ()  # other ways in which models open it
+
+
+class Tags(Struct, frozen=True):
+    """Arguments as `open` key `middle` value `close`. Strings have no quotes and no escapes."""
+
+    open: str
+    middle: Frame
+    close: str
+    pad: str = ""  # on each side of a value, and not part of it
+    string_kind: str = ""  # what `Slot.KIND` says of a string
+
+
+class Calls(Struct, frozen=True):
+    """A group of calls: `before`, one call or several with `between`, then `after`."""
+
+    frames: tuple[Frame, ...]  # the trained form first
+    syntax: Literal["json", "python", "gemma"] | Tags = "json"
+    before: Frame = ()
+    between: str | None = None  # None: each call is a group of its own
+    after: str = ""
+
+    @property
+    def leading(self) -> tuple[Frame, ...]:
+        """Each way to write a group, up to the end of its first call."""
+        return tuple(self.before + frame for frame in self.frames)
+
+
+THINK = Span("<think>", "</think>")
+
+
+class Format(Struct, frozen=True):
+    name: str
+    calls: Calls
+    thought: Span = THINK
+    text: Span = Span()
+    # In channel formats a reply is several messages, and this starts each one after the first.
+    resume: str = ""
+    fillers: tuple[Frame, ...] = ()  # markup between regions that says nothing
+    hint: str = ""  # a template of this format always holds this text
+    thinks: bool = True  # False: the template knows nothing of `thought`
+    generic: bool = False  # the template knows nothing of tools
+
+
+def first_word(frame: Frame) -> str:
+    """The marker that a frame starts with, or "" if it starts with something else."""
+    return frame[0].split()[0] if frame and isinstance(frame[0], str) else ""
+
+
+def around_arguments(frame: Frame) -> tuple[Frame, Frame]:
+    at = frame.index(Slot.ARGUMENTS)
+    return frame[:at], frame[at + 1 :]

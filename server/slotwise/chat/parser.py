@@ -1,0 +1,310 @@
+"""The one streaming parser: text in; reasoning, text and calls out.
+
+How the text is split into pieces never changes the result. Text that looks like markup but does
+not parse is passed on as text.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from msgspec import Struct, structs
+
+from slotwise.chat.arguments import read_literal, read_tagged
+from slotwise.chat.frames import Frame, Slot, Span, Tags, around_arguments, first_word
+from slotwise.chat.reply import Region, ReplySpec
+from slotwise.chat.scanner import SPACE, Markers, Mismatch, Scanner, Wait
+from slotwise.core.events import CallArguments, CallEnd, CallStart, Reasoning, Text
+
+_QUOTING = tuple(" `'\"(")  # a marker after one of these is probably being talked about
+
+
+class Echo(Struct, frozen=True):
+    """A thought as the model wrote it, for clients that want it in the text. Not the answer."""
+
+    text: str
+
+
+Piece = Reasoning | Text | CallStart | CallArguments | CallEnd | Echo
+
+
+class Place(NamedTuple):
+    region: Region
+    offset: int  # where in the text the region began
+
+
+class _Prose:
+    """Holds back trailing whitespace, which belongs to the markup if markup follows."""
+
+    def __init__(self) -> None:
+        self._held: list[str] = []
+
+    def add(self, text: str) -> str:
+        if not (body := text.rstrip()):
+            self._held.append(text)
+            return ""
+        ready = "".join(self._held) + body
+        self._held = [text[len(body) :]]
+        return ready
+
+    def release(self) -> str:
+        held, self._held = "".join(self._held), []
+        return held
+
+
+class Parser:
+    def __init__(self, spec: ReplySpec, exact: Collection[str] = ()) -> None:
+        assert spec.format
+        self._spec = spec
+        self._format = spec.format
+        self._frames = spec.format.calls.leading if spec.tools else ()
+        # Where an answer has a header, so has a call, and none starts in the middle of a text.
+        self._openers = [] if spec.format.resume else [first_word(f) for f in self._frames]
+        self._exact = exact
+        self._scan = Scanner(exact)
+        self._prose = _Prose()
+        self._last = spec.prefill[-1:] or "\n"  # the answer's latest character
+        self._out: list[Piece] = []
+        self.place = Place(spec.start, 0)
+        self.after_thought = spec.after_thought
+        self.answered = False
+        self.calls_started = 0
+        self.calls_ended = 0
+        self._trial: _Trial | None = None
+        self._reading = self._reply()
+
+    def feed(self, text: str, *, special: bool = False) -> list[Piece]:
+        """`special` says that the text is one special token."""
+        self._scan.feed(text, special=special)
+        next(self._reading, None)
+        out, self._out = self._out, []
+        return out
+
+    def finish(self, *, cut: bool = False) -> list[Piece]:
+        """Give up what is held back. Of a reply that was cut off, no call is completed."""
+        if cut and self.place.region is Region.CALLS:
+            return []
+        if cut and self._trial:
+            self._trial.failed = True
+        self._scan.ended = True
+        return self.feed("")
+
+    @property
+    def recent(self) -> str:
+        """The text of the region that the latest piece began."""
+        return self._scan.since(self.place.offset)
+
+    @property
+    def undecided(self) -> bool:
+        """Whether the text so far ends in what may be half a marker."""
+        return bool(self._scan.unread)
+
+    def _reply(self) -> Wait[None]:
+        region = self._spec.start
+        if region is Region.THOUGHT:
+            self._echo(self._spec.opened_with)
+            yield from self._thought()
+        elif region is Region.ANSWER:
+            yield from self._answer()
+        while (yield from self._scan.peek()):
+            yield from self._lead()
+        if not self.calls_started:
+            self._emit(Text, self._prose.release())
+
+    def _enter(self, region: Region, offset: int | None = None) -> None:
+        self.place = Place(region, self._scan.offset if offset is None else offset)
+
+    def _lead(self) -> Wait[None]:
+        """Read whichever region comes next."""
+        scan, format = self._scan, self._format
+        start = scan.pinned = scan.offset
+        if (yield from self._calls(start)):
+            return
+        if self._may_think() and (yield from self._any(format.thought)):
+            self._echo(scan.since(start)[: scan.offset - start])
+            scan.pinned = None
+            yield from self._thought()
+        elif (yield from self._any(Span(format.resume, variants=format.fillers))):
+            scan.pinned = None
+        elif (yield from self._any(format.text)):
+            scan.pinned = None
+            yield from self._answer()
+        else:
+            space = yield from scan.run(SPACE)
+            blank = space.rfind("\n") + 1 if self.after_thought or self.calls_started else 0
+            self._echo(space[:blank] if not self.answered else "")
+            scan.seek(start + blank)
+            scan.pinned = None
+            yield from self._answer(start)
+
+    def _may_think(self) -> bool:
+        if self._spec.verbatim and not self._format.thinks:
+            return False
+        return bool(self._format.resume) or not (self.answered or self.calls_started)
+
+    def _any(self, span: Span) -> Wait[bool]:
+        """Read the opening of a span, if that comes next."""
+        for frame in ((span.open,), *span.variants) if span.open else span.variants:
+            if (yield from self._scan.attempt(self._scan.read(frame))):
+                return True
+        return False
+
+    def _thought(self) -> Wait[None]:
+        scan, closer = self._scan, self._format.thought.close
+        markers = Markers((closer, *self._openers))
+        prose, begun = _Prose(), False
+        self._enter(Region.THOUGHT)
+        while True:
+            text, marker = yield from scan.until(markers)
+            over = marker == closer or not (text or marker)
+            if self._openers:
+                text = self._sift(text, "" if over else scan.take(len(marker)), over, marker)
+            self._echo(text)
+            text = text if begun else text.lstrip()
+            begun = begun or bool(text)
+            self._emit(Reasoning, prose.add(text))
+            if over:
+                break
+        self._echo(scan.take(len(marker)))
+        self.after_thought = True
+        self._enter(Region.LEAD)
+
+    def _sift(self, text: str, opener: str, over: bool, closer: str) -> str:
+        """Hold back what may be calls inside a thought, and return what is surely thought.
+
+        They are calls if the turn ends right after them, with the thought still open.
+        """
+        if trial := self._trial:
+            trial.feed(text + opener)
+            if over and not closer and (calls := trial.finish()):
+                self._out += calls
+                self.calls_started = self.calls_ended = trial.parser.calls_ended
+                return ""
+            if not (over or trial.failed):
+                return ""
+            text, self._trial = "".join(trial.texts).removesuffix(opener), None
+        if opener:
+            self._trial = _Trial(self._spec, self._exact)
+            self._trial.feed(opener)
+        return text
+
+    def _answer(self, offset: int | None = None) -> Wait[None]:
+        scan, closer = self._scan, self._format.text.close
+        markers = Markers(() if self._spec.verbatim else (closer, *self._openers))
+        self._enter(Region.ANSWER, offset)
+        self.answered = True
+        while True:
+            text, marker = yield from scan.until(markers)
+            self._say(text)
+            if marker and marker != closer:
+                if (yield from self._calls(scan.offset)):
+                    return
+                self._say(scan.take(1))
+            elif marker or not text:
+                scan.take(len(marker))
+                self._last = "\n"
+                self._enter(Region.LEAD)
+                return
+
+    def _say(self, text: str) -> None:
+        if text:
+            self._last = text[-1]
+            self._emit(Text, self._prose.add(text) if self._frames else text)
+
+    def _calls(self, start: int) -> Wait[bool]:
+        """Read a group of calls, if that is what comes next."""
+        scan, calls, place = self._scan, self._format.calls, self.place
+        for frame in self._frames:
+            if found := (yield from scan.attempt(self._head(frame, start))):
+                break
+            if self.place is not place:
+                self.place = place
+        else:
+            return False
+        if self.place is place:
+            self._enter(Region.CALLS, start)
+        scan.pinned = None
+        self._prose.release()
+        while found and (yield from self._call(found[0], frame)) and calls.between is not None:
+            frame = (calls.between, *calls.frames[0])
+            found = yield from scan.attempt(self._head(frame, None))
+        yield from scan.attempt(scan.expect(calls.after))
+        self._last = "\n"
+        self._enter(Region.LEAD)
+        return True
+
+    def _head(self, frame: Frame, start: int | None) -> Wait[str]:
+        """Read a call up to its arguments, and return its name."""
+        scan, (head, tail) = self._scan, around_arguments(frame)
+        if Slot.SURE in head:
+            at = head.index(Slot.SURE)
+            yield from scan.read(head[:at], self._spec.tools)
+            if start is not None and self._last not in _QUOTING:
+                self._enter(Region.CALLS, start)
+            head = head[at:]
+        elif start is not None and self._last != "\n":
+            raise Mismatch
+        name = yield from scan.read(head, self._spec.tools)
+        syntax = self._format.calls.syntax
+        yield from scan.run(SPACE)
+        starts = (syntax.open, first_word(tail)) if isinstance(syntax, Tags) else "{("
+        if not (yield from scan.ahead(starts)):
+            raise Mismatch
+        return name
+
+    def _call(self, name: str, frame: Frame) -> Wait[bool]:
+        """Read the rest of a call, and say whether it was whole."""
+        scan, syntax, tail = self._scan, self._format.calls.syntax, around_arguments(frame)[1]
+        index = self.calls_started
+        self.calls_started += 1
+        self._out.append(CallStart(index, name))
+
+        def emit(text: str) -> None:
+            if text:
+                self._out.append(CallArguments(index, text))
+
+        try:
+            if isinstance(syntax, Tags):
+                yield from read_tagged(scan, syntax, first_word(tail), self._spec.tools[name], emit)
+            else:
+                yield from read_literal(scan, emit)
+        except Mismatch:
+            return False
+        self._out.append(CallEnd(index))
+        self.calls_ended += 1
+        for part in tail:  # the call stands even if a closing marker is missing
+            for each in part.split() if isinstance(part, str) else (part,):
+                yield from scan.attempt(scan.read((each,)))
+        return True
+
+    def _echo(self, text: str) -> None:
+        if text and self._spec.reasoning_format != "deepseek":
+            self._out.append(Echo(text))
+
+    def _emit(self, kind: type[Text | Reasoning], text: str) -> None:
+        if text and (kind is Text or self._spec.reasoning_format != "none"):
+            self._out.append(kind(text))
+
+
+class _Trial:
+    """A stretch of a thought, read on the side as if it were an answer made of calls."""
+
+    def __init__(self, spec: ReplySpec, exact: Collection[str]) -> None:
+        answer = structs.replace(spec, start=Region.LEAD, reasoning_format="deepseek", prefill="")
+        self.parser = Parser(answer)
+        self.texts: list[str] = []
+        self.failed = False
+        self._pieces: list[Piece] = []
+
+    def feed(self, text: str) -> None:
+        self.texts.append(text)
+        self._keep(self.parser.feed(text))
+
+    def finish(self) -> list[Piece]:
+        """The calls, if the stretch was nothing but whole calls."""
+        self._keep(self.parser.finish())
+        whole = self.parser.calls_started == self.parser.calls_ended
+        return self._pieces if whole and not self.failed else []
+
+    def _keep(self, pieces: list[Piece]) -> None:
+        self._pieces += pieces
+        self.failed |= any(isinstance(piece, Text | Reasoning) for piece in pieces)
