@@ -7,9 +7,13 @@ import contextlib
 import ctypes
 import functools
 import logging
+import os
 from collections.abc import Iterator
+from pathlib import Path
 
 import llama_cpp
+
+from slotwise.backend import ggml
 
 log = logging.getLogger("slotwise.llama")
 
@@ -43,7 +47,8 @@ def _on_log(level: int, data: bytes, _: object) -> None:
         if level == _ERROR:
             transcript.errors.append(text)
     if level != _CONTINUED and text.strip():
-        log.log(logging.ERROR if level == _ERROR and not _listening else logging.DEBUG, text.rstrip())
+        unheard = level == _ERROR and not _listening
+        log.log(logging.ERROR if unheard else logging.DEBUG, "%s", text.rstrip())
 
 
 @functools.cache
@@ -52,10 +57,18 @@ def quiet() -> None:
     llama_cpp.llama_log_set(_on_log, ctypes.c_void_p())
 
 
+def module_folders() -> list[Path]:
+    """Where backends that were built as modules are looked for."""
+    extra = os.environ.get("SLOTWISE_BACKEND_PATH", "").split(os.pathsep)
+    return [*(Path(folder) for folder in extra if folder), ggml.FOLDER]
+
+
 @functools.cache
 def start() -> None:
     """Make the devices ready."""
     quiet()
+    for folder in module_folders():
+        ggml.load_modules(bytes(folder))
     llama_cpp.llama_backend_init()
 
 

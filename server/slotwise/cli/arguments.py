@@ -30,7 +30,7 @@ def read(model: type[S], words: Sequence[str], command: str) -> S:
     elif general.version:
         print(f"slotwise {version('slotwise')} (llama-cpp-python {version('llama-cpp-python')})")
     elif general.list_devices:
-        print(_devices())
+        print(_devices(getattr(settings, "rpc", ())))
     else:
         for note in notes:
             log.warning("%s", note)
@@ -45,8 +45,10 @@ def _help(model: type[Section], command: str) -> str:
     return "\n".join([*lines, reference.usage(model)])
 
 
-def _devices() -> str:
+def _devices(endpoints: Sequence[str]) -> str:
     from slotwise.backend.devices import accelerators  # loads the library
 
-    lines = [f"  {device}" for device in accelerators()] or ["  (none: models run on the CPU)"]
+    lines = [f"  {device}" for device in accelerators(endpoints)] or [
+        "  (none: models run on the CPU)"
+    ]
     return "\n".join(["Available devices:", *lines])

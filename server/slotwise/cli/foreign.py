@@ -41,8 +41,6 @@ NOTED = {
         -sps --slot-prompt-similarity X, --cache-reuse X, --cache-idle-slots,
         --no-cache-idle-slots""",
     "the context is never shifted": "--keep X, --no-context-shift",
-    "memory is not fitted to the device; set -c and -ngl": """
-        -fit --fit X, -fitt --fit-target X, -fitc --fit-ctx X""",
     "experts on the CPU get no GPU cache": "--moe-cache-mib X, --moe-cache-cpu-share X",
     "timings are always reported": "--perf, --no-perf",
     "tokens are sampled on the CPU": """
@@ -107,7 +105,6 @@ REFUSED = {
         --fim-qwen-7b-spec, --fim-qwen-14b-spec, --fim-qwen-30b-default, --gpt-oss-20b-default,
         --gpt-oss-120b-default, --vision-gemma-4b-default, --vision-gemma-12b-default""",
     "start one server for each model": "--models-dir X, --models-preset X",
-    "a model runs on this machine's devices only": "--rpc X",
     "a reply ends when its context is full; raise -c": "--context-shift",
     "use --no-kv-unified, which gives each slot -c divided by -np": "--kv-unified-per-slot X",
     "send the grammar or the schema with each request": """

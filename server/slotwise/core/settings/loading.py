@@ -3,9 +3,20 @@
 import re
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from slotwise.core.settings.flag import Count, File, Flag, Limit, Listed, Section, meaning, split
+from slotwise.core.settings.flag import (
+    Count,
+    File,
+    Flag,
+    Limit,
+    Listed,
+    Positive,
+    Section,
+    Switch,
+    meaning,
+    split,
+)
 
 
 def _key_value(text: Any) -> Any:
@@ -35,6 +46,13 @@ def _placement(text: Any) -> Any:
     if not pattern or not buffer:
         raise ValueError("expected PATTERN=BUFFER, such as exps=CPU")
     return pattern, buffer
+
+
+def _endpoint(text: str) -> str:
+    match = re.fullmatch(r"[\w.-]+:([0-9]{1,5})", text, re.ASCII)
+    if not match or not 0 < int(match[1]) < 65536:
+        raise ValueError("expected HOST:PORT, where HOST is a name or an IPv4 address")
+    return text
 
 
 KeyValue = Annotated[tuple[str, bool | int | float | str], BeforeValidator(_key_value)]
@@ -69,6 +87,17 @@ class Devices(Section):
     ] = None
     device: Annotated[
         Listed[str] | None, Flag("Devices to use, from --list-devices, or none.", "-dev")
+    ] = None
+    rpc: Annotated[
+        Listed[Annotated[str, AfterValidator(_endpoint)]],
+        Flag("Also use the devices of these RPC workers: HOST:PORT.", repeat=True),
+    ] = ()
+    fit: Annotated[Switch, Flag("Fit what was left unset to the free memory.", "-fit")] = "on"
+    fit_target: Annotated[
+        Listed[Count], Flag("MiB that --fit leaves free on each GPU, or on all.", "-fitt")
+    ] = (1024,)
+    fit_ctx: Annotated[
+        Positive | None, Flag("The context that --fit keeps before it moves weights.", "-fitc")
     ] = None
     split_mode: Annotated[
         Literal["none", "layer", "row", "tensor"], Flag("How GPUs share the model.", "-sm")
