@@ -1,8 +1,9 @@
 """What one request may hold. Each limit is far above what coding agents send.
 
-docs/api.md lists them, and a test keeps the two in step.
+docs/security.md lists them, and a test keeps the two in step.
 """
 
+HEAD_BYTES = 64 << 10
 BODY_BYTES = 32 << 20
 NESTING = 64
 JSON_VALUES = 1_000_000  # a decoded value takes up to 200 bytes, however short its text
@@ -16,5 +17,7 @@ DRY_BREAKERS = 64
 TOKENIZE_BYTES = 4 << 20  # the tokenizer needs about 70 bytes for each byte of text
 
 QUEUE = 1_024  # replies running or waiting
-BODIES_BYTES = 128 << 20  # all bodies that are being read or prepared
+QUEUE_TOKENS = 8_000_000  # in their prompts; each takes about 40 bytes
+BODIES_BYTES = 128 << 20  # the bodies of all requests that are not yet answered
 UNREAD_EVENTS = 16_384  # kept for a client that has stopped reading
+HELD_LOGPROBS = 250_000  # kept for such a client, or for a reply that is not streamed

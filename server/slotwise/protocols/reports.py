@@ -16,22 +16,24 @@ _IMPOSSIBLE = -9999.0  # JSON has no infinity; this is what OpenAI sends
 
 
 def timings(usage: Usage) -> Json:
+    computed, generated = usage.prompt_tokens - usage.cached_tokens, usage.completion_tokens
     report = {
         "cache_n": usage.cached_tokens,
-        **_speed("prompt", usage.prompt_tokens - usage.cached_tokens, usage.prompt_seconds),
-        **_speed("predicted", usage.completion_tokens, usage.completion_seconds),
+        **_speed("prompt", computed, computed, usage.prompt_seconds),
+        # The first token comes out of the prompt's last pass, before this clock starts.
+        **_speed("predicted", generated, max(generated - 1, 0), usage.completion_seconds),
     }
     if usage.draft_tokens:
         report |= {"draft_n": usage.draft_tokens, "draft_n_accepted": usage.draft_accepted}
     return report
 
 
-def _speed(phase: str, tokens: int, seconds: float) -> Json:
+def _speed(phase: str, tokens: int, timed: int, seconds: float) -> Json:
     return {
         f"{phase}_n": tokens,
         f"{phase}_ms": seconds * 1000,
-        f"{phase}_per_token_ms": seconds * 1000 / tokens if tokens else 0.0,
-        f"{phase}_per_second": tokens / seconds if seconds else 0.0,
+        f"{phase}_per_token_ms": seconds * 1000 / timed if timed else 0.0,
+        f"{phase}_per_second": timed / seconds if seconds else 0.0,
     }
 
 

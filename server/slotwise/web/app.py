@@ -1,15 +1,15 @@
 """The ASGI application: the route table on FastAPI, inside the gate, inside the journal."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.metadata import version
 
 import msgspec
 from fastapi import FastAPI
+from starlette import routing
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import compile_path
 from starlette.types import ASGIApp
 
 from slotwise.core.errors import RequestError
@@ -19,7 +19,7 @@ from slotwise.protocols.openai.errors import word
 from slotwise.web.gate import Gate
 from slotwise.web.journal import Journal, entry_of
 from slotwise.web.replies import refusal
-from slotwise.web.route import Dispatcher, Route
+from slotwise.web.route import Endpoint, Route
 from slotwise.web.routes import table
 from slotwise.web.service import Service
 
@@ -39,12 +39,25 @@ def build(service: Service) -> ASGIApp:
         exception_handlers={404: _no_route, 405: _no_route},
     )
     app.openapi = cache(lambda: _openapi(routes, prefix))  # type: ignore[method-assign]
-    dispatcher = Dispatcher(service)
     for route in routes:
         for path in route.paths:
-            app.add_route(prefix + path, dispatcher.endpoint(route), [route.method])
-    by_path = {prefix + path: route for route in routes for path in route.paths}
-    return Journal(Gate(app, service.settings, by_path), service.metrics)
+            app.router.routes.append(
+                routing.Route(prefix + path, Endpoint(service, route), methods=[route.method])
+            )
+    return Journal(Gate(app, service.settings, _finder(routes, prefix)), service.metrics)
+
+
+def _finder(routes: Sequence[Route], prefix: str) -> Callable[[str, str], Route | None]:
+    """Finds the route that will answer a method and a path, as the gate must know it first."""
+    patterns = [
+        (routing.compile_path(prefix + path)[0], route) for route in routes for path in route.paths
+    ]
+
+    def find(method: str, path: str) -> Route | None:
+        method = "GET" if method == "HEAD" else method
+        return next((r for each, r in patterns if r.method == method and each.match(path)), None)
+
+    return find
 
 
 async def _no_route(request: Request, problem: HTTPException) -> Response:
@@ -65,7 +78,7 @@ def _openapi(routes: Sequence[Route], prefix: str) -> Json:
     schema_of = dict(zip(bodies, references, strict=True))
     paths: Json = {}
     for route in routes:
-        _, path, parameters = compile_path(prefix + route.paths[0])
+        _, path, parameters = routing.compile_path(prefix + route.paths[0])
         operation: Json = {
             "summary": route.summary,
             "parameters": [

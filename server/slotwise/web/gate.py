@@ -8,7 +8,8 @@ through its reader's browser.
 import hashlib
 import hmac
 import ipaddress
-from collections.abc import Mapping
+import re
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -21,12 +22,16 @@ from slotwise.web.journal import Entry, entry_of
 from slotwise.web.replies import refusal
 from slotwise.web.route import Route
 
+_BEARER = re.compile("^bearer ", re.IGNORECASE)  # llama-server takes a key without it, too
+
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: Settings, routes: Mapping[str, Route]) -> None:
+    def __init__(
+        self, app: ASGIApp, settings: Settings, find: Callable[[str, str], Route | None]
+    ) -> None:
         self._app = app
         self._settings = settings
-        self._routes = routes
+        self._find = find
         self._keys = [_digest(key.encode()) for key in settings.api_keys()]
         self._origins = {origin.lower().rstrip("/") for origin in settings.cors_origins}
 
@@ -34,7 +39,7 @@ class Gate:
         await self._admit(scope, Headers(scope=scope), entry_of(scope))(scope, receive, send)
 
     def _admit(self, scope: Scope, headers: Headers, entry: Entry) -> ASGIApp:
-        route = self._routes.get(scope["path"])
+        route = self._find(scope["method"], scope["path"])
         if route:
             entry.route = route.paths[0]
         welcome = bool(self._keys) or self._browser_may(headers)
@@ -55,8 +60,8 @@ class Gate:
         return refusal(error, route.wording if route else word, entry)
 
     def _identify(self, headers: Headers, entry: Entry) -> bool:
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        for given in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+        bearer = _BEARER.sub("", headers.get("authorization", ""))
+        for given in (bearer, headers.get("x-api-key", "")):
             # Digests are all of one length, and every key is tried: timing tells nothing.
             digest = _digest(given.strip().encode("latin-1"))
             if sum(hmac.compare_digest(digest, key) for key in self._keys):

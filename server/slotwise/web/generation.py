@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from starlette.responses import Response
@@ -17,6 +18,7 @@ from slotwise.protocols.turn import Turn
 from slotwise.web.meter import Meter
 from slotwise.web.replies import JsonReply, explain, refusal
 from slotwise.web.route import Body, Call, Handler
+from slotwise.web.service import Service
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -42,15 +44,28 @@ async def generate(call: Call[Any], open_exchange: Callable[[Serving], Exchange]
         exchange = open_exchange(model.serving)
         return exchange, model.jobs(exchange.generation, service.engine.served, call.entry.owner)
 
-    _require_room(call, 1)
+    _require_room(service, replies=1, tokens=1)  # before the work of preparing
     exchange, jobs = await service.in_thread(prepare)
-    _require_room(call, len(jobs))
     return _Relay(call, exchange, jobs)
 
 
-def _require_room(call: Call[Any], replies: int) -> None:
-    if call.service.engine.pending + replies > limits.QUEUE:
+def _require_room(service: Service, replies: int, tokens: int) -> None:
+    if service.engine.pending + replies > limits.QUEUE:
         raise RequestError(f"the queue is full ({limits.QUEUE} replies)", status=429)
+    if service.queued_tokens and service.queued_tokens + tokens > limits.QUEUE_TOKENS:
+        raise RequestError(f"the queue is full ({limits.QUEUE_TOKENS} tokens)", status=429)
+
+
+@contextmanager
+def _queued(service: Service, jobs: list[Job]) -> Iterator[Stream]:
+    tokens = sum(len(job.prompt.tokens) for job in jobs)
+    _require_room(service, len(jobs), tokens)
+    service.queued_tokens += tokens
+    try:
+        with service.engine.submit(jobs) as stream:
+            yield stream
+    finally:
+        service.queued_tokens -= tokens
 
 
 class _Relay(Response):
@@ -58,7 +73,7 @@ class _Relay(Response):
 
     def __init__(self, call: Call[Any], exchange: Exchange, jobs: list[Job]) -> None:
         self.background = None
-        self._engine = call.service.engine
+        self._service = call.service
         self._entry = call.entry
         self._wording = call.wording
         self._exchange = exchange
@@ -68,11 +83,12 @@ class _Relay(Response):
         ping = call.service.settings.sse_ping_interval if ping is None else ping
         self._ping = max(ping, 0.05) if ping > 0 else None
         self._streaming = False
+        self._most_tokens = limits.HELD_LOGPROBS // (1 + (jobs[0].options.logprobs or 0))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             opening = self._exchange.begin([job.prompt for job in self._jobs])
-            with self._engine.submit(self._jobs) as stream:
+            with _queued(self._service, self._jobs) as stream:
                 if self._exchange.generation.stream:
                     delivery = self._stream(stream, opening, send)
                 else:
@@ -81,7 +97,7 @@ class _Relay(Response):
         except Exception as caught:
             error = explain(caught, self._entry)
             if self._streaming:
-                self._entry.outcome = "error"
+                self._entry.refuse(error)
                 await send({"type": "http.response.body", "body": self._exchange.fail(error)})
             else:
                 await refusal(error, self._wording, self._entry)(scope, receive, send)
@@ -95,7 +111,7 @@ class _Relay(Response):
         both: set[asyncio.Future[Any]] = {delivery, hang_up}
         try:
             while not (delivery.done() or hang_up.done()):
-                if stream.backlog > limits.UNREAD_EVENTS:
+                if stream.backlog > min(limits.UNREAD_EVENTS, self._most_tokens):
                     raise RequestError("the client stopped reading the stream", status=408)
                 await asyncio.wait(both, timeout=1, return_when=asyncio.FIRST_COMPLETED)
             if delivery.done():
@@ -113,7 +129,16 @@ class _Relay(Response):
             self._meter.observe(events, time.monotonic())
             for index, event in events:
                 turns[index].add(event)
-        await JsonReply(self._exchange.whole(turns))(scope, receive, send)
+            if sum(len(turn.tokens) for turn in turns) > self._most_tokens:
+                message = f"stream: needed for more than {limits.HELD_LOGPROBS} log-probabilities"
+                raise RequestError(message, param="stream")
+
+        def write() -> Response:
+            return JsonReply(self._exchange.whole(turns))
+
+        slow = any(turn.tokens for turn in turns)
+        reply = await self._service.in_thread(write) if slow else write()
+        await reply(scope, receive, send)
 
     async def _stream(self, stream: Stream, opening: bytes, send: Send) -> None:
         """All that has arrived since the last write leaves in one."""

@@ -35,13 +35,14 @@ class Entry:
     status: int = 499  # the client left before any reply
     outcome: str | None = None  # where the status does not tell it
     param: str | None = None
+    body_bytes: int = 0
     usage: Usage | None = None
     reasons: str = ""
     owner: str = ""  # a digest of the API key
     headers: list[tuple[bytes, bytes]] = field(default_factory=list)  # added to the response
 
     def refuse(self, error: RequestError) -> None:
-        self.outcome = "error" if error.status == 500 else "refused"
+        self.outcome = self.outcome or ("error" if error.status in (500, 507) else "refused")
         self.param = error.param
 
 

@@ -36,6 +36,7 @@ class Meter:
             case Started():
                 self._metrics.queue.observe(event.queue_seconds)
             case Failed():
+                self._entry.outcome = "error"
                 raise RequestError(event.message, status=event.status)
             case Finished():
                 self._metrics.finish(event)

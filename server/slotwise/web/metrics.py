@@ -4,6 +4,8 @@ The engine's numbers are read from its latest snapshot at each scrape, so a scra
 for a decode nor wakes a sleeping engine.
 """
 
+import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import get_args
 
@@ -67,9 +69,29 @@ class Metrics:
         return Histogram(f"slotwise:{name}", help, buckets=buckets, registry=self.registry)
 
 
+class RecentSpeed:
+    """Tokens per second of work since an earlier scrape.
+
+    llama-server starts afresh at each scrape, so two readers spoil each other's numbers. Here the
+    window reaches back to the latest scrape that is at least ten seconds old.
+    """
+
+    def __init__(self) -> None:
+        self._readings = deque([(0.0, 0, 0.0)])  # when, tokens, seconds
+
+    def read(self, tokens: int, seconds: float, now: float) -> float:
+        readings = self._readings
+        while len(readings) > 1 and readings[1][0] <= now - 10:
+            readings.popleft()
+        if now - readings[-1][0] >= 1:
+            readings.append((now, tokens, seconds))
+        return _ratio(tokens - readings[0][1], seconds - readings[0][2])
+
+
 class _EngineSeries(Collector):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._prompt_speed, self._generation_speed = RecentSpeed(), RecentSpeed()
 
     def collect(self) -> Iterator[Metric]:
         for name, help, value in (*self._llama_server(), *self._own()):
@@ -87,6 +109,8 @@ class _EngineSeries(Collector):
         stats = self._engine.stats
         prompt = stats.prompt_tokens_total, stats.prompt_seconds_total
         generated = stats.generated_tokens_total, stats.generated_seconds_total
+        reading = self._prompt_speed.read(*prompt, time.monotonic())
+        writing = self._generation_speed.read(*generated, time.monotonic())
         reused = sum(stats.reused_tokens_total.values())
         busy = sum(slot.job is not None for slot in stats.slots)
         batching = _ratio(stats.busy_slots_total, stats.decodes_total)
@@ -95,10 +119,10 @@ class _EngineSeries(Collector):
             ("prompt_tokens_total", "Prompt tokens computed.", prompt[0]),
             ("prompt_tokens_cached_total", "Prompt tokens reused.", reused),
             ("prompt_seconds_total", "Time spent on prompts.", prompt[1]),
-            ("prompt_tokens_seconds", "Mean prompt tokens per second.", _ratio(*prompt)),
+            ("prompt_tokens_seconds", "Recent prompt tokens per second.", reading),
             ("tokens_predicted_total", "Tokens generated.", generated[0]),
             ("tokens_predicted_seconds_total", "Time spent generating.", generated[1]),
-            ("predicted_tokens_seconds", "Mean generated tokens per second.", _ratio(*generated)),
+            ("predicted_tokens_seconds", "Recent generated tokens per second.", writing),
             ("requests_processing", "Replies that hold a slot.", busy),
             ("requests_deferred", "Replies that wait.", max(self._engine.pending - busy, 0)),
             ("n_tokens_max", "The longest sequence so far.", stats.longest_sequence),

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from slotwise.core.errors import RequestError
 from slotwise.protocols import limits
@@ -47,62 +47,56 @@ class Route:
     public: bool = False  # needs neither a key nor a loaded model
 
 
-class Dispatcher:
-    def __init__(self, service: Service) -> None:
+class Endpoint:
+    """A route as an ASGI application. It keeps nothing between requests."""
+
+    def __init__(self, service: Service, route: Route) -> None:
         self._service = service
-        self._held_bytes = 0
+        self._route = route
 
-    def endpoint(self, route: Route) -> Callable[[Request], Awaitable[Response]]:
-        async def respond(request: Request) -> Response:
-            entry = entry_of(request.scope)
-            entry.route = route.paths[0]
-            try:
-                reply = await self._handle(route, request, entry)
-                return reply if isinstance(reply, Response) else JsonReply(reply)
-            except ClientDisconnect:
-                entry.outcome = "cancelled"
-                return Response(status_code=499)
-            except Exception as error:
-                return refusal(explain(error, entry), route.wording, entry)
-
-        return respond
-
-    async def _handle(self, route: Route, request: Request, entry: Entry) -> Any:
-        service = self._service
-        if not route.public:
-            service.require_loaded()
-        if route.body is None:
-            return await route.handler(Call(service, request, None, entry, route.wording))
-        async with self._read(request) as raw:
-            if len(raw) < _SMALL_BODY:
-                body: Any = decode(raw or b"{}", route.body)
-            else:
-                body = await service.in_thread(decode, raw, route.body)
-            return await route.handler(Call(service, request, body, entry, route.wording))
-
-    @asynccontextmanager
-    async def _read(self, request: Request) -> AsyncIterator[bytes]:
-        """The body, which counts against the total of all bodies until the block ends."""
-        too_large = RequestError(f"request body: over {limits.BODY_BYTES >> 20} MiB", status=413)
-        if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
-            raise too_large
-        chunks: list[bytes] = []
-        size = 0
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        entry = entry_of(scope)
         try:
-            stream = request.stream()
-            while chunk := await self._next_chunk(stream):
-                chunks.append(chunk)
-                size += len(chunk)
-                self._held_bytes += len(chunk)
-                if size > limits.BODY_BYTES:
-                    raise too_large
-                if self._held_bytes > limits.BODIES_BYTES and size > _SMALL_BODY:
-                    raise RequestError("too many large requests at once", status=503)
-            body = b"".join(chunks)
-            chunks.clear()
-            yield body
+            reply = await self._reply(Request(scope, receive), entry)
+            await reply(scope, receive, send)
+        except ClientDisconnect:
+            entry.outcome = "cancelled"
         finally:
-            self._held_bytes -= size
+            self._service.body_bytes -= entry.body_bytes
+
+    async def _reply(self, request: Request, entry: Entry) -> Response:
+        service, route = self._service, self._route
+        try:
+            if not route.public:
+                service.require_loaded()
+            body = await self._decode(request, entry, route.body) if route.body else None
+            reply = await route.handler(Call(service, request, body, entry, route.wording))
+            return reply if isinstance(reply, Response) else JsonReply(reply)
+        except ClientDisconnect:
+            raise
+        except Exception as error:
+            return refusal(explain(error, entry), route.wording, entry)
+
+    async def _decode(self, request: Request, entry: Entry, shape: type[Body]) -> Body:
+        raw = await self._read(request, entry)
+        if len(raw) < _SMALL_BODY:
+            return decode(raw or b"{}", shape)
+        return await self._service.in_thread(decode, raw, shape)
+
+    async def _read(self, request: Request, entry: Entry) -> bytes:
+        """What is made from a body lives as long as its request, so it counts for that long."""
+        service, stream = self._service, request.stream()
+        announced = int(request.headers.get("content-length", 0))
+        chunks: list[bytes] = []
+        while max(announced, entry.body_bytes) <= limits.BODY_BYTES:
+            if entry.body_bytes > _SMALL_BODY and service.body_bytes > limits.BODIES_BYTES:
+                raise RequestError("too many large requests at once", status=503)
+            if not (chunk := await self._next_chunk(stream)):
+                return b"".join(chunks)
+            chunks.append(chunk)
+            entry.body_bytes += len(chunk)
+            service.body_bytes += len(chunk)
+        raise RequestError(f"request body: over {limits.BODY_BYTES >> 20} MiB", status=413)
 
     async def _next_chunk(self, stream: AsyncIterator[bytes]) -> bytes:
         try:

@@ -11,6 +11,7 @@ import os
 import signal
 import socket
 import ssl
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,7 @@ from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
 from slotwise.web import summary
 from slotwise.web.app import build
+from slotwise.web.connection import Connection
 from slotwise.web.service import Service
 from slotwise.web.sockets import address, cannot_listen, listen
 
@@ -37,6 +39,8 @@ def serve(
     settings: Settings, model_path: Path, sockets: Sequence[socket.socket] | None = None
 ) -> None:
     """Serve until a signal comes. Raises StartupError if the engine cannot start or stay up."""
+    # While a thread renders a long history, streams wait this long for each turn with the GIL.
+    sys.setswitchinterval(0.0005)
     uvloop.run(_run(settings, model_path, list(sockets or listen(settings))))
 
 
@@ -110,7 +114,7 @@ def _configure(service: Service) -> uvicorn.Config:
         raise StartupError("--ssl-key-file and --ssl-cert-file go together")
     config = uvicorn.Config(
         build(service),
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         interface="asgi3",

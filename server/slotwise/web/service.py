@@ -21,6 +21,8 @@ class Service:
         self.settings = settings
         self.engine = Engine(settings, model_path)
         self.metrics = Metrics()
+        self.body_bytes = 0  # of the requests in progress
+        self.queued_tokens = 0  # in their prompts
         self._model_path = model_path
         self._model: Model | None = None
         # Few threads, because each may be tokenizing megabytes.

@@ -61,7 +61,8 @@ def _context(served: Served) -> str:
 
 
 def _cache(served: Served) -> str:
-    ram = f"{_size(served.cache_ram_bytes)} of RAM"
+    unlimited = served.cache_ram_bytes < 0
+    ram = "unlimited RAM" if unlimited else f"{_size(served.cache_ram_bytes)} of RAM"
     if not served.cache_folder:
         return f"{ram}, no disk"
     return f"{ram}, {_size(served.cache_disk_bytes)} in {served.cache_folder}"
