@@ -168,7 +168,10 @@ def _read_safetensors(folder: Path) -> Iterator[Weight]:
         raise ValueError("its safetensors files are missing")
     for path in paths:
         with path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            length = int.from_bytes(file.read(8), "little")
+            if length > path.stat().st_size:
+                raise ValueError(f"{path.name} is damaged")
+            header = json.loads(file.read(length))
             start = file.tell()
         header.pop("__metadata__", None)
         yield from (_stored(name, entry, path, start) for name, entry in header.items())
