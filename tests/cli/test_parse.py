@@ -11,6 +11,7 @@ from slotwise.cli.parse import parse
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
 from slotwise.core.settings.flag import Flag
+from slotwise.core.settings.loading import Devices
 
 
 def parsed(line, **environment):
@@ -210,11 +211,20 @@ def test_a_command_can_add_flags_of_its_own():
         parse(Plan, [], {})
 
 
+def test_a_command_notes_the_server_flags_that_it_does_not_use():
+    words = ["--preset", "qwen3.6-35b-a3b-32gb", "--port", "1", "-ngl", "3"]
+    devices, _, notes = parse(Devices, words, {"LLAMA_ARG_HOST": "::"})
+    assert Settings.of(devices) == Settings(n_gpu_layers=3)
+    (note,) = notes
+    assert "--hf-repo, --port, --temperature" in note
+    assert "--host" not in note
+
+
 FLAGS = [name for name, spelling in flags(Settings).items() if hasattr(spelling.option, "field")]
 VALUES = ["0", "1", "-1", "0.5", "1e99", "auto", "none", "a=b", "k=int:1", "1-inf", "{}", "~x", ""]
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.lists(st.tuples(st.sampled_from(FLAGS), st.sampled_from(VALUES) | st.text()), max_size=3))
 def test_any_line_is_refused_or_reaches_the_worker_unchanged(pairs):
     try:

@@ -18,13 +18,7 @@ log = logging.getLogger(__name__)
 def read(model: type[S], words: Sequence[str], command: str) -> S:
     """The settings, with logging set up. A flag such as --help ends the process here."""
     settings, general, notes = parse(model, words, os.environ)
-    wanted = settings if isinstance(settings, Logs) else Logs()
-    logs.configure(
-        jsonl=wanted.log_jsonl,
-        verbose=wanted.verbose,
-        quiet=wanted.log_disable,
-        file=wanted.log_file,
-    )
+    start_logging(settings if isinstance(settings, Logs) else Logs())
     if general.help:
         print(_help(model, command), flush=True)
     elif general.version:
@@ -36,6 +30,15 @@ def read(model: type[S], words: Sequence[str], command: str) -> S:
             log.warning("%s", note)
         return settings
     sys.exit(0)
+
+
+def start_logging(wanted: Logs) -> None:
+    logs.configure(
+        jsonl=wanted.log_jsonl,
+        verbose=wanted.verbose,
+        quiet=wanted.log_disable,
+        file=wanted.log_file,
+    )
 
 
 def _help(model: type[Section], command: str) -> str:

@@ -1,6 +1,7 @@
 """The flags that a settings model yields, and every way to spell them."""
 
 import difflib
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Annotated, Any, get_args
 from pydantic.fields import FieldInfo
 
 from slotwise.cli.foreign import FOREIGN, Foreign
+from slotwise.core.settings import Settings
 from slotwise.core.settings.flag import Flag, Section
 
 
@@ -82,6 +84,7 @@ def variable(flag: str) -> str:
     return f"LLAMA_ARG_{flag.lstrip('-').replace('-', '_').upper()}"
 
 
+@functools.cache
 def options(model: type[Section]) -> list[Option]:
     return [
         Option(field, info, flag)
@@ -97,9 +100,14 @@ class Spelling:
     negated: bool = False
 
 
+def _understood(model: type[Section]) -> list[Option]:
+    """Every command reads the server's flags, so that one preset serves all. Its own come last."""
+    return options(General) + options(Settings) + options(model)
+
+
 def flags(model: type[Section]) -> dict[str, Spelling]:
     table = {name: Spelling(foreign) for foreign in FOREIGN for name in foreign.names}
-    for option in options(General) + options(model):
+    for option in _understood(model):
         table |= dict.fromkeys(option.names, Spelling(option))
         table |= dict.fromkeys(option.negations, Spelling(option, negated=True))
     return table
@@ -110,7 +118,7 @@ def variables(model: type[Section]) -> dict[str, Spelling]:
     for foreign in FOREIGN:
         names = [variable(name) for name in foreign.names if name.startswith("--")]
         table |= dict.fromkeys(names + foreign.variables, Spelling(foreign))
-    for option in options(General) + options(model):
+    for option in _understood(model):
         table |= dict.fromkeys(option.variables, Spelling(option))
         for name in option.variables if option.negations else ():
             table[name.replace("_ARG_", "_ARG_NO_")] = Spelling(option, negated=True)

@@ -47,11 +47,19 @@ def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) 
     if general.spec_default:
         use = uses["spec_default"][-1]._replace(value="ngram-mod")
         uses["spec_type"] = [*uses.get("spec_type", ()), use]
+    unused = uses.keys() - model.model_fields.keys() - General.model_fields.keys() - exported.keys()
+    if unused:
+        notes.append(unused_note(unused, "in this command"))
     if not general.jinja:
         notes.append("--no-jinja has no effect: templates are always Jinja")
     if any(not str(use.value).strip(", ") for use in uses.get("api_key", ())):
         notes.append("an empty --api-key is no key")
     return Parsed(_validate(model, uses), general, notes)
+
+
+def unused_note(fields: Iterable[str], circumstance: str) -> str:
+    names = sorted(f"--{field.replace('_', '-')}" for field in fields)
+    return f"{', '.join(names)} {'have' if names[1:] else 'has'} no effect {circumstance}"
 
 
 def _sort(givens: Iterable[Given], notes: list[str]) -> Uses:

@@ -131,7 +131,7 @@ def _default(option: Option) -> str:
         case True:
             return "on"
         case tuple(items):
-            return ",".join(items)
+            return ",".join(map(str, items))
         case value:
             return str(value)
 

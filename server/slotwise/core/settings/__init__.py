@@ -3,7 +3,10 @@
 A field is named after its long flag. None means "not given: decide for me".
 """
 
+from typing import Self
+
 from slotwise.core.settings.engine import Cache, Context, Rope, Speculation
+from slotwise.core.settings.flag import Section
 from slotwise.core.settings.loading import Devices, Source
 from slotwise.core.settings.replies import Chat, Samplers
 from slotwise.core.settings.serving import Access, Http, Logs
@@ -13,3 +16,9 @@ class Settings(
     Source, Devices, Context, Rope, Cache, Speculation, Samplers, Chat, Http, Access, Logs
 ):
     """The sections as one flat, frozen record. It reaches the worker as JSON."""
+
+    @classmethod
+    def of(cls, part: Section) -> Self:
+        """The settings among a command's flags, with defaults for the rest."""
+        given = part.model_fields_set & cls.model_fields.keys()
+        return cls.model_validate({field: getattr(part, field) for field in given})
