@@ -97,6 +97,10 @@ class Client:
             yield reply
             done.result()
 
+    def total(self, timing: str) -> int:
+        """One of the server's own counts, over all replies so far."""
+        return sum(reply.timing(timing) for reply in self.replies)
+
     def tokenize(self, text: str) -> list[int]:
         return self.call("/tokenize", {"content": text, "parse_special": True})["tokens"]
 

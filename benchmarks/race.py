@@ -3,6 +3,7 @@
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,11 @@ class Run:
     drafted: int
     accepted: int
     resident: list[float]
+
+    def __str__(self) -> str:
+        figures = ", ".join(f"{figure:.4g}" for figure in self.figures)
+        drafts = f", {self.accepted} of {self.drafted} drafts accepted" if self.drafted else ""
+        return f"{figures} ({self.computed} computed, {sum(self.generated)} generated{drafts})"
 
 
 @dataclass
@@ -43,26 +49,31 @@ class Contender:
 class Result:
     workload: Workload
     ours: Contender
-    same: Contender
-    tuned: Contender | None
+    same: Contender | None = None
+    tuned: Contender | None = None
 
 
-def race(workload: Workload, rounds: int) -> Result:
+def race(workload: Workload, our_flags: str = "", *, alone: bool = False) -> Result:
     """All tuned flags run in the first round, and only the best of them after it."""
-    llama = [inputs.built("llama-server")]
-    ours, same = Contender("slotwise", inputs.SLOTWISE), Contender("llama-server", llama)
-    tuned = [Contender("llama-server", llama, flags) for flags in workload.tuned]
-    for number in range(rounds):
+    ours = Contender("slotwise", inputs.SLOTWISE, our_flags)
+    rivals = [
+        Contender("llama-server", [inputs.built("llama-server")], flags)
+        for flags in (() if alone else ("", *workload.tuned))
+    ]
+    first = workload.metrics[0]
+    for number in range(workload.rounds):
         # The order turns round each time, so that a machine that drifts favours nobody.
-        for contender in [same, ours, *tuned][:: -1 if number % 2 else 1]:
-            contender.runs.append(measure(workload, contender))
-            figures = "  ".join(f"{figure:.4g}" for figure in contender.runs[-1].figures)
-            print(f"{workload.name} {number + 1}: {contender.label}: {figures}", file=sys.stderr)
-        for rival in (same, *tuned):
+        for contender in [ours, *rivals][:: -1 if number % 2 else 1]:
+            started = time.perf_counter()
+            contender.runs.append(run := measure(workload, contender))
+            took = f"{time.perf_counter() - started:.0f} s"
+            print(
+                f"{workload.name} {number + 1} ({took}) {contender.label}: {run}", file=sys.stderr
+            )
+        for rival in rivals:
             check_equal_work(workload, ours.runs[-1], rival.runs[-1])
-        tuned.sort(key=lambda rival: workload.metrics[0].advantage(ours.median(0), rival.median(0)))
-        del tuned[1:]
-    return Result(workload, ours, same, tuned[0] if tuned else None)
+        rivals[1:] = sorted(rivals[1:], key=lambda rival: first.advantage(1, rival.median(0)))[:1]
+    return Result(workload, ours, *rivals)
 
 
 def measure(workload: Workload, contender: Contender) -> Run:
@@ -83,16 +94,13 @@ def measure(workload: Workload, contender: Contender) -> Run:
 
 
 def tally(server: Server, figures: Sequence[float]) -> Run:
-    def total(timing: str) -> int:
-        return sum(reply.timing(timing) for reply in server.replies)
-
     return Run(
         figures,
         prompt_tokens=[reply.prompt_tokens for reply in server.replies],
         generated=[reply.generated for reply in server.replies],
-        computed=total("prompt_n"),
-        drafted=total("draft_n"),
-        accepted=total("draft_n_accepted"),
+        computed=server.total("prompt_n"),
+        drafted=server.total("draft_n"),
+        accepted=server.total("draft_n_accepted"),
         resident=server.resident(),
     )
 

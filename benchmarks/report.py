@@ -19,20 +19,31 @@ SPEED = ("Workload", "Measure", "slotwise", "llama-server", "Ratio", "Tuned", "R
 WORK = ("Workload", "Server", "Rounds", "Prompt tokens computed", "Generated", "Drafts accepted")
 
 
-def report(results: Sequence[Result]) -> str:
-    web = max(run.resident[0] for result in results for run in result.ours.runs)
+def opening(flags: str) -> str:
+    """Ends with the header of the table that `speeds` goes on with."""
+    further = f" Both servers also had `{flags}`." if flags else ""
     parts = [
         f"{hardware()}; Python {platform.python_version()}; "
-        f"llama.cpp from llama-cpp-python {version('llama-cpp-python')}.",
+        f"llama.cpp from llama-cpp-python {version('llama-cpp-python')}.{further}",
         "Figures are medians. A ratio above 1 favours slotwise; it is the median of the rounds' "
         "ratios, with the lowest and highest in brackets. Tuned is llama-server with the best of "
         "the further flags that were tried.",
-        table(SPEED, (row for result in results for row in speed_rows(result))),
-        table((*WORK, "RAM, MiB"), (row for result in results for row in work_rows(result))),
-        f"slotwise's web process held at most {web:.0f} MiB at the end of a run "
-        f"({verdict(f'under {WEB_PROCESS_LIMIT}', web < WEB_PROCESS_LIMIT)}).",
+        table(SPEED, ()),
     ]
     return "\n\n".join(parts)
+
+
+def speeds(result: Result) -> str:
+    return lines(speed_rows(result))
+
+
+def closing(results: Sequence[Result]) -> str:
+    web = max(run.resident[0] for result in results for run in result.ours.runs)
+    work = table((*WORK, "RAM, MiB"), (row for result in results for row in work_rows(result)))
+    return (
+        f"{work}\n\nslotwise's web process held at most {web:.0f} MiB at the end of a run "
+        f"({verdict(f'under {WEB_PROCESS_LIMIT}', web < WEB_PROCESS_LIMIT)})."
+    )
 
 
 def hardware() -> str:
@@ -44,25 +55,32 @@ def hardware() -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+    return lines([header, ["---"] * len(header), *rows])
+
+
+def lines(rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def speed_rows(result: Result) -> Iterator[list[str]]:
     for index, metric in enumerate(result.workload.metrics):
         ours = result.ours.median(index)
-        cells = [result.workload.name, f"{metric.name}, {metric.unit}", number(ours)]
+        cells = [result.workload.name, f"{metric.name}, {metric.unit}", figure(result.ours, index)]
         goals = [] if metric.limit is None else [within(metric, ours)]
         for rival, goal in ((result.same, metric.goal), (result.tuned, metric.tuned_goal)):
             if rival is None:
                 cells += ["", ""]
                 continue
             ratios = advantages(result, rival, index) if metric.limit is None else []
-            flags = f" (`{rival.flags}`)" if rival.flags else ""
-            cells += [number(rival.median(index)) + flags, spread(ratios) if ratios else ""]
+            cells += [figure(rival, index), spread(ratios) if ratios else ""]
             if goal is not None:
                 whose = " tuned" if rival.flags else ""
                 goals.append(verdict(f"{goal:.2g}x{whose}", median(ratios) >= goal))
         yield [*cells, "; ".join(goals)]
+
+
+def figure(contender: Contender, index: int) -> str:
+    return number(contender.median(index)) + (f" (`{contender.flags}`)" if contender.flags else "")
 
 
 def advantages(result: Result, rival: Contender, index: int) -> list[float]:
@@ -90,8 +108,8 @@ def spread(ratios: Sequence[float]) -> str:
     return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def within(metric: Metric, figure: float) -> str:
-    return verdict(f"at most {metric.limit:.3g}", figure <= metric.limit)
+def within(metric: Metric, value: float) -> str:
+    return verdict(f"at most {metric.limit:.3g}", value <= metric.limit)
 
 
 def verdict(goal: str, met: bool) -> str:

@@ -22,7 +22,7 @@ class Server(Client):
         self.command = [*command, "--host", HOST, "--port", str(self.port)]
         self.cache = folder / "cache"
         self.log = folder / "log"
-        inherited = {key: value for key, value in os.environ.items() if key[:6] != "LLAMA_"}
+        inherited = {key: value for key, value in os.environ.items() if key[:7] != "LLAMA_A"}
         self.env = {**inherited, **env, "XDG_CACHE_HOME": str(self.cache)}
 
     def start(self) -> None:

@@ -18,8 +18,8 @@ class Metric:
     limit: float | None = None  # the most that slotwise's own figure may be; then no ratio
 
     def advantage(self, ours: float, theirs: float) -> float:
-        """Above 1, slotwise is better. Only rates are better when higher."""
-        return ours / theirs if self.unit.endswith("/s") else theirs / ours
+        """Above 1, slotwise is better. Only rates and shares are better when higher."""
+        return ours / theirs if self.unit.endswith(("/s", "%")) else theirs / ours
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ def restart(server):
     "-c 32768 -np 4 -t 2",
     Metric("time per history", "s", goal=0.95),
     tuned=["--ctx-checkpoints 0 --cache-ram 0"],
+    rounds=5,
 )
 def cold_history(server):
     """Three unrelated histories of 100 short messages (about 5,000 tokens), one after the other.
@@ -129,7 +130,7 @@ def agent(server):
     replies = [reply for requests in agent_session() for reply in server.together(requests)]
     prompts = [server.call("/apply-template", reply.request)["prompt"] for reply in replies]
     fewest = fewest_tokens([server.tokenize(prompt) for prompt in prompts])
-    return sum(reply.timing("prompt_n") for reply in replies) / fewest, elapsed(replies)
+    return server.total("prompt_n") / fewest, elapsed(replies)
 
 
 @workload(

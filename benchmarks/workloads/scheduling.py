@@ -31,6 +31,7 @@ def stall(server):
     Metric("decoding", "tokens/s", goal=0.95),
     Metric("prompts", "s", goal=0.95),
     env={"LLAMA_KV_ROWS_DISABLE": "1"},
+    rounds=5,
 )
 def deep_streams(server):
     """Four unrelated prompts of 800 tokens are computed at once, then sent again for 48 tokens

@@ -95,12 +95,15 @@ def schema(server):
     "-c 8192 -np 4 -t 1 --spec-type draft-mtp --spec-draft-n-max 3",
     Metric("one stream", "tokens/s", goal=1),
     Metric("four streams", "tokens/s", goal=1),
+    Metric("drafts accepted", "%", goal=0.95),
     rounds=5,
 )
 def mtp(server):
-    """Both servers draft with the MTP head: one stream of 384 tokens, then four at once. The
-    share of drafts accepted, in the second table, should be the same.
-    """
+    """Both servers draft with the MTP head: one stream of 384 tokens, then four at once."""
     requests = essays(384, temperature=0)
     alone = server.chat(requests[0] | {"messages": [message("user", "Tell a story.")]})
-    return throughput([alone]), throughput(server.together(requests))
+    together = server.together(requests)
+    if not (drafted := server.total("draft_n")):
+        raise RunFailed("nothing was drafted")
+    accepted = 100 * server.total("draft_n_accepted") / drafted
+    return throughput([alone]), throughput(together), accepted
