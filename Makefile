@@ -19,7 +19,9 @@ lint: setup
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# BACKEND=cuda, vulkan, cpu or several, between commas, overrides what is detected.
 setup: .venv/.ready
+	@$(BIN)/python scripts/backend.py backends > /dev/null
 
 .venv/.ready: pyproject.toml requirements.lock scripts/backend.py
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -44,3 +46,16 @@ lock:
 .PHONY: test-parity
 test-parity: setup
 	$(BIN)/pytest -s tests/parity/check_prompts.py $(ARGS)
+
+.PHONY: install test-vulkan test-gpu
+install:
+	PYTHON=$(PYTHON) scripts/install.sh $(or $(PREFIX),$(error name a folder: make install PREFIX=DIR))
+
+# Compiles the Vulkan backend and runs it on Mesa's software driver, so it needs no GPU.
+test-vulkan: setup
+	$(BIN)/pytest tests/gpu/check_vulkan.py $(ARGS)
+
+test-gpu: setup
+	$(BIN)/pytest -s tests/gpu/check_hardware.py -x
+	$(BIN)/pytest tests/e2e
+	$(BIN)/python -m benchmarks $(ARGS)

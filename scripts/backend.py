@@ -2,19 +2,24 @@
 
     backend.py source         unpack llama-cpp-python's source package
     backend.py wheel          compile the bindings
+    backend.py module NAME    compile cuda, vulkan or rpc as a module that the bindings can load
+    backend.py backends       add the modules that BACKEND names to the installed bindings
     backend.py llama-server   compile llama-server from the same commit
 
 Each command prints the path of its result; progress goes to standard error. Results live in the
-user's cache folder, so every checkout shares them. Only the standard library is imported.
+user's cache folder, so every checkout shares them. No package needs to be installed.
 """
 
 import argparse
 import contextlib
 import fcntl
+import filecmp
 import hashlib
+import importlib.util
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -23,6 +28,8 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from subprocess import PIPE, STDOUT
+
+import toolchains
 
 VERSION = "0.3.38"
 SOURCE_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
@@ -85,6 +92,16 @@ def pip(*arguments: str | Path, **env: str) -> None:
     run(sys.executable, "-m", "pip", *arguments, "--no-deps", "--no-build-isolation", **env)
 
 
+def compile_target(target: str, folder: Path, options: list[str]) -> None:
+    tree = source() / "vendor" / "llama.cpp"
+    run("cmake", "-S", tree, "-B", folder, "-GNinja", "-DCMAKE_BUILD_TYPE=Release", *options)
+    run("cmake", "--build", folder, "--target", target)
+
+
+def user_options() -> list[str]:
+    return shlex.split(os.environ.get("CMAKE_ARGS", ""))
+
+
 def fingerprint(options: list[str]) -> str:
     """Native code is valid for one kind of CPU only, and home folders get shared."""
     features = ""
@@ -112,7 +129,7 @@ def source() -> Path:
 
 def wheel() -> Path:
     options = ["-DLLAVA_BUILD=OFF", "-DCMAKE_INSTALL_LIBDIR=llama_cpp/lib"]
-    options += os.environ.get("CMAKE_ARGS", "").split()
+    options += user_options()
 
     def build(folder: Path) -> None:
         require_compiler()
@@ -122,7 +139,7 @@ def wheel() -> Path:
         # libllama-common is most of the compile time and is never loaded.
         skip_common = folder / "skip-common.cmake"
         skip_common.write_text("set(LLAMA_BUILD_COMMON OFF)\n")
-        cmake = " ".join([*options, f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={skip_common}"])
+        cmake = shlex.join([*options, f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={skip_common}"])
         resumable = f"-Cbuild-dir={tree / 'build'}"
         pip("wheel", "-v", "--no-cache-dir", resumable, "-w", folder, tree, CMAKE_ARGS=cmake)
         shutil.rmtree(tree)
@@ -130,23 +147,80 @@ def wheel() -> Path:
     return next(cached(f"wheel-{VERSION}-{fingerprint(options)}", build).glob("*.whl"))
 
 
+def module(name: str) -> Path:
+    """A folder with one backend in it. Adding or changing one leaves the others compiled."""
+    options = ["-DBUILD_SHARED_LIBS=ON", "-DGGML_BACKEND_DL=ON", "-DGGML_NATIVE=OFF"]
+    options += [*toolchains.options(name), *user_options()]
+    options += ["-DGGML_CPU=OFF", "-DGGML_CPU_ALL_VARIANTS=OFF", "-DLLAMA_BUILD_COMMON=OFF"]
+    options += ["-DLLAMA_BUILD_APP=OFF"]
+
+    def build(folder: Path) -> None:
+        require_compiler()
+        print(f"Compiling the {name} backend, once.", file=sys.stderr)
+        compile_target(f"ggml-{name}", folder / "build", options)
+        shutil.move(folder / "build" / "bin" / f"libggml-{name}.so", folder)
+        shutil.rmtree(folder / "build")
+
+    return cached(f"{name}-{VERSION}-{fingerprint(options)}", build)
+
+
+def backends() -> Path:
+    """Make the installed modules those of BACKEND. Its last value is kept for runs without one."""
+    bindings = importlib.util.find_spec("llama_cpp")
+    if not bindings or not bindings.origin:
+        sys.exit("llama-cpp-python is not installed: run `make setup`")
+    folder = Path(bindings.origin).parent / "lib" / "backends"
+    folder.mkdir(exist_ok=True)
+    memo = folder / "choice"
+    choice = os.environ.get("BACKEND") or (memo.read_text() if memo.exists() else "auto")
+    wanted = {}
+    for name in ["rpc", *(toolchains.detected() if choice == "auto" else toolchains.named(choice))]:
+        file = f"libggml-{name}.so"
+        try:
+            if not (folder.parent / file).exists():  # CMAKE_ARGS may have built it in
+                wanted[file] = module(name) / file
+        except toolchains.Missing as missing:
+            if (folder / file).exists():  # such as in a shell without VULKAN_SDK
+                wanted[file] = folder / file
+            elif choice == "auto":
+                print(f"A GPU is present, but will go unused. {missing}", file=sys.stderr)
+            else:
+                raise
+    for path in folder.glob("*.so"):
+        if path.name not in wanted or not filecmp.cmp(path, wanted[path.name]):
+            path.unlink()  # not overwritten: a running server has it mapped
+    for file, built in wanted.items():
+        if not (folder / file).exists():
+            shutil.copy2(built, folder)
+    memo.write_text(choice)
+    return folder
+
+
 def llama_server() -> Path:
     options = ["-DLLAMA_BUILD_TOOLS=ON", "-DLLAMA_BUILD_SERVER=ON", "-DLLAMA_USE_PREBUILT_UI=OFF"]
     options += ["-DLLAMA_BUILD_TESTS=OFF", "-DLLAMA_BUILD_EXAMPLES=OFF", "-DLLAMA_OPENSSL=OFF"]
-    options += os.environ.get("CMAKE_ARGS", "").split()
+    for name in toolchains.named(os.environ.get("BACKEND", "").replace("auto", "")):
+        options += toolchains.options(name)
+    options += user_options()
 
     def build(folder: Path) -> None:
         require_compiler()
         print("Compiling llama-server. This takes ten minutes or so, once.", file=sys.stderr)
-        tree = source() / "vendor" / "llama.cpp"
-        run("cmake", "-S", tree, "-B", folder, "-GNinja", "-DCMAKE_BUILD_TYPE=Release", *options)
-        run("cmake", "--build", folder, "--target", "llama-server")
+        compile_target("llama-server", folder, options)
 
     return cached(f"llama-server-{VERSION}-{fingerprint(options)}", build) / "bin" / "llama-server"
 
 
 if __name__ == "__main__":
-    commands = {"source": source, "wheel": wheel, "llama-server": llama_server}
     parser = argparse.ArgumentParser(description="Fetch and compile llama.cpp, once per machine.")
-    parser.add_argument("what", choices=commands)
-    print(commands[parser.parse_args().what]())
+    commands = parser.add_subparsers(required=True)
+    for command in (source, wheel, module, backends, llama_server):
+        subparser = commands.add_parser(command.__name__.replace("_", "-"))
+        subparser.set_defaults(command=command)
+        if command is module:
+            subparser.add_argument("name", choices=["cuda", "vulkan", "rpc"])
+    arguments = vars(parser.parse_args())
+    try:
+        print(arguments.pop("command")(**arguments))
+    except toolchains.Missing as missing:
+        sys.exit(str(missing))

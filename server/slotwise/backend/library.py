@@ -60,7 +60,7 @@ def quiet() -> None:
 def module_folders() -> list[Path]:
     """Where backends that were built as modules are looked for."""
     extra = os.environ.get("SLOTWISE_BACKEND_PATH", "").split(os.pathsep)
-    return [*(Path(folder) for folder in extra if folder), ggml.FOLDER]
+    return [*(Path(folder) for folder in extra if folder), ggml.FOLDER / "backends", ggml.FOLDER]
 
 
 @functools.cache
