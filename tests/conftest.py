@@ -1,9 +1,11 @@
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
+from tests.support.hub import Hub
 from tests.support.random_models import write_dense, write_hybrid, write_sliding
 from tests.support.scripted_model import write_scripted
 
@@ -75,3 +77,18 @@ def scripted_model(tmp_path_factory, real_template):
         return write_scripted(path, script, text, **special_tokens)
 
     return write
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An empty hub and empty caches, for this process and those that it starts."""
+    with Hub(tmp_path / "hub") as server:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        for name in "HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME":
+            monkeypatch.setenv(name, str(tmp_path / "cache"))
+        for name in "HF_TOKEN", "HF_HUB_OFFLINE":
+            monkeypatch.delenv(name, raising=False)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()

@@ -1,12 +1,8 @@
 """The real hub client against a hub of our own on loopback."""
 
-import hashlib
-import json
 import re
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -18,67 +14,6 @@ from slotwise.models.hub import choose
 from slotwise.models.source import FALLBACK, STARTER, STARTER_FILE
 from tests.models.checkpoints import write_checkpoint
 from tests.models.splitting import split_model
-
-COMMIT = "c" * 40
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.requests.append(self)
-        repo, name = re.match(
-            r"(?:/api/models)?/([^/]+/[^/?]+)(?:/resolve/\w+/(.*))?", self.path
-        ).groups()
-        folder = self.server.root / repo
-        if not folder.exists():
-            return self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
-        if name:
-            return self.answer(200, (folder / name).read_bytes(), {"X-Repo-Commit": COMMIT})
-        files = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*.*")]
-        return self.answer(200, json.dumps({"id": repo, "siblings": files}).encode(), {})
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body, headers):
-        self.send_response(status)
-        headers |= {"Content-Length": len(body), "ETag": hashlib.sha256(body).hexdigest()}
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.root, server.requests = tmp_path / "hub", []
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        for name in "HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME":
-            monkeypatch.setenv(name, str(tmp_path / "cache"))
-        for name in "HF_TOKEN", "HF_HUB_OFFLINE":
-            monkeypatch.delenv(name, raising=False)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.shutdown()
-
-
-def publish(hub, repo, name, model):
-    path = hub.root / repo / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(model.read_bytes())
-    return path
-
-
-def downloads(hub):
-    return [
-        r.path.split("/", 5)[5]
-        for r in hub.requests
-        if "/resolve/" in r.path and r.command == "GET"
-    ]
-
 
 NAMES = [
     "README.md",
@@ -123,11 +58,11 @@ def test_a_wrong_quant_or_file_lists_the_right_ones():
 
 
 def test_a_split_model_is_downloaded_and_then_works_without_the_hub(hub, dense_model):
-    other = publish(hub, "a/b", "m-F16.gguf", dense_model)
+    other = hub.publish("a/b", "m-F16.gguf", dense_model)
     files = split_model(dense_model, other.with_name("m-Q8_0.gguf"))
     path = locate(Settings(hf_repo="a/b:q8_0", hf_token="hf_test"))
     assert path.read_bytes() == files[0].read_bytes()
-    assert downloads(hub) == [file.name for file in files]
+    assert hub.downloads == [file.name for file in files]
     keys = {request.headers["Authorization"] for request in hub.requests if "a/b" in request.path}
     assert keys == {"Bearer hf_test"}
 
@@ -146,7 +81,7 @@ def test_another_architecture_is_refused_before_its_weights_are_downloaded(hub):
     write_checkpoint(hub.root / "a/b", architectures=["Qwen3ForCausalLM"])
     with pytest.raises(StartupError, match=r"a/b has no GGUF file.*Qwen3ForCausalLM.*-GGUF"):
         locate(Settings(hf_repo="a/b"))
-    assert downloads(hub) == ["config.json"]
+    assert hub.downloads == ["config.json"]
 
 
 def test_the_starter_falls_back_in_one_line_to_a_model_that_is_converted_once(hub, caplog):
@@ -161,7 +96,7 @@ def test_the_starter_falls_back_in_one_line_to_a_model_that_is_converted_once(hu
 
 
 def test_the_caller_never_imports_the_hub_client(hub, draft_model):
-    publish(hub, STARTER, STARTER_FILE, draft_model)
+    hub.publish(STARTER, STARTER_FILE, draft_model)
     script = """if True:
         import sys
         from slotwise.core.settings import Settings

@@ -5,12 +5,15 @@ with Server(model, "-np", 2) as server:
     server.http.get("/slots")
 """
 
+import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -24,8 +27,18 @@ def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
+        time.sleep(0.02)
     return value
+
+
+def events(response):
+    """The data of each server-sent event as it arrives: JSON, or the closing "[DONE]"."""
+    pending = b""
+    for chunk in response.iter_bytes():  # not iter_lines, which also splits at U+2028 and the like
+        *lines, pending = (pending + chunk).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data: "):
+                yield "[DONE]" if line == b"data: [DONE]" else json.loads(line[6:])
 
 
 class Server:
@@ -39,7 +52,8 @@ class Server:
         self._scratch = tempfile.TemporaryDirectory(prefix="slotwise-")
         self.folder = Path(self._scratch.name)
         self.key = key
-        defaults = ["-m", model, "--port", 0, "-t", 1, "--cache-dir", self.folder / "cache"]
+        defaults = ["--port", 0, "-t", 1, "--cache-dir", self.folder / "cache"]
+        defaults += ["-m", model] if model else []
         command = [sys.executable, "-m", "slotwise", *map(str, [*defaults, *flags])]
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_A")}
         with (self.folder / "log").open("w") as log:
@@ -87,6 +101,33 @@ class Server:
         return openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=client
         )
+
+    def post(self, path, **body):
+        """The JSON of a reply that must succeed."""
+        response = self.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    @contextmanager
+    def stream(self, path, **body):
+        """The events of a stream that must start. Leaving the block hangs up."""
+        with self.http.stream("POST", path, json=body | {"stream": True}) as response:
+            assert response.status_code == 200, response.read()
+            yield events(response)
+
+    def connect(self):
+        """A bare socket, for what no well-behaved client does."""
+        url = httpx.URL(self.url)
+        return socket.create_connection((url.host, url.port), timeout=60)
+
+    def send(self, path, **body):
+        """Send a request and read nothing. Closing the returned socket hangs up."""
+        data, sock = json.dumps(body), self.connect()
+        sock.sendall(f"POST {path} HTTP/1.1\r\ncontent-length: {len(data)}\r\n\r\n{data}".encode())
+        return sock
+
+    def busy_slots(self):
+        return [slot for slot in self.http.get("/slots").json() if slot["is_processing"]]
 
     @property
     def worker(self):
