@@ -44,12 +44,30 @@ class Sampling(Struct, frozen=True):
     logit_bias: tuple[tuple[int, float], ...] = ()  # token id, bias; -inf bans the token
     ignore_eos: bool = False
 
+    @property
+    def stages(self) -> list[str]:
+        """The samplers that these values switch on, in order."""
+        penalties = self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        off = {
+            "penalties": not (penalties and self.repeat_last_n),
+            "dry": not (self.dry_multiplier and self.dry_penalty_last_n),
+            "top_n_sigma": self.top_n_sigma <= 0,
+            "top_k": self.top_k <= 0,
+            "typ_p": self.typical_p >= 1,
+            "top_p": self.top_p >= 1,
+            "min_p": self.min_p <= 0,
+            "xtc": self.xtc_probability <= 0,
+        }
+        return [name for name in self.samplers if not off.get(name)]
+
 
 class Options(Struct, frozen=True):
     """What a request asks of the engine, apart from its prompt and its sampling."""
 
     max_tokens: int | None = None  # None: until the context is full; 0: read the prompt only
     min_tokens: int = 0
+    min_indent: int = 0  # the reply ends at a line that is indented less
+    line_deadline: float | None = None  # seconds from the first token; then it ends with its line
     logprobs: int | None = None  # how many alternatives to report with each token
     post_sampling_probs: bool = False  # report what is left after the samplers, not raw logits
     return_tokens: bool = False

@@ -70,6 +70,9 @@ class Context(Section):
     sleep_idle_seconds: Annotated[
         Limit | None, unset_below(1), Flag("Unload the model after this long without a request.")
     ] = None
+    hang_seconds: Annotated[
+        float, Field(gt=0), Flag("Restart the engine if one step takes longer than this.")
+    ] = 300
     embeddings: Annotated[bool, Flag("Serve embeddings.", "--embedding")] = False
     pooling: Annotated[
         Literal["none", "mean", "cls", "last"] | None,
@@ -137,7 +140,8 @@ class Speculation(Section):
     """Speculative decoding"""
 
     spec_type: Annotated[
-        Listed[SpecType], Flag("The drafters to choose from; auto is all that apply.", repeat=True)
+        Listed[SpecType],
+        Flag("The drafters to use. With auto, each drafts only while it pays.", repeat=True),
     ] = ("auto",)
     spec_draft_n_max: Annotated[
         Count | None,

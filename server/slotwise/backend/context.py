@@ -1,0 +1,203 @@
+"""A llama context: one KV pool, and passes of the model over pieces of its sequences.
+
+llama.cpp aborts on a batch with too many tokens or outputs, so both are checked here.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from slotwise.backend import library
+from slotwise.backend.model import Model
+from slotwise.core.errors import StartupError
+from slotwise.core.settings import Settings
+
+Rows = NDArray[np.float32]
+
+CACHE_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8}
+CACHE_TYPES |= {"iq4_nl": 20, "bf16": 30, "f8_e4m3": 43}
+FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
+ROPE_SCALINGS = {None: -1, "none": 0, "linear": 1, "yarn": 2}
+
+
+class Shape(NamedTuple):
+    n_ctx: int
+    sequences: int
+    outputs: int  # the most rows of logits that one call may ask for
+    rollback: int = 0  # how many tokens a recurrent state can take back
+
+
+class Piece(NamedTuple):
+    """Consecutive tokens of one sequence, the last `outputs` of which yield logits."""
+
+    sequence: int
+    position: int
+    tokens: Sequence[int]
+    outputs: int = 0
+
+
+class Context:
+    """With `mtp`, a context for the model's draft head."""
+
+    def __init__(self, model: Model, settings: Settings, shape: Shape, mtp: bool = False) -> None:
+        params = parameters(settings, shape)
+        if mtp:
+            params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
+        with library.listening() as self.transcript:
+            pointer = llama_cpp.llama_init_from_model(model.pointer, params)
+        if not pointer:
+            cause = self.transcript.cause
+            raise StartupError(f"cannot create a context of {shape.n_ctx} tokens: {cause}")
+        self.pointer: Any = pointer
+        self.model = model
+        self.mtp = mtp
+        # Read back, because llama.cpp rounds and clamps them.
+        self.n_ctx: int = llama_cpp.llama_n_ctx(pointer)
+        self.n_batch: int = llama_cpp.llama_n_batch(pointer)
+        self.n_ubatch: int = llama_cpp.llama_n_ubatch(pointer)
+        self.rollback: int = llama_cpp.llama_n_rs_seq(pointer)
+        self.sequences = shape.sequences
+        self.outputs: int = min(params.n_outputs_max, self.n_batch)
+        # Whether attention reads a sequence's own cells only, so that others' cost nothing.
+        self.row_lists = self.transcript.mentions("Flash Attention over K/V rows enabled")
+        self._batch = _Batch(self.n_batch, shape.sequences)
+        self._view = _View(model.vocabulary.size)
+        self._hidden_view = _View(model.n_embd_out)
+        self._hidden_rows = 0
+
+    def decode(self, pieces: Sequence[Piece], hidden: Rows | None = None) -> Rows:
+        """The logits asked for, in order. They are valid until the next call."""
+        tokens, outputs = self._batch.fill(pieces)
+        if outputs > self.outputs:
+            raise ValueError(f"{outputs} outputs in a context made for {self.outputs}")
+        if self.model.hollow:
+            raise ValueError("a hollow model cannot decode")
+        if self.mtp:
+            if hidden is None or hidden.shape != (tokens, self.model.n_embd_out):
+                raise ValueError("a draft head needs one hidden row for each token")
+            hidden = np.ascontiguousarray(hidden, np.float32)
+            self._batch.struct.embd = hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        if status := llama_cpp.llama_decode(self.pointer, self._batch.struct):
+            raise RuntimeError(f"llama_decode failed with status {status} on {tokens} tokens")
+        self._hidden_rows = outputs if self.mtp else tokens
+        if not outputs:
+            llama_cpp.llama_synchronize(self.pointer)  # or the time would count for the next call
+            return self._view.empty
+        return self._view.of(llama_cpp.llama_get_logits(self.pointer), outputs)
+
+    def keep_hidden(self) -> None:
+        """Have each call leave the rows that a draft head reads."""
+        llama_cpp.llama_set_embeddings_nextn(self.pointer, True, self.mtp)
+
+    def hidden(self) -> Rows:
+        """Of the last call: a row for each token, or in a draft head for each output."""
+        rows = llama_cpp.llama_get_embeddings_nextn(self.pointer)
+        return self._hidden_view.of(rows, self._hidden_rows).copy()
+
+    def close(self) -> None:
+        if self.pointer:
+            llama_cpp.llama_free(self.pointer)
+            self.pointer = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def parameters(settings: Settings, shape: Shape) -> Any:
+    params = llama_cpp.llama_context_default_params()
+    params.n_ctx = shape.n_ctx
+    params.n_batch = max(settings.batch_size, shape.sequences)
+    params.n_ubatch = settings.ubatch_size
+    params.n_seq_max = shape.sequences
+    params.n_rs_seq = max(0, min(shape.rollback, settings.ubatch_size - 2, params.n_batch - 2))
+    params.n_outputs_max = max(shape.outputs, shape.sequences)
+    params.n_threads = settings.n_threads
+    params.n_threads_batch = settings.n_threads_batch
+    params.kv_unified = True
+    params.swa_full = settings.swa_full
+    params.flash_attn_type = FLASH_ATTENTION[settings.flash_attn]
+    params.type_k = CACHE_TYPES[settings.cache_type_k]
+    params.type_v = CACHE_TYPES[settings.cache_type_v]
+    params.offload_kqv = settings.kv_offload
+    params.op_offload = settings.op_offload
+    params.no_perf = True
+    params.rope_scaling_type = ROPE_SCALINGS[settings.rope_scaling]
+    for name, value in rope(settings).items():
+        setattr(params, name, value)
+    return params
+
+
+def rope(settings: Settings) -> dict[str, float]:
+    """The RoPE parameters that the user has set, by llama.cpp's names."""
+    names = ["rope_freq_base", "yarn_orig_ctx", "yarn_ext_factor", "yarn_attn_factor"]
+    values = {
+        name: getattr(settings, name) for name in [*names, "yarn_beta_slow", "yarn_beta_fast"]
+    }
+    values["rope_freq_scale"] = settings.frequency_scale
+    return {name: value for name, value in values.items() if value is not None}
+
+
+class _Batch:
+    """A llama_batch over numpy arrays, which fill seventy times faster than ctypes ones."""
+
+    def __init__(self, size: int, sequences: int) -> None:
+        self._tokens = np.zeros(size, np.int32)
+        self._positions = np.zeros(size, np.int32)
+        self._sequences = np.zeros(size, np.int32)
+        self._wanted = np.zeros(size, np.int8)
+        self._ones = np.ones(size, np.int32)
+        self._count = np.arange(size, dtype=np.int32)
+        self._table = self._sequences.ctypes.data + 4 * np.arange(size, dtype=np.uintp)
+        self._n_sequences = sequences
+        ints = ctypes.POINTER(ctypes.c_int32)
+        self.struct = llama_cpp.llama_batch(
+            token=self._tokens.ctypes.data_as(ints),
+            pos=self._positions.ctypes.data_as(ints),
+            n_seq_id=self._ones.ctypes.data_as(ints),
+            seq_id=self._table.ctypes.data_as(ctypes.POINTER(ints)),
+            logits=self._wanted.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
+        )
+
+    def fill(self, pieces: Sequence[Piece]) -> tuple[int, int]:
+        """Returns how many tokens and outputs there are."""
+        end = total_outputs = 0
+        for sequence, position, tokens, outputs in pieces:
+            start, end = end, end + len(tokens)
+            if end > len(self._tokens) or not 0 <= outputs <= end - start:
+                raise ValueError(f"a batch holds {len(self._tokens)} tokens, each with one output")
+            if end - start == 1:  # the usual case, at a third of the cost of slices
+                self._tokens[start], self._positions[start] = tokens[0], position
+                self._sequences[start], self._wanted[start] = sequence, outputs
+            else:
+                self._tokens[start:end] = tokens
+                self._positions[start:end] = self._count[: end - start] + position
+                self._sequences[start:end] = sequence
+                self._wanted[start:end] = self._count[: end - start] >= end - start - outputs
+            total_outputs += outputs
+        self.struct.n_tokens = end
+        return end, total_outputs
+
+
+class _View:
+    """A numpy view of rows that llama.cpp owns. Making one is slow, and they seldom move."""
+
+    def __init__(self, width: int) -> None:
+        self.empty: Rows = np.empty((0, width), np.float32)
+        self._rows = self.empty
+        self._address = 0
+
+    def of(self, pointer: Any, count: int) -> Rows:
+        address = ctypes.addressof(pointer.contents)
+        if address != self._address or count > len(self._rows):
+            width = self.empty.shape[1]
+            floats = (ctypes.c_float * (count * width)).from_address(address)
+            self._rows = np.frombuffer(floats, np.float32).reshape(count, width)
+            self._address = address
+        return self._rows[:count]

@@ -1,0 +1,119 @@
+"""What a context remembers of each sequence, in two parts that are moved separately.
+
+Cells are attention's keys and values, one for each token: any range can be shared or copied.
+The state is whatever exists only for a sequence's newest position, that is, recurrent layers and
+sliding windows. A dense model has none.
+
+llama.cpp's own copy hands over the source's newest state whatever the range, and forgets a pending
+rollback; neither is an error. So here cells always move without the state, and the state moves
+only as a saved copy.
+"""
+
+import ctypes
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from slotwise.backend.context import Context, Piece
+
+Bytes = NDArray[np.uint8]
+
+_WHOLE, _STATE_ONLY = 0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+
+
+class Memory:
+    """The context's last sequence id is used as scratch space."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context.pointer
+        self._memory = llama_cpp.llama_get_memory(context.pointer)
+        self._scratch = context.sequences - 1
+        self.recurrent = context.model.is_recurrent and not context.mtp
+        self.windowed = context.model.n_swa > 0 and not context.mtp
+        self.stateful = self.recurrent or self.windowed
+        # Loading these drops a sequence's state and keeps its cells. An empty window would be
+        # skipped on loading, so that one holds a single token.
+        self._blanks = [self.state(self._scratch)] if self.recurrent else []
+        if self.windowed:
+            context.decode([Piece(self._scratch, 0, [0])])
+            self._blanks.insert(0, self.state(self._scratch))
+            self.clear(self._scratch)
+
+    def clear(self, sequence: int) -> None:
+        llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), -1, -1)
+
+    def rewind(self, sequence: int, length: int, state: Bytes | None = None) -> None:
+        """Go back to `length`. Without the state at that point, only within the last call."""
+        if state is not None:
+            self.set_state(sequence, state)
+        if not llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), length, -1):
+            raise RuntimeError(f"sequence {sequence} cannot go back to position {length}")
+
+    def share(self, source: int, target: int, start: int, end: int) -> None:
+        """Add a range of cells to `target` without copying them. It is left without a state."""
+        source, target = self._checked(source), self._checked(target)
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, start, end)
+        for blank in self._blanks:
+            self._load(target, blank, _STATE_ONLY)
+
+    def cells(self, sequence: int, start: int, end: int) -> Bytes:
+        self.share(sequence, self._scratch, start, end)
+        try:
+            return self._save(self._scratch, _WHOLE)
+        finally:
+            self.clear(self._scratch)
+
+    def cells_size(self, sequence: int, start: int, end: int) -> int:
+        self.share(sequence, self._scratch, start, end)
+        try:
+            return self._size(self._scratch, _WHOLE)
+        finally:
+            self.clear(self._scratch)
+
+    def add_cells(self, sequence: int, cells: Bytes, start: int, end: int) -> None:
+        """Take a range from saved cells. The pool needs room for all of them, for a moment."""
+        try:
+            self._load(self._scratch, cells, _WHOLE)
+            self.share(self._scratch, sequence, start, end)
+        finally:
+            self.clear(self._scratch)
+
+    def state(self, sequence: int) -> Bytes:
+        return self._save(sequence, _STATE_ONLY) if self.stateful else np.empty(0, np.uint8)
+
+    def state_size(self, sequence: int) -> int:
+        return self._size(sequence, _STATE_ONLY) if self.stateful else 0
+
+    def set_state(self, sequence: int, state: Bytes) -> None:
+        if self.stateful:
+            self._load(sequence, state, _STATE_ONLY)
+
+    def is_empty(self, sequence: int) -> bool:
+        return self._size(sequence, _WHOLE) == self._size(self._scratch, _WHOLE) and (
+            llama_cpp.llama_memory_seq_pos_max(self._memory, sequence) < 0
+        )
+
+    def _size(self, sequence: int, part: int) -> int:
+        return llama_cpp.llama_state_seq_get_size_ext(self._context, self._checked(sequence), part)
+
+    def _save(self, sequence: int, part: int) -> Bytes:
+        data = np.empty(self._size(sequence, part), np.uint8)
+        get = llama_cpp.llama_state_seq_get_data_ext
+        if not get(self._context, _pointer(data), len(data), sequence, part):
+            raise RuntimeError(f"llama.cpp could not save sequence {sequence}")
+        return data
+
+    def _load(self, sequence: int, data: Bytes, part: int) -> None:
+        load = llama_cpp.llama_state_seq_set_data_ext
+        if not load(self._context, _pointer(data), len(data), self._checked(sequence), part):
+            raise ValueError("llama.cpp refused the saved data")
+
+    def _checked(self, sequence: int) -> int:
+        if not 0 <= sequence <= self._scratch:
+            raise ValueError(f"sequence ids run from 0 to {self._scratch}, got {sequence}")
+        return sequence
+
+
+def _pointer(data: Bytes) -> "ctypes.Array[ctypes.c_uint8]":
+    return ctypes.cast(data.ctypes.data, ctypes.POINTER(ctypes.c_uint8))  # type: ignore[return-value]

@@ -1,0 +1,85 @@
+"""How the settings translate into contexts. The worker builds these, and the planner sizes them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from slotwise.backend.context import Shape
+from slotwise.core.errors import StartupError
+from slotwise.core.settings import Settings
+
+DEFAULT_SLOTS = 4
+DEFAULT_DRAFT = 3
+LONGEST_LOOKUP = 48
+MOST_SEQUENCES = 256  # llama.cpp's limit
+# Where the head is known to work as `decoding.head` drives it. Others need to be asked for.
+MTP_ARCHITECTURES = ("qwen35", "qwen35moe")
+
+
+class Speculation(NamedTuple):
+    governed: bool = False  # draft only while it pays
+    lookup: int = 0  # the longest draft from the request's own text
+    drafter: str | None = None  # "mtp" or "model"
+    depth: int = 0  # the longest draft from that
+    forced: bool = False  # feed what a grammar dictates in one pass
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        uses = {self.drafter or "": self.depth, "lookup": self.lookup, "forced": self.forced}
+        return tuple(name for name, used in uses.items() if used)
+
+
+class Layout(NamedTuple):
+    slots: int
+    main: Shape
+    follower: Shape  # of the MTP head's or the draft model's context
+    speculation: Speculation
+
+
+def speculation(settings: Settings, metadata: Mapping[str, Any]) -> Speculation:
+    """`auto` alone is every drafter that applies. Beside other names, it governs those."""
+    named = set(settings.spec_type) - {"auto"}
+    if "none" in named or settings.embeddings:
+        return Speculation()
+    architecture = metadata.get("general.architecture")
+    heads = int(metadata.get(f"{architecture}.nextn_predict_layers", 0))
+    if "draft-mtp" in named and heads != 1:
+        raise StartupError(f"--spec-type draft-mtp needs one MTP head; this model has {heads}")
+    if {"draft-mtp", "draft-simple"} <= named:
+        raise StartupError("--spec-type takes draft-mtp or draft-simple, not both")
+    if not named:
+        named = {"ngram-simple"}
+        if settings.spec_draft_model or settings.spec_draft_hf:
+            named.add("draft-simple")
+        elif heads == 1 and architecture in MTP_ARCHITECTURES and not _experts_on_cpu(settings):
+            named.add("draft-mtp")
+    longest = settings.spec_draft_n_max
+    drafter = "mtp" if "draft-mtp" in named else "model" if "draft-simple" in named else None
+    depth = (DEFAULT_DRAFT if longest is None else longest) if drafter else 0
+    lookup = LONGEST_LOOKUP if longest is None else longest
+    return Speculation(
+        governed="auto" in settings.spec_type,
+        lookup=lookup if any(name.startswith("ngram") for name in named) else 0,
+        drafter=drafter if depth else None,
+        depth=depth,
+        forced=True,
+    )
+
+
+def layout(settings: Settings, metadata: Mapping[str, Any], n_ctx: int, stateful: bool) -> Layout:
+    """`stateful`: the model is recurrent or has a sliding window, so each sequence id costs."""
+    slots = settings.parallel or DEFAULT_SLOTS
+    if slots > MOST_SEQUENCES - 2:
+        raise StartupError(f"--parallel can be {MOST_SEQUENCES - 2} at most, got {slots}")
+    # Beyond the slots' own: ids that keep idle prefixes in the pool, and one for scratch.
+    sequences = min(slots + (1 if stateful else 8) + 1, MOST_SEQUENCES)
+    drafts = speculation(settings, metadata)
+    outputs = max(slots * (drafts.depth + 1), slots + drafts.lookup)
+    rollback = drafts.depth if drafts.drafter == "mtp" else 0
+    main = Shape(n_ctx, sequences, outputs, rollback)
+    return Layout(slots, main, Shape(n_ctx, sequences, slots), drafts)
+
+
+def _experts_on_cpu(settings: Settings) -> bool:
+    """Each drafted token then wakes more experts, which costs what the draft would gain."""
+    moved = any("exps" in str(rule) and "CPU" in str(rule) for rule in settings.override_tensor)
+    return settings.cpu_moe or settings.n_cpu_moe > 0 or moved
