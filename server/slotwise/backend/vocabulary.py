@@ -9,7 +9,7 @@ import os
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import llama_cpp
 import numpy as np
@@ -17,20 +17,10 @@ import numpy as np
 from slotwise.backend import library
 from slotwise.backend.overrides import Override, as_metadata, kv_overrides
 from slotwise.core.errors import StartupError
+from slotwise.core.vocabulary import Fim
 
 _SILENT = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _SILENT | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
-
-
-class Fim(NamedTuple):
-    """The tokens of a fill-in-the-middle prompt, where the model has them."""
-
-    prefix: int | None
-    suffix: int | None
-    middle: int | None
-    pad: int | None
-    repository: int | None
-    separator: int | None
 
 
 class Vocabulary:

@@ -1,7 +1,18 @@
 """What the rest of the server may ask of a model's vocabulary."""
 
 from collections.abc import Iterable, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+
+class Fim(NamedTuple):
+    """The tokens of a fill-in-the-middle prompt, where the model has them."""
+
+    prefix: int | None
+    suffix: int | None
+    middle: int | None
+    pad: int | None
+    repository: int | None
+    separator: int | None
 
 
 class Vocabulary(Protocol):

@@ -14,6 +14,9 @@ STOP_LENGTH = 1_024
 CHOICES = 128  # `n` times the number of prompts
 TOP_LOGPROBS = 100
 DRY_BREAKERS = 64
+RESPONSE_FIELDS = 256
+EMBEDDING_INPUTS = 2_048
+EMBEDDING_TOKENS = 300_000  # in all inputs of a request
 TOKENIZE_BYTES = 4 << 20  # the tokenizer needs about 70 bytes for each byte of text
 
 QUEUE = 1_024  # replies running or waiting
@@ -21,3 +24,4 @@ QUEUE_TOKENS = 8_000_000  # in their prompts; each takes about 40 bytes
 BODIES_BYTES = 128 << 20  # the bodies of all requests that are not yet answered
 UNREAD_EVENTS = 16_384  # kept for a client that has stopped reading
 HELD_LOGPROBS = 250_000  # kept for such a client, or for a reply that is not streamed
+STORED_BYTES = 64 << 20  # responses kept for previous_response_id

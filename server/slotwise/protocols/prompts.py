@@ -14,12 +14,12 @@ class PromptObject(Struct):
 PromptField = str | PromptObject | list[int | str | PromptObject | list[int | str]]
 
 
-def raw_prompts(field: PromptField) -> tuple[RawPrompt, ...]:
+def raw_prompts(field: PromptField, param: str = "prompt") -> tuple[RawPrompt, ...]:
     """A list with a token id in it is one prompt; any other list is several."""
     if not isinstance(field, list):
         return (_one(field),)
     if not field:
-        raise RequestError("prompt: the list is empty", param="prompt")
+        raise RequestError(f"{param}: the list is empty", param=param)
     if not any(isinstance(item, int) for item in field):
         return tuple(map(_one, field))
     return ([piece for item in field for piece in _one(item)],)

@@ -4,7 +4,7 @@ from slotwise.core.settings import Settings
 from slotwise.protocols.openai.chat import ChatCompletion
 from slotwise.protocols.openai.chat_request import ChatBody
 from slotwise.protocols.openai.completions import CompletionBody, TextCompletion
-from slotwise.web import slots, status, tokens
+from slotwise.web import anthropic, embeddings, native, responses, page, slots, status, tokens
 from slotwise.web.generation import generating
 from slotwise.web.route import Route
 
@@ -32,6 +32,10 @@ def table(settings: Settings) -> list[Route]:
             tokens.count_chat,
             ChatBody,
         ),
+        *responses.routes(),
+        *anthropic.routes(),
+        *native.routes(),
+        *embeddings.routes(),
         Route("POST", ("/tokenize",), "Text to tokens", tokens.tokenize, tokens.TokenizeBody),
         Route("POST", ("/detokenize",), "Tokens to text", tokens.detokenize, tokens.DetokenizeBody),
         Route("POST", ("/apply-template",), "Render a prompt", tokens.apply_template, ChatBody),
@@ -42,4 +46,5 @@ def table(settings: Settings) -> list[Route]:
         Route("GET", ("/metrics",), "Prometheus metrics", status.metrics),
         Route("GET", ("/slots",), "Show what each slot is doing", slots.listing),
         Route("POST", ("/slots/{id_slot}",), "Save, restore or erase", slots.act, slots.SlotBody),
+        *page.routes(settings),
     ]

@@ -1,0 +1,88 @@
+"""A context that yields embeddings. Every pass starts from an empty memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from slotwise.backend import library
+from slotwise.backend.model import Model
+from slotwise.core.errors import StartupError
+from slotwise.core.pooling import POOLINGS
+from slotwise.core.settings import Settings
+
+Rows = NDArray[np.float32]
+
+_FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
+
+
+class EmbeddingContext:
+    """Takes `n_ctx` tokens of up to `sequences` inputs, and computes `n_ubatch` at a time."""
+
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        pooling: str,
+        *,
+        n_ctx: int,
+        n_ubatch: int,
+        sequences: int,
+    ) -> None:
+        self._encodes = llama_cpp.llama_model_has_encoder(model.pointer)
+        if self._encodes and llama_cpp.llama_model_has_decoder(model.pointer):
+            raise StartupError("--embeddings does not work with an encoder-decoder model")
+        params = llama_cpp.llama_context_default_params()
+        params.embeddings, params.pooling_type = True, POOLINGS.index(pooling)
+        params.n_ctx = params.n_batch = n_ctx
+        params.n_ubatch, params.n_seq_max, params.kv_unified = n_ubatch, sequences, True
+        params.n_threads = params.n_threads_batch = settings.threads_batch or settings.n_threads
+        params.flash_attn_type = _FLASH_ATTENTION[settings.flash_attn]
+        params.offload_kqv, params.op_offload = settings.kv_offload, settings.op_offload
+        with library.listening() as log:
+            self._pointer: Any = llama_cpp.llama_init_from_model(model.pointer, params)
+        if not self._pointer:
+            raise StartupError(f"cannot create a context of {n_ctx} tokens: {log.cause}")
+        self._model = model
+        self._pooled = pooling != "none"
+        self._n_ctx, self._sequences = n_ctx, sequences
+        self._batch = llama_cpp.llama_batch_init(n_ctx, 0, 1)
+
+    def embed(self, inputs: Sequence[Sequence[int]]) -> list[Rows]:
+        tokens = [token for each in inputs for token in each]
+        if not all(inputs) or len(inputs) > self._sequences or not 0 < len(tokens) <= self._n_ctx:
+            raise ValueError(f"an input must have from 1 to {self._n_ctx} tokens")
+        self._model.vocabulary.check(tokens)
+        self._fill(inputs)
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._pointer), False)
+        run = llama_cpp.llama_encode if self._encodes else llama_cpp.llama_decode
+        with library.listening() as log:
+            if run(self._pointer, self._batch):
+                raise RuntimeError(f"llama.cpp could not embed: {log.cause}")
+        if self._pooled:
+            read = llama_cpp.llama_get_embeddings_seq
+            return [self._rows(read(self._pointer, i), 1) for i in range(len(inputs))]
+        rows = self._rows(llama_cpp.llama_get_embeddings(self._pointer), len(tokens))
+        return np.split(rows, np.cumsum([len(each) for each in inputs[:-1]], dtype=int))
+
+    def close(self) -> None:
+        if self._pointer:
+            llama_cpp.llama_batch_free(self._batch)
+            llama_cpp.llama_free(self._pointer)
+            self._pointer = None
+
+    def _fill(self, inputs: Sequence[Sequence[int]]) -> None:
+        batch, row = self._batch, 0
+        for sequence, tokens in enumerate(inputs):
+            for position, token in enumerate(tokens):
+                batch.token[row], batch.pos[row], batch.logits[row] = token, position, True
+                batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+                row += 1
+        batch.n_tokens = row
+
+    def _rows(self, pointer: Any, count: int) -> Rows:
+        if not pointer:
+            raise RuntimeError("llama.cpp returned no embeddings")
+        return np.array(np.ctypeslib.as_array(pointer, (count, self._model.n_embd_out)), np.float32)

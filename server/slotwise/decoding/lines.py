@@ -1,0 +1,38 @@
+"""The two ways in which editors keep a code completion short. Both act between lines."""
+
+import time
+
+from slotwise.core.sampling import Options
+
+
+class LineLimits:
+    """Ends a reply at a line that is indented too little, or at the first line end past a time."""
+
+    def __init__(self, options: Options) -> None:
+        self._min_indent = options.min_indent
+        self._seconds = options.line_deadline
+        self._first_text: float | None = None
+        self._indent: int | None = None  # counted while a line has shown only white space
+        self.reached = False
+
+    def feed(self, text: str) -> str:
+        """The part of `text` that belongs to the reply."""
+        now = time.monotonic()
+        self._first_text = self._first_text or now
+        late = self._seconds is not None and now - self._first_text > self._seconds
+        for position, char in enumerate(text):
+            if char == "\n" and late:
+                self.reached = True
+                return text[: position + 1]
+            if char == "\n":
+                self._indent = 0
+            elif self._indent is None or char == "\r":
+                continue
+            elif char in " \t":
+                self._indent += 1
+            elif self._indent < self._min_indent:
+                self.reached = True
+                return text[:position]
+            else:
+                self._indent = None
+        return text

@@ -1,0 +1,134 @@
+"""The body of POST /v1/responses, mapped to a `ChatRequest`."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, NamedTuple
+
+from msgspec import Meta, Struct
+
+from slotwise.core.errors import RequestError
+from slotwise.core.messages import ChatRequest, Constraint, Json, Message, Thinking
+from slotwise.protocols import limits
+from slotwise.protocols.body import convert
+from slotwise.protocols.knobs import Count, Knobs, Limit
+from slotwise.protocols.responses import items
+from slotwise.protocols.responses.store import Store
+from slotwise.protocols.responses.tools import Choice, Toolbox
+
+
+class TextFormat(Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    schema: Json | None = None
+    strict: bool | None = None
+
+    def read(self) -> Constraint:
+        if self.type == "text":
+            return Constraint()
+        if self.schema is None and self.type == "json_schema":
+            param = "text.format.schema"
+            raise RequestError(f"{param}: this field is required", param=param)
+        return Constraint(self.schema or {"type": "object"}, param="text.format")
+
+
+class TextOptions(Struct):
+    format: TextFormat | None = None
+
+
+class ReasoningOptions(Struct):
+    effort: str | None = None
+
+
+class Asked(NamedTuple):
+    request: ChatRequest
+    toolbox: Toolbox
+    input: list[Json]  # with whatever the request only referred to
+
+
+class ResponsesBody(Knobs, kw_only=True):
+    model: str | None = None  # any name is accepted
+    input: str | Annotated[list[Json], Meta(max_length=limits.MESSAGES)] | None = None
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None
+    metadata: dict[str, str] | None = None
+    include: list[str] | None = None
+
+    max_output_tokens: Count | None = None
+    tools: Annotated[list[Json], Meta(max_length=limits.TOOLS)] | None = None
+    tool_choice: Literal["auto", "none", "required"] | Json | None = None
+    parallel_tool_calls: bool | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
+    reasoning_budget_tokens: Limit | None = None
+    chat_template_kwargs: Json | None = None
+
+    background: bool | None = None
+    conversation: Any = None
+    prompt: Any = None
+    top_logprobs: int | None = None
+
+    @property
+    def format(self) -> TextFormat:
+        return (self.text and self.text.format) or TextFormat("text")
+
+    @property
+    def effort(self) -> str | None:
+        return (self.reasoning and self.reasoning.effort) or None
+
+    def read(self, store: Store, owner: str) -> Asked:
+        self._refuse_unsupported()
+        placed = list(self._items(store, owner))
+        if len(placed) > limits.MESSAGES:
+            raise RequestError(f"input: over {limits.MESSAGES} items", param="input")
+        messages = items.messages(placed)
+        if self.instructions:
+            messages.insert(0, Message("system", self.instructions))
+        if not messages:
+            raise RequestError("input: there is no message in it", param="input")
+
+        toolbox = Toolbox()
+        toolbox.add(self.tools or (), "tools")
+        for at, item in placed:
+            if item.get("type") == "additional_tools":
+                toolbox.add(convert(item.get("tools"), list[Json], f"{at}.tools"), f"{at}.tools")
+        given = self.tool_choice or "auto"
+        choice = given if isinstance(given, str) else convert(given, Choice, "tool_choice")
+
+        request = ChatRequest(
+            tuple(messages),
+            *toolbox.offer(choice, self.parallel_tool_calls is not False),
+            self.format.read(),
+            Thinking(effort=self.effort, budget=self.reasoning_budget_tokens),
+            template_kwargs=self.chat_template_kwargs or {},
+        )
+        return Asked(request, toolbox, [item for _, item in placed])
+
+    def _items(self, store: Store, owner: str) -> Iterator[tuple[str, Json]]:
+        if self.previous_response_id:
+            for item in store.history(owner, self.previous_response_id):
+                yield "previous_response_id", item
+        if isinstance(self.input, str):
+            yield "input", {"role": "user", "content": self.input}
+            return
+        referred: set[str] = set()
+        for i, item in enumerate(self.input or ()):
+            at = f"input[{i}]"
+            if item.get("type") == "item_reference" or item.keys() == {"id"}:
+                id = convert(item.get("id"), str, f"{at}.id")
+                if id in referred:  # or a small request could unfold into gigabytes
+                    raise RequestError(f"{at}.id: this item is already in the input", param=at)
+                referred.add(id)
+                item = store.item(owner, id, f"{at}.id")
+            yield at, item
+
+    def _refuse_unsupported(self) -> None:
+        logprobs = "/v1/chat/completions has log-probabilities"
+        for param, given, advice in (
+            ("background", self.background, "stream the response"),
+            ("conversation", self.conversation, "use previous_response_id"),
+            ("prompt", self.prompt, "send instructions and input"),
+            ("top_logprobs", self.top_logprobs, logprobs),
+            ("include", "message.output_text.logprobs" in (self.include or ()), logprobs),
+        ):
+            if given:
+                raise RequestError(f"{param}: not supported here; {advice}", param=param)
