@@ -74,6 +74,8 @@ def test_flags_and_variables_beat_the_file(read):
         ("\nmlock = 'maybe'", "line 2: mlock: expected true or false"),
         ("\nctx-size = true", "line 2: ctx-size: expected a value, not true or false"),
         ("\nmodel = m.gguf", "line 2"),
+        ("\nport =\xa01", "line 2, column 7); there is a NO-BREAK SPACE there"),
+        ("alias = \u201ca\u201d", "there is a LEFT DOUBLE QUOTATION MARK there"),
         ("\n[server]\nport = 1", "line 2: server is not a setting; keys go under no [heading]"),
         ("\nlora = 'a'", "line 2: lora is not supported"),
         ("config = 'other'", "line 1: config is not a setting"),

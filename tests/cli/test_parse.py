@@ -130,6 +130,7 @@ def test_spellings(line, expected):
         ("--ctx-sise 8", "unknown flag --ctx-sise; did you mean --ctx-size?"),
         ("-ctx 8", "unknown flag -ctx; did you mean --ctx-size?"),
         ("--ngl 8", "unknown flag --ngl; did you mean -ngl?"),
+        ("\N{EN DASH}ctx-size 8", "did you mean --ctx-size?"),
         ("m.gguf", "did you mean -m m.gguf?"),
         ("-m --port 1", "-m needs a value"),
         ("--mlock yes", "unexpected 'yes'"),

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from slotwise.core.files import read_text, shipped
 from slotwise.core.settings.flag import NO, YES
 
 Table = Mapping[str, Spelling]
+LONG_DASHES = "\N{EN DASH}\N{EM DASH}"  # what blogs and word processors make of --
 
 
 class Given(NamedTuple):
@@ -33,7 +35,7 @@ def from_words(words: Sequence[str], table: Table) -> Iterator[Given]:
         if not name:  # a space after a line's backslash, or an empty "$EXTRA"
             continue
         if name not in table:
-            raise StartupError(_unknown(name if equals else word, table))
+            raise StartupError(_unknown(word, table))
         option = table[name].option
         if _is_bare(option):
             yield _boolean(table[name], inline if equals else True, name)
@@ -48,8 +50,9 @@ def from_words(words: Sequence[str], table: Table) -> Iterator[Given]:
 
 
 def _unknown(word: str, table: Table) -> str:
-    if word.startswith("-"):
-        return f"unknown flag {word}{suggestion(word, table)}"
+    if word.startswith(("-", *LONG_DASHES)):
+        word = word.partition("=")[0]
+        return f"unknown flag {word}{suggestion(word.lstrip(LONG_DASHES), table)}"
     if word.endswith(".gguf"):
         return f"unexpected {word}; did you mean -m {word}?"
     return f"unexpected {word!r}: it follows no flag that takes a value"
@@ -78,7 +81,7 @@ def from_config(name: str, table: Table) -> Iterator[Given]:
     try:
         document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise StartupError(f"{path} is not valid TOML: {error}") from None
+        raise StartupError(f"{path} is not valid TOML: {error}{_typeset(text, error)}") from None
     keys = {flag.lstrip("-"): spelling for flag, spelling in table.items() if _is_key(spelling)}
     for key, value in document.items():
         where = f"{path}, line {_line_of(key, text)}: {key}"
@@ -90,6 +93,14 @@ def from_config(name: str, table: Table) -> Iterator[Given]:
         if isinstance(option, Option) and option.is_path and isinstance(value, str):
             value = value if value.startswith("~") else path.parent / value
         yield _given(spelling, value, where)
+
+
+def _typeset(text: str, error: Exception) -> str:
+    """Text copied from a web page has quotes and spaces that only look like TOML's."""
+    if not (place := re.search(r"line (\d+), column (\d+)", str(error))):
+        return ""
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+    return "" if found.isascii() else f"; there is a {unicodedata.name(found, ascii(found))} there"
 
 
 def _is_key(spelling: Spelling) -> bool:
