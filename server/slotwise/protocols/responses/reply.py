@@ -26,7 +26,7 @@ _ITEMS = {
 class _Item:
     """An output item that is being written."""
 
-    def __init__(self, response_id: str, index: int, type: str, **fields: object) -> None:
+    def __init__(self, response_id: str, index: int, type: str, /, **fields: object) -> None:
         prefix, self.events, self.field = _ITEMS[type]
         self.fields: Json = {"id": item_id(prefix, response_id, index), "type": type, **fields}
         self.has_part = self.field == "text"
