@@ -4,7 +4,7 @@ from slotwise.core.settings import Settings
 from slotwise.protocols.openai.chat import ChatCompletion
 from slotwise.protocols.openai.chat_request import ChatBody
 from slotwise.protocols.openai.completions import CompletionBody, TextCompletion
-from slotwise.web import anthropic, embeddings, native, responses, page, slots, status, tokens
+from slotwise.web import anthropic, embeddings, native, page, responses, slots, status, tokens
 from slotwise.web.generation import generating
 from slotwise.web.route import Route
 
