@@ -1,0 +1,12 @@
+#!/bin/sh
+# vllm-router, sending all requests with one x-session-id header to one replica.
+#
+#     sh sessions.sh --port 8000 --worker-urls http://one:8080 http://two:8080
+#
+# Further flags go to `vllm-router`, and replace those below. docs/cluster.md explains each.
+exec vllm-router \
+    --host 127.0.0.1 --prometheus-host 127.0.0.1 \
+    --policy consistent_hash \
+    --health-check-interval-secs 5 \
+    --worker-startup-check-interval 1 \
+    "$@"

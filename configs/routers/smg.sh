@@ -1,0 +1,15 @@
+#!/bin/sh
+# smg, sending each request to the replica that has seen the most of its prompt.
+#
+#     sh smg.sh --port 8000 --worker-urls http://one:8080 http://two:8080
+#
+# Further flags go to `smg launch`, and replace those below. docs/cluster.md explains each.
+exec smg launch \
+    --host 127.0.0.1 --prometheus-host 127.0.0.1 \
+    --policy cache_aware \
+    --balance-abs-threshold 4 \
+    --health-check-interval-secs 5 \
+    --worker-startup-check-interval 1 \
+    --disable-tokenizer-autoload \
+    --history-backend none \
+    "$@"
