@@ -59,3 +59,20 @@ test-gpu: setup
 	$(BIN)/pytest -s tests/gpu/check_hardware.py -x
 	$(BIN)/pytest tests/e2e
 	$(BIN)/python -m benchmarks $(ARGS)
+
+.PHONY: test-page test-cluster soak
+# Needs Chromium or Chrome on the PATH, or CHROMIUM=/path/to/it.
+test-page: setup
+	@$(BIN)/pip install -q --disable-pip-version-check playwright
+	$(BIN)/pytest tests/page/check_*.py $(ARGS)
+
+test-cluster: setup .venv/routers/.ready
+	$(BIN)/pytest -s tests/cluster/check_*.py $(ARGS)
+
+.venv/routers/.ready: configs/routers/requirements.txt | .venv/.ready
+	@$(PYTHON) -m venv $(@D)
+	@$(@D)/bin/pip install -q --disable-pip-version-check -r $<
+	@touch $@
+
+soak: setup
+	$(BIN)/python -m tests.soak $(ARGS)
