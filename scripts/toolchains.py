@@ -16,6 +16,7 @@ INSTALL_CUDA = """\
 Install the CUDA toolkit, 12.9 to 13.1. With NVIDIA's repository set up:
     sudo apt install cuda-toolkit-13-0       (Fedora: sudo dnf install cuda-toolkit-13-0)
 If it is installed elsewhere than /usr/local/cuda, set CUDACXX to its nvcc."""
+# The later shaderc packages pair glslang with an optimiser that refuses its output.
 INSTALL_VULKAN = """\
 On Debian 13, Ubuntu 24.04 or later:
     sudo apt install libvulkan-dev glslc spirv-headers mesa-vulkan-drivers
@@ -24,7 +25,7 @@ On Fedora:
 On any other Linux:
     export VULKAN_SDK=~/vulkan
     micromamba create -p $VULKAN_SDK -c conda-forge \\
-        shaderc libvulkan-headers libvulkan-loader spirv-headers"""
+        shaderc=2025.3 libvulkan-headers libvulkan-loader spirv-headers"""
 
 
 class Missing(Exception):
