@@ -54,9 +54,11 @@ preset's model.
 
 def sections(model: type[Section]) -> Iterator[tuple[str, list[Option]]]:
     """Each heading with the options that its class declares."""
+    shown: set[str] = set()
     for section in (General, *model.__mro__):
         if issubclass(section, Section):
-            declared = inspect.get_annotations(section)
+            declared = inspect.get_annotations(section).keys() - shown  # a command may redefine one
+            shown |= declared
             if own := [option for option in options(section) if option.field in declared]:
                 yield (section.__doc__ or "").partition("\n")[0], own
 
