@@ -101,7 +101,10 @@ def _snapshots(repo: str) -> list[Path]:
 
 
 def _download(repo: str, name: str, token: str | None) -> Path:
+    weights = name.endswith((".gguf", ".safetensors"))
     try:
+        if weights and not huggingface_hub.try_to_load_from_cache(repo, name):
+            print(f"Downloading {name} from {repo}.", file=sys.stderr)  # a log gets no progress bar
         return Path(huggingface_hub.hf_hub_download(repo, name, token=token))
     except Exception as error:
         raise StartupError(f"cannot download {name} from {repo}: {_explain(error)}") from None
