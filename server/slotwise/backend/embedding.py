@@ -8,14 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotwise.backend import library
+from slotwise.backend.context import Shape, parameters
 from slotwise.backend.model import Model
 from slotwise.core.errors import StartupError
 from slotwise.core.pooling import POOLINGS
 from slotwise.core.settings import Settings
 
 Rows = NDArray[np.float32]
-
-_FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 
 
 class EmbeddingContext:
@@ -34,13 +33,9 @@ class EmbeddingContext:
         self._encodes = llama_cpp.llama_model_has_encoder(model.pointer)
         if self._encodes and llama_cpp.llama_model_has_decoder(model.pointer):
             raise StartupError("--embeddings does not work with an encoder-decoder model")
-        params = llama_cpp.llama_context_default_params()
+        params = parameters(settings, Shape(n_ctx, sequences, outputs=n_ctx))
         params.embeddings, params.pooling_type = True, POOLINGS.index(pooling)
-        params.n_ctx = params.n_batch = n_ctx
-        params.n_ubatch, params.n_seq_max, params.kv_unified = n_ubatch, sequences, True
-        params.n_threads = params.n_threads_batch = settings.threads_batch or settings.n_threads
-        params.flash_attn_type = _FLASH_ATTENTION[settings.flash_attn]
-        params.offload_kqv, params.op_offload = settings.kv_offload, settings.op_offload
+        params.n_batch, params.n_ubatch = n_ctx, n_ubatch
         with library.listening() as log:
             self._pointer: Any = llama_cpp.llama_init_from_model(model.pointer, params)
         if not self._pointer:

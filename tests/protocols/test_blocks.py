@@ -1,0 +1,122 @@
+"""What a live server cannot be made to do on cue: long silences, failures and odd splits."""
+
+import json
+
+import anthropic
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from openai.types.responses import ResponseStreamEvent
+from pydantic import TypeAdapter
+
+from slotwise.core.errors import RequestError
+from slotwise.core.events import CallStart, Finished, Reasoning, Started, Text, Usage
+from slotwise.core.messages import Prompt
+from slotwise.protocols.anthropic import reply
+from slotwise.protocols.anthropic.request import MessagesBody
+from slotwise.protocols.blocks import seal, unseal
+from slotwise.protocols.body import convert
+from slotwise.protocols.exchange import Serving
+from slotwise.protocols.responses.reply import Response
+from slotwise.protocols.responses.request import ResponsesBody
+from slotwise.protocols.responses.store import Store
+from slotwise.protocols.responses.tools import InputReader
+
+SERVING = Serving("model", "build", None)
+END = Finished("end", Usage(3, 0, 1, 0, 0.1, 0.1))
+
+
+def parsed(frames):
+    return [json.loads(line[6:]) for line in frames.split(b"\n") if line.startswith(b"data: ")]
+
+
+def names(frames):
+    return [event["type"] for event in parsed(frames)]
+
+
+def message():
+    body = convert({"messages": [{"role": "user", "content": "Hi"}]}, MessagesBody)
+    exchange = reply.Reply(body, SERVING)
+    assert exchange.begin([Prompt([1, 2, 3])]) == b""
+    return exchange
+
+
+def test_a_queued_message_starts_once_and_pings():
+    exchange = message()
+    assert names(exchange.keep_alive()) == ["message_start", "ping"]
+    assert exchange.frames(0, Started(0, 3, 0, 9.0)) == b""
+    exchange.frames(0, Reasoning("Hm"))
+    ping, delta = parsed(exchange.keep_alive())
+    assert (ping["type"], delta["delta"]) == ("ping", {"type": "thinking_delta", "thinking": ""})
+
+
+def test_a_long_wait_opens_the_text_block_early(monkeypatch):
+    monkeypatch.setattr(reply, "PATIENCE_SECONDS", 0)
+    exchange = message()
+    assert names(exchange.keep_alive())[2:] == ["content_block_start", "content_block_delta"]
+    assert names(exchange.frames(0, Text("Hi"))) == ["content_block_delta"]
+
+
+def test_a_message_fails_in_anthropic_s_shape():
+    frames = message().fail(RequestError("the worker died", status=500))
+    assert frames.startswith(b"event: error\n")
+    assert anthropic.types.ErrorResponse.model_validate(*parsed(frames)).error.type == "api_error"
+
+
+def test_a_response_s_keep_alive_and_failure_are_typed_events():
+    exchange = Response(ResponsesBody(input="Hi"), SERVING, Store(), "")
+    frames = exchange.keep_alive() + exchange.fail(RequestError("the worker died", status=500))
+    alive, failed = map(TypeAdapter(ResponseStreamEvent).validate_python, parsed(frames))
+    assert (alive.type, failed.response.error.message) == (
+        "response.in_progress",
+        "the worker died",
+    )
+
+
+def test_a_call_without_an_end_is_incomplete_though_the_turn_is_over():
+    exchange = Response(ResponsesBody(input="Hi"), SERVING, Store(), "")
+    exchange.frames(0, CallStart(0, "f"))
+    assert parsed(exchange.frames(0, END))[-1]["item"]["status"] == "incomplete"
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.text(st.sampled_from('a"\\/\nué🦙\x01'), max_size=12), st.booleans(), st.integers(1, 7))
+def test_a_custom_tool_s_text_survives_any_split(text, escaped, size):
+    arguments, reader = (
+        json.dumps({"input": text, "more": "x"}, ensure_ascii=escaped),
+        InputReader(),
+    )
+    pieces = [reader.feed(arguments[at : at + size]) for at in range(0, len(arguments), size)]
+    assert ("".join(pieces), reader.rest()) == (text, "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        ('{"patch": "a\\nb"}', "a\nb"),
+        ('{"a": "1", "b": "2"}', '{"a": "1", "b": "2"}'),
+        ('{"input": "a\\ud83d b"}', "a\ufffd b"),
+        ('{"input": "cut\\u00', "cut"),
+    ],
+)
+def test_a_custom_tool_s_text_in_another_shape(arguments, text):
+    reader = InputReader()
+    assert reader.feed(arguments) + reader.rest() == text
+
+
+def test_only_our_own_seals_are_read():
+    assert unseal(seal("Zürich\n")) == "Zürich\n"
+    assert [unseal(each) for each in (None, "gAAAAAB=", "slotwise.a", "slotwise.é")] == [""] * 4
+
+
+def test_the_store_drops_what_was_used_least_recently():
+    store = Store(capacity=350)
+    for id in "abc":
+        store.keep("", {"id": id, "output": []}, [{"text": "x" * 80}])
+    store.history("", "a")
+    store.keep("", {"id": "d", "output": []}, [{"text": "x" * 80}])
+    store.keep("", {"id": "huge", "output": []}, [{"text": "x" * 400}])
+    assert [store.response("", id)["id"] for id in "acd"] == list("acd")
+    for id in ("b", "huge"):
+        with pytest.raises(RequestError, match="not found"):
+            store.response("", id)
