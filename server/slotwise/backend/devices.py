@@ -17,7 +17,8 @@ class Device:
     total: int
     integrated: bool = False  # its memory is the machine's RAM
     bus_id: str | None = None
-    handle: int = 0
+    buffer: str = ""  # the name of its memory in llama.cpp's log
+    handle: int = 0  # none for a device that is only planned for
 
     def __str__(self) -> str:
         memory = f"{self.total >> 20} MiB, {self.free >> 20} MiB free"
@@ -44,11 +45,13 @@ def accelerators(endpoints: Sequence[str] = ()) -> list[Device]:
 
 def choose(settings: Settings) -> list[Device]:
     """The devices that hold layers, in the order of the layers. Empty means the CPU alone."""
-    names = settings.device
-    if names == ("none",):
+    return choose_from(accelerators(settings.rpc), settings)
+
+
+def choose_from(found: Sequence[Device], settings: Settings) -> list[Device]:
+    if settings.device == ("none",):
         return []
-    found = accelerators(settings.rpc)
-    chosen = named(names, found) if names else preferred(found)
+    chosen = named(settings.device, found) if settings.device else preferred(found)
     if settings.split_mode != "none" or not chosen:
         return chosen
     if settings.main_gpu >= len(chosen):
@@ -91,6 +94,7 @@ def _of_type(*types: int) -> list[Device]:
                 total=properties.total,
                 integrated=properties.type == ggml.INTEGRATED_GPU,
                 bus_id=properties.id and properties.id.decode(),
+                buffer=ggml.buffer_name(ggml.device_buffer(handle)).decode(),
                 handle=handle,
             )
             found.append(device)

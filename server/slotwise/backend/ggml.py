@@ -4,7 +4,7 @@ They are looked up through libllama. The wheel holds several copies of libggml, 
 registry of devices, and only the one that libllama links to counts.
 """
 
-from ctypes import POINTER, Structure, c_bool, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import POINTER, Structure, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -48,3 +48,4 @@ device_properties = _bind("backend_dev_get_props", None, c_void_p, POINTER(Prope
 device_buffer = _bind("backend_dev_buffer_type", c_void_p, c_void_p)
 
 buffer_name = _bind("backend_buft_name", c_char_p, c_void_p)
+row_size = _bind("row_size", c_size_t, c_int, c_int64)

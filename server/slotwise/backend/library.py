@@ -14,6 +14,7 @@ from pathlib import Path
 import llama_cpp
 
 from slotwise.backend import ggml
+from slotwise.backend.hints import explain
 
 log = logging.getLogger("slotwise.llama")
 
@@ -30,7 +31,7 @@ class Transcript:
     @property
     def cause(self) -> str:
         """The first error names the cause; those after it only pass it up."""
-        return self.errors[0].strip() if self.errors else "llama.cpp gave no reason"
+        return explain(self.errors[0].strip()) if self.errors else "llama.cpp gave no reason"
 
     def mentions(self, phrase: str) -> bool:
         return any(phrase in line for line in self.lines)

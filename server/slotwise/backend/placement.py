@@ -16,9 +16,19 @@ DENSE_FFN = r"\.ffn_(up|down|gate)\."
 def placements(settings: Settings) -> list[Placement]:
     """What the flags come to. The first match wins, so explicit patterns lead."""
     patterns = [EXPERTS] if settings.cpu_moe else []
-    patterns += [rf"blk\.{layer}{EXPERTS}" for layer in range(settings.n_cpu_moe)]
-    patterns += [rf"blk\.{layer}{DENSE_FFN}" for layer in range(settings.n_cpu_ffn)]
+    for count, tensors in [(settings.n_cpu_moe, EXPERTS), (settings.n_cpu_ffn, DENSE_FFN)]:
+        if count:
+            patterns.append(rf"blk\.({'|'.join(map(str, range(count)))}){tensors}")
     return [*settings.override_tensor, *(Placement(pattern, "CPU") for pattern in patterns)]
+
+
+def owner(buffer: str, usable: Sequence[Device]) -> Device:
+    """A buffer may go by its device's name. That of a device which is not in use would abort."""
+    for device in usable:
+        if buffer in (device.name, device.buffer):
+            return device
+    known = ", ".join(device.name for device in usable)
+    raise StartupError(f"--override-tensor: {buffer} is not in use; choose from {known}")
 
 
 class _Override(ctypes.Structure):
@@ -26,12 +36,9 @@ class _Override(ctypes.Structure):
 
 
 def override_array(wanted: Sequence[Placement], gpus: Sequence[Device]) -> ctypes.Array[_Override]:
-    """A buffer may go by its device's name. One of a device that is not in use would abort."""
-    buffers = {device.name: ggml.device_buffer(device.handle) for device in [cpu(), *gpus]}
-    known = ", ".join(buffers)
-    buffers |= {ggml.buffer_name(buffer).decode(): buffer for buffer in buffers.values()}
-    for _, name in wanted:
-        if name not in buffers:
-            raise StartupError(f"--override-tensor: {name} is not in use; choose from {known}")
-    entries = [_Override(pattern.encode(), buffers[name]) for pattern, name in wanted]
+    usable = [cpu(), *gpus]
+    entries = [
+        _Override(pattern.encode(), ggml.device_buffer(owner(buffer, usable).handle))
+        for pattern, buffer in wanted
+    ]
     return (_Override * (len(entries) + 1))(*entries)

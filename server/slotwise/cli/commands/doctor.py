@@ -1,0 +1,102 @@
+"""Check the build and the devices, and compare each device's output with the CPU's."""
+
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any, TypeVar
+
+from slotwise import models
+from slotwise.backend import build, devices
+from slotwise.backend.context import Context, Shape
+from slotwise.backend.model import Model
+from slotwise.cli import arguments
+from slotwise.core.errors import StartupError
+from slotwise.core.settings import Settings
+from slotwise.models import checkup, plan
+from slotwise.models.checkup import Reading
+
+T = TypeVar("T")
+
+BATCHED, STEPPED = 64, 8  # GPUs switch to their batch kernels by 32 tokens
+SHAPE = Shape(n_ctx=256, sequences=1, outputs=BATCHED)
+
+
+def run(words: list[str]) -> int:
+    settings = arguments.read(Settings, words, "doctor")
+    path = models.locate(settings)
+    facts, names, unused = _isolated(_survey, settings)
+    for name, fact in [*facts, ("Model", str(path))]:
+        _line(name, fact)
+    print()
+
+    faults = [unused] if unused else []
+    reference = None
+    for name in ["CPU", *names]:
+        try:
+            reading = _isolated(_read, settings, path, name)
+            sound, finding = judge(reading, reference)
+        except StartupError as error:
+            sound, finding = False, str(error)
+        _line(name, f"{'ok' if sound else 'FAILED'}: {finding}")
+        if name == "CPU" and sound:
+            reference = reading
+        elif not sound:
+            faults.append(_blame(name, cpu_is_sound=reference is not None))
+    print("\nVerdict:", " ".join(dict.fromkeys(faults)) or "all is well.")
+    return 1 if faults else 0
+
+
+def judge(reading: Reading, reference: Reading | None) -> tuple[bool, str]:
+    if not reading.is_finite:
+        return False, "its logits are NaN or infinite"
+    if reading.is_noise:
+        return False, "it predicts plain English no better than chance"
+    if reference is None:
+        return True, "it predicts plain English"
+    divergence = reading.divergence(reference)
+    finding = f"it diverges from the CPU by {divergence:.4f} nats; the limit is {checkup.TOLERANCE}"
+    return divergence <= checkup.TOLERANCE, finding
+
+
+def _blame(name: str, *, cpu_is_sound: bool) -> str:
+    if cpu_is_sound:
+        return f"The file is sound, and {name} is not: try another driver, toolkit or backend."
+    return "The model fails on the CPU, so suspect the file: download it again."
+
+
+def _line(name: str, text: str) -> None:
+    print(f"{name:13} {text}", flush=True)
+
+
+def _survey(settings: Settings) -> tuple[list[tuple[str, str]], list[str], str | None]:
+    """What there is to say about the build, the devices to test, and any GPU that goes unused."""
+    found = devices.accelerators(settings.rpc)
+    facts = [*build.description().items(), ("Processor", devices.cpu().description)]
+    facts += [("Device", str(device)) for device in found]
+    facts += [("Warning", suspicion) for suspicion in build.suspicions()]
+    tested = devices.choose(settings) if settings.device else found
+    return facts, [device.name for device in tested], build.unused_gpu()
+
+
+def _read(settings: Settings, path: Path, name: str) -> Reading:
+    """On one device, with as much of the model on it as fits."""
+    alone: dict[str, Any] = {"device": ("none" if name == "CPU" else name,), "main_gpu": 0}
+    alone |= {"tensor_split": (), "override_tensor": (), "split_mode": "layer"}
+    alone |= {"ctx_size": SHAPE.n_ctx, "parallel": 1, "spec_type": ("none",)}
+    alone |= {"spec_draft_model": None}
+    settings = plan.fit(settings.model_copy(update=alone), path)
+    with Model(path, settings) as model, Context(model, settings, SHAPE) as context:
+        return checkup.read(context, BATCHED, STEPPED)
+
+
+def _isolated(work: Callable[..., T], *given: object) -> T:
+    """In a process of its own, because a faulty device or driver takes its process down."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(work, *given).result()
+        except BrokenProcessPool:
+            raise StartupError("llama.cpp crashed") from None
+        except RuntimeError as error:
+            raise StartupError(str(error)) from None

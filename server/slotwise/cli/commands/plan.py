@@ -1,0 +1,108 @@
+"""Say what goes where in memory, and which flags fit best, without loading weights."""
+
+import dataclasses
+import itertools
+import re
+from typing import Annotated, Any
+
+import msgspec
+from pydantic import BeforeValidator, Field
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from slotwise import models
+from slotwise.cli import arguments
+from slotwise.core.errors import StartupError
+from slotwise.core.settings import Settings
+from slotwise.core.settings.flag import Flag, Listed, Section
+from slotwise.models.plan import wording
+from slotwise.models.plan.machine import Machine, imagined_gpus
+from slotwise.models.plan.report import Report, report
+
+
+def _size(text: Any) -> int:
+    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([MGT])(?:i?B)?", str(text), re.I)):
+        raise ValueError("expected a size with its unit, such as 16G or 512M")
+    return int(float(match[1]) * 2 ** (20 + 10 * "MGT".index(match[2].upper())))
+
+
+Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
+
+
+class Planning(Section):
+    """Planning"""
+
+    vram: Annotated[
+        Listed[Size], Flag("Plan for GPUs of these sizes, such as 16G or 24G,24G.", repeat=True)
+    ] = ()
+    ram: Annotated[Size | None, Flag("Plan for this much RAM, such as 64G.")] = None
+    unified_memory: Annotated[bool, Flag("Plan for one GPU that shares the RAM.")] = False
+    as_json: Annotated[bool, Flag("Print JSON, with sizes in bytes.", "--json")] = False
+
+
+class Flags(Planning, Settings):
+    pass
+
+
+def run(words: list[str]) -> int:
+    flags = arguments.read(Flags, words, "plan")
+    path = models.locate(flags)
+    settings = flags.model_copy(update={"spec_draft_model": models.locate_draft(flags)})
+    plan = report(settings, path, _machine(flags))
+    if flags.as_json:
+        print(msgspec.json.format(msgspec.json.encode(plan)).decode())
+    else:
+        _show(plan, Console(markup=False, highlight=False, emoji=False))
+    return 0 if plan.fits else 1
+
+
+def _machine(flags: Flags) -> Machine:
+    machine = Machine.here(flags)
+    if flags.ram:
+        machine = dataclasses.replace(machine, ram_free=flags.ram, ram_total=flags.ram)
+    if flags.unified_memory and flags.vram[1:]:
+        raise StartupError("--unified-memory is one GPU, so --vram takes one size")
+    if sizes := flags.vram or [machine.ram_free] * flags.unified_memory:
+        gpus = imagined_gpus(sizes, integrated=flags.unified_memory)
+        machine = dataclasses.replace(machine, gpus=gpus)
+    return machine
+
+
+def _show(plan: Report, console: Console) -> None:
+    console.print(plan.model, soft_wrap=True)
+    console.print(_memory(plan))
+    for name in plan.shared_with_ram:
+        console.print(f"{name} takes its memory out of the RAM.")
+    cache = f"{wording.amount(plan.spare_ram)} of RAM is left for the prompt cache"
+    checkpoints = f", whose checkpoints take {wording.amount(plan.checkpoint)} each"
+    console.print(f"{cache}{checkpoints * bool(plan.checkpoint)}.")
+    console.print("\nAll memory by context and KV cache type (-ctk and -ctv):")
+    console.print(_options(plan))
+    console.print(plan.refusal or f"Best fit: {plan.flags}", soft_wrap=True)
+
+
+def _memory(plan: Report) -> Table:
+    table = _table("", *plan.free)
+    for name, row in {**plan.memory, "total": plan.total, "free": plan.free}.items():
+        cells = (wording.amount(size) if size else "-" for size in row.values())
+        table.add_row(name, *cells, style="bold" if name == "total" else "")
+    return table
+
+
+def _options(plan: Report) -> Table:
+    table = _table("context", *dict.fromkeys(option.cache_type for option in plan.options))
+    for context, row in itertools.groupby(plan.options, lambda option: option.context):
+        cells = (
+            f"{wording.amount(option.total)}\n{option.placement if option.fits else 'too large'}"
+            for option in row
+        )
+        table.add_row(f"{context // 1024}K", *map(str.strip, cells))
+    return table
+
+
+def _table(first: str, *columns: str) -> Table:
+    table = Table(first, box=box.SIMPLE_HEAD)
+    for name in columns:
+        table.add_column(name, justify="right")
+    return table

@@ -1,0 +1,54 @@
+"""Fit a model into a machine's memory, without loading its weights."""
+
+import logging
+from pathlib import Path
+
+from slotwise.backend import build
+from slotwise.core.errors import StartupError
+from slotwise.core.settings import Settings
+from slotwise.models.plan import search, wording
+from slotwise.models.plan.estimate import Estimator
+from slotwise.models.plan.machine import Machine
+from slotwise.models.plan.usage import Usage
+
+log = logging.getLogger(__name__)
+
+
+def fit(settings: Settings, path: Path) -> Settings:
+    """The settings with the context size and the placement filled in."""
+    machine = Machine.here(settings)
+    for warning in _device_warnings(settings, machine):
+        log.warning("%s", warning)
+    with Estimator(settings, path, machine) as estimator:
+        natural = search.natural_context(settings, estimator)
+        if settings.fit == "off":
+            return settings.model_copy(update={"ctx_size": natural})
+        usage = search.fitted(settings, estimator)
+        if usage.shortage:
+            refusal = wording.refusal(usage, search.nearest(settings, estimator))
+            raise StartupError(f"{refusal} (--fit off skips this check)")
+    _report(settings.model_copy(update={"ctx_size": natural}), usage)
+    return usage.settings
+
+
+def _device_warnings(settings: Settings, machine: Machine) -> list[str]:
+    if settings.device == ("none",) or settings.n_gpu_layers == 0:
+        return []
+    if unused := build.unused_gpu():
+        return [unused]
+    if settings.n_gpu_layers and not machine.gpus:
+        return ["--n-gpu-layers has no effect: there is no GPU"]
+    return build.suspicions()
+
+
+def _report(ideal: Settings, usage: Usage) -> None:
+    """Giving anything up is worth a line, and giving up speed is worth a warning."""
+    changes = search.changes_of(usage.settings, ideal)
+    if changes.keys() & {"n_gpu_layers", "device"}:
+        message = "the GPU is too full for all layers, so this is slow: running with %s"
+        log.warning(message, wording.flags(usage.settings))
+    elif changes:
+        log.info("fitted to the free memory: %s", wording.flags(usage.settings))
+    if usage.pooled > usage.machine.ram_free:
+        need, have = wording.amount(usage.pooled), wording.amount(usage.machine.ram_free)
+        log.warning("the model needs %s of RAM and %s is free, so it will be slow", need, have)

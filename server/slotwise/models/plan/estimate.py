@@ -1,0 +1,106 @@
+"""What some settings would take, and where."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+from slotwise.backend.context import Shape
+from slotwise.backend.devices import Device
+from slotwise.backend.model import as_draft
+from slotwise.backend.overrides import as_metadata
+from slotwise.backend.sizes import Cache
+from slotwise.core.settings import Settings
+from slotwise.models.layout import layout, speculation
+from slotwise.models.plan.hollow import ON_CPU, Footprint, Hollow
+from slotwise.models.plan.layers import Item, homes, place, weights
+from slotwise.models.plan.machine import RAM, Machine
+from slotwise.models.plan.usage import Usage
+
+
+class Estimator:
+    """While it is `rough`, it sizes compute buffers on the CPU: that needs no GPU, and one load."""
+
+    def __init__(self, settings: Settings, path: Path, machine: Machine) -> None:
+        self.machine = machine
+        self.rough = machine.is_imagined
+        self._main = Hollow(path)
+        self._draft = settings.spec_draft_model and Hollow(settings.spec_draft_model)
+        self._metadata = self._main.metadata | as_metadata(settings.override_kv)
+        architecture = self._metadata.get("general.architecture")
+        self.n_ctx_train = int(self._metadata.get(f"{architecture}.context_length", 0))
+        self.n_layers = int(self._metadata.get(f"{architecture}.block_count", 0))
+        self.expert_layers = self._main.layers_with("_exps")
+
+    def drafter(self, settings: Settings) -> str | None:
+        return speculation(settings, self._metadata).drafter
+
+    def measure(self, settings: Settings) -> Usage:
+        assert settings.ctx_size
+        drafter, probed = self.drafter(settings), self._probed(settings)
+        outline = self._main.outline(probed, mtp=drafter == "mtp")
+        shapes = layout(settings, self._metadata, settings.ctx_size, outline.stateful)
+        main = self._main.footprint(probed, shapes.main, mtp=drafter == "mtp")
+        gpus = self.machine.gpus_for(settings)
+        items = {
+            "weights": list(weights(settings, gpus, outline.tensors, outline.n_layers)),
+            "KV cache": _spread([c for c in main.caches if not c.recurrent], settings),
+            "recurrent state": _spread([c for c in main.caches if c.recurrent], settings),
+        }
+        compute = self._compute(main, gpus)
+        if drafter == "mtp":
+            head = self._main.footprint(probed, shapes.follower, mtp=True, head=True)
+            items["MTP context"] = _spread(head.caches, settings)
+            compute += self._compute(head, gpus)
+        layers = homes(settings, gpus, outline.n_layers)
+        parts = {name: place(part, layers) for name, part in items.items()} | {"compute": compute}
+        if drafter == "model" and self._draft:
+            parts["draft model"] = self._whole(self._draft, as_draft(settings), shapes.follower)
+        by_layer = Counter[int | str]()
+        for size, home in (item for part in items.values() for item in part):
+            by_layer[home] += size
+        offloaded = [by_layer[i] for i, layer in enumerate(layers) if RAM not in layer]
+        checkpoint = _checkpoint(main.caches, outline.n_swa)
+        return Usage(settings, self.machine, gpus, parts, offloaded, checkpoint)
+
+    def _whole(self, model: Hollow, settings: Settings, shape: Shape) -> Counter[str]:
+        gpus = self.machine.gpus_for(settings)
+        outline = model.outline(self._probed(settings))
+        footprint = model.footprint(self._probed(settings), shape)
+        items = [*weights(settings, gpus, outline.tensors, outline.n_layers)]
+        items += _spread(footprint.caches, settings)
+        layers = homes(settings, gpus, outline.n_layers)
+        return place(items, layers) + self._compute(footprint, gpus)
+
+    def _probed(self, settings: Settings) -> Settings:
+        return settings.model_copy(update=ON_CPU) if self.rough else settings
+
+    def _compute(self, footprint: Footprint, gpus: Sequence[Device]) -> Counter[str]:
+        compute = Counter({RAM: footprint.logits})
+        for buffer, size in footprint.compute.items():
+            on_each = self.rough or buffer.startswith("Meta")  # of --split-mode tensor
+            for where in [gpu.name for gpu in gpus if on_each or gpu.buffer == buffer] or [RAM]:
+                compute[where] += size
+        return compute
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for hollow in filter(None, [self._main, self._draft]):
+            hollow.close()
+
+
+def _spread(caches: Iterable[Cache], settings: Settings) -> list[Item]:
+    return [
+        Item(cache.size // len(cache.layers), layer if settings.kv_offload else RAM)
+        for cache in caches
+        for layer in cache.layers
+    ]
+
+
+def _checkpoint(caches: list[Cache], n_swa: int) -> int:
+    """One recurrent state, and one window of the sliding layers, whose cache is made last."""
+    states = sum(cache.size // cache.cells for cache in caches if cache.recurrent)
+    windows = [cache for cache in caches if not cache.recurrent and n_swa][-1:]
+    return states + sum(cache.size * n_swa // cache.cells for cache in windows)

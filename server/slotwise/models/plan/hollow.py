@@ -1,0 +1,89 @@
+"""A model file loaded without its weights, on which llama.cpp itself sizes contexts."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+from slotwise.backend import sizes
+from slotwise.backend.context import Context, Shape
+from slotwise.backend.model import Model
+from slotwise.core.settings import Settings
+from slotwise.core.settings.loading import Devices
+from slotwise.models.header import parts, read_header
+
+# The settings that choose where weights go. A change in one takes another load.
+PLACING = ["device", "n_gpu_layers", "split_mode", "tensor_split", "main_gpu"]
+PLACING += ["cpu_moe", "n_cpu_moe", "n_cpu_ffn", "override_tensor"]
+ON_CPU = {name: Devices.model_fields[name].default for name in PLACING} | {"device": ("none",)}
+
+
+class Outline(NamedTuple):
+    tensors: list[tuple[str, int]]  # those that get loaded, with their sizes
+    n_layers: int
+    n_swa: int
+    stateful: bool
+
+
+class Footprint(NamedTuple):
+    """Of one context."""
+
+    caches: list[sizes.Cache]
+    compute: dict[str, int]  # by buffer name
+    logits: int
+
+
+class Hollow:
+    """A load takes tenths of a second and a context hundredths, so every answer is kept."""
+
+    def __init__(self, path: Path) -> None:
+        headers = [read_header(path.with_name(name)) for name in parts(path.name)]
+        self.metadata = headers[0].metadata
+        self._path = path
+        self._tensors = {tensor.name: tensor for header in headers for tensor in header.tensors}
+        self._placing: list[object] = []
+        self._models: dict[bool, Model] = {}  # so placed, with and without the draft head
+        self._outlines: dict[bool, Outline] = {}
+        self._footprints: dict[object, Footprint] = {}
+
+    def layers_with(self, part: str) -> list[int]:
+        names = (name.split(".") for name in self._tensors if name.startswith("blk."))
+        return sorted({int(name[1]) for name in names if part in name[2]})
+
+    def outline(self, settings: Settings, *, mtp: bool = False) -> Outline:
+        if mtp not in self._outlines:
+            model = self._load(settings, mtp)
+            loaded = filter(None, map(self._tensors.get, sizes.loaded_tensors(model.transcript)))
+            self._outlines[mtp] = Outline(
+                tensors=[(t.name, sizes.tensor(t.type, math.prod(t.shape))) for t in loaded],
+                n_layers=model.n_layers + model.n_mtp_layers,
+                n_swa=model.n_swa,
+                stateful=model.is_recurrent or model.n_swa > 0,
+            )
+        return self._outlines[mtp]
+
+    def footprint(
+        self, settings: Settings, shape: Shape, *, mtp: bool = False, head: bool = False
+    ) -> Footprint:
+        """`mtp`: the draft head is loaded. `head`: the context is the head's."""
+        key = settings.model_dump_json(), shape, mtp, head
+        if key not in self._footprints:
+            model = self._load(settings, mtp)
+            with Context(model, settings, shape, head) as context:
+                self._footprints[key] = Footprint(
+                    caches=list(sizes.caches(context.transcript)),
+                    compute=sizes.buffers(context.transcript, "compute"),
+                    logits=context.outputs * model.vocabulary.size * 4,
+                )
+        return self._footprints[key]
+
+    def _load(self, settings: Settings, mtp: bool) -> Model:
+        if (placing := [getattr(settings, name) for name in PLACING]) != self._placing:
+            self.close()
+            self._placing = placing
+        if mtp not in self._models:
+            self._models[mtp] = Model(self._path, settings, mtp=mtp, hollow=True)
+        return self._models[mtp]
+
+    def close(self) -> None:
+        while self._models:
+            self._models.popitem()[1].close()

@@ -1,0 +1,58 @@
+"""How much memory some settings take, by purpose and place, and whether that fits."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from slotwise.backend.devices import Device
+from slotwise.backend.model import load_mode
+from slotwise.core.settings import Settings
+from slotwise.models.plan.machine import RAM, Machine
+
+
+@dataclass(frozen=True)
+class Usage:
+    settings: Settings
+    machine: Machine
+    gpus: tuple[Device, ...]  # those in use
+    parts: dict[str, Counter[str]]  # bytes by purpose and place
+    offloaded: list[int]  # bytes of each layer that is on a GPU
+    checkpoint: int  # bytes of one, in the prompt cache
+
+    @property
+    def n_ctx(self) -> int:
+        return self.settings.ctx_size or 0
+
+    @cached_property
+    def total(self) -> Counter[str]:
+        return sum(self.parts.values(), Counter())
+
+    def room(self, gpu: Device) -> int:
+        """Its free memory, less the margin for the driver and for other programs."""
+        margins = self.settings.fit_target or (0,)
+        return gpu.free - (margins[min(self.gpus.index(gpu), len(margins) - 1)] << 20)
+
+    @property
+    def pooled(self) -> int:
+        return sum(self.total[where] for where in self.machine.pool)
+
+    @property
+    def working_ram(self) -> int:
+        return self.pooled - sum(self.parts["weights"][where] for where in self.machine.pool)
+
+    @property
+    def pageable(self) -> int:
+        """Mapped weights need not all be in RAM: they are read again when needed, slowly."""
+        return self.parts["weights"][RAM] if load_mode(self.settings) in ("auto", "mmap") else 0
+
+    @property
+    def spare_ram(self) -> int:
+        free = self.machine.ram_free
+        return max(free - self.pooled + self.pageable - min(self.pageable, free * 3 // 4), 0)
+
+    @property
+    def shortage(self) -> list[tuple[str, int, int]]:
+        """The places that cannot hold their part, with what it takes and what they have."""
+        needs = [(gpu.name, self.total[gpu.name], gpu.free) for gpu in self.gpus if gpu.total]
+        needs.append((RAM, self.pooled - self.pageable, self.machine.ram_total))
+        return [(where, need, have) for where, need, have in needs if need > have]

@@ -1,0 +1,34 @@
+"""A plan in words and flags."""
+
+from slotwise.core.settings import Settings
+from slotwise.models.plan.usage import Usage
+
+
+def amount(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def flags(settings: Settings) -> str:
+    """Those that the planner chooses."""
+    given = {
+        "-c": settings.ctx_size,
+        "-dev": ",".join(settings.device or ()) or None,
+        "-ngl": "all" if settings.n_gpu_layers == -1 else settings.n_gpu_layers,
+        "--n-cpu-moe": settings.n_cpu_moe or None,
+        "-ts": ",".join(f"{share:g}" for share in settings.tensor_split) or None,
+        "--spec-type": None if settings.spec_type == ("auto",) else ",".join(settings.spec_type),
+    }
+    words = [f"{flag} {value}" for flag, value in given.items() if value is not None]
+    words += ["--cpu-moe"] * settings.cpu_moe
+    return " ".join(words + [f"-ot '{p}={buffer}'" for p, buffer in settings.override_tensor])
+
+
+def refusal(usage: Usage, nearest: Usage | None) -> str:
+    lacks = " and ".join(
+        f"{amount(need)} in {where}, which has {amount(have)}"
+        for where, need, have in usage.shortage
+    )
+    advice = "take a smaller quantisation"
+    if nearest:
+        advice = f"the nearest that fits is `{flags(nearest.settings)}`"
+    return f"`{flags(usage.settings)}` does not fit: it needs {lacks}; {advice}"

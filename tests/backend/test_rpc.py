@@ -1,0 +1,57 @@
+"""Placement flags, on RPC workers in the role of GPUs."""
+
+import pytest
+
+from tests.support.devices import (
+    RpcWorker,
+    allocation_apart,
+    assert_as_planned,
+    closed_port,
+    slotwise,
+)
+
+
+@pytest.fixture(scope="module")
+def workers():
+    with RpcWorker() as first, RpcWorker() as second:
+        yield first, second
+
+
+@pytest.fixture
+def allocate(workers, moe_model):
+    def run(flags):
+        endpoints = ",".join(worker.endpoint for worker in workers)
+        found = allocation_apart("-m", moe_model, "-c", 2048, "--rpc", endpoints, *flags.split())
+        assert_as_planned(found)
+        return found["real"]
+
+    return run
+
+
+def test_layers_follow_the_split(allocate):
+    real = allocate("-ngl 5 -ts 2,3")
+    assert set(real["recurrent state"]) == {"RAM", "RPC0"}
+    assert set(real["KV cache"]) == set(real["MTP context"]) == {"RPC1"}
+
+
+def test_experts_and_caches_stay_on_the_cpu(allocate):
+    real = allocate("-sm none -mg 1 --cpu-moe -nkvo -ot blk.0.ffn_up_exps=RPC1")
+    assert set(real["weights"]) == {"RAM", "RPC1"}
+    assert real["weights"]["RAM"] > 11 * 8 * 64 * 128 * 4  # the other expert tensors
+    assert set(real["KV cache"]) == set(real["recurrent state"]) == {"RAM"}
+
+
+def test_a_worker_warns_and_holds_its_port(workers):
+    assert "no authentication" in workers[0].log
+    assert workers[0].endpoint.startswith("127.0.0.1:")
+    result = slotwise("rpc-worker", "--port", workers[0].port)
+    assert result.returncode == 1
+    assert "Address already in use" in result.stderr
+
+
+def test_a_worker_that_is_down_is_an_error():
+    with closed_port() as holder:
+        endpoint = "{}:{}".format(*holder.getsockname())
+        result = slotwise("--list-devices", "--rpc", endpoint)
+    assert result.returncode == 1
+    assert f"cannot reach the RPC worker at {endpoint}: Connection refused" in result.stderr

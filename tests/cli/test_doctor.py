@@ -1,0 +1,61 @@
+import logging
+
+import gguf
+import numpy as np
+import pytest
+
+from slotwise.backend.context import Context, Shape
+from slotwise.backend.model import Model
+from slotwise.core.errors import StartupError
+from slotwise.core.settings import Settings
+from slotwise.models import checkup
+from tests.support.devices import RpcWorker, slotwise
+
+
+@pytest.fixture
+def nan_model(dense_model, tmp_path):
+    (path := tmp_path / "nan.gguf").write_bytes(dense_model.read_bytes())
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path, "r+").tensors}
+    tensors["output.weight"].data[100, 0] = np.nan
+    return path
+
+
+def warm_up(path, **given):
+    settings = Settings(threads=1, **given)
+    with Model(path, settings) as model, Context(model, settings, Shape(256, 1, 8)) as context:
+        checkup.warm_up(context)
+
+
+def test_warm_up_tells_sense_from_noise_and_nan(smol_model, dense_model, nan_model, caplog):
+    caplog.set_level(logging.WARNING)
+    warm_up(smol_model, batch_size=5)
+    assert not caplog.text
+    warm_up(dense_model)
+    assert "looks like noise" in caplog.text
+    with pytest.raises(StartupError, match="computes NaN"):
+        warm_up(nan_model)
+
+
+def test_nan_weights_are_blamed_on_the_file(nan_model):
+    result = slotwise("doctor", "-m", nan_model, "-t", 1, "-dev", "none")
+    assert result.returncode == 1
+    assert "FAILED: its logits are NaN" in result.stdout
+    assert "suspect the file" in result.stdout
+
+
+def test_a_sound_device_passes_and_one_with_wrong_logits_fails(smol_model, tmp_path):
+    with RpcWorker("--tensor-cache", tmp_path) as worker:
+        words = ["doctor", "-m", smol_model, "-t", 1, "--rpc", worker.endpoint, "-dev", "RPC0"]
+        result = slotwise(*words)
+        assert result.returncode == 0, result.stdout + result.stderr
+        assert "all is well" in result.stdout
+
+        # The worker has kept the output head. Doubling a third of its scales leaves it plausible.
+        (head,) = tmp_path.iterdir()
+        blocks = np.memmap(head, [("scale", "<f2"), ("values", "i1", 32)])
+        blocks["scale"][::3] *= 2
+        blocks.flush()
+        result = slotwise(*words)
+    assert result.returncode == 1
+    assert "FAILED: it diverges from the CPU" in result.stdout
+    assert "The file is sound, and RPC0 is not" in result.stdout

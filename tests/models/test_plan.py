@@ -1,0 +1,178 @@
+import json
+import logging
+
+import pytest
+from hypothesis import given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
+
+from slotwise.cli.commands import plan as command
+from slotwise.core.errors import StartupError
+from slotwise.core.settings import Settings
+from slotwise.models.plan import fit, search
+from slotwise.models.plan.estimate import Estimator
+from slotwise.models.plan.layers import balance
+from slotwise.models.plan.machine import Machine, imagined_gpus, system_memory
+from tests.support.devices import allocation, assert_as_planned
+from tests.support.random_models import write_hybrid
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+QWEN = {"heads": 16, "head_dim": 256, "state": 128, "k_heads": 16, "v_heads": 32, "ctx": 262144}
+SHAPES = {  # the vocabulary is cut to save time; it changes no cache
+    "9b": {"layers": 32, "embd": 4096, "ff": 12288, "kv_heads": 4},
+    "35b": {"layers": 40, "embd": 2048, "ff": 512, "experts": 256, "experts_used": 8},
+}
+
+
+@pytest.fixture(scope="module")
+def hollow(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hollow")
+    return {
+        name: write_hybrid(folder / f"{name}.gguf", hollow=True, dtype="q4_0", **QWEN, **shape)
+        for name, shape in SHAPES.items()
+    }
+
+
+def machine(*vram, ram=64, integrated=False):
+    gpus = imagined_gpus([int(size * GIB) for size in vram], integrated=integrated)
+    return Machine(gpus, int(ram * GIB), int(ram * GIB))
+
+
+def fitted(path, on, **given):
+    settings = Settings(**given)
+    with Estimator(settings, path, on) as estimator:
+        return search.fitted(settings, estimator)
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    return lambda on: monkeypatch.setattr(Machine, "here", lambda settings: on)
+
+
+@pytest.mark.parametrize("model", ["hybrid_model", "moe_model", "dense_model", "swa_model"])
+@pytest.mark.parametrize("flags", ["-c 4096", "-c 8192 -np 2 -ctk q8_0 -ctv q8_0 --spec-type none"])
+def test_plan_is_what_gets_allocated(request, model, flags):
+    assert_as_planned(allocation("-m", request.getfixturevalue(model), *flags.split()))
+
+
+@pytest.mark.parametrize(
+    ("name", "checkpoint", "f16", "q8_0", "mtp"),
+    [("9b", 52_690_944, 32, 17, 4), ("35b", 65_863_680, 20, 10.625, 2)],
+)
+def test_sizes_of_the_real_architectures(hollow, name, checkpoint, f16, q8_0, mtp):
+    plain = fitted(hollow[name], machine(), ctx_size=32768)
+    small = fitted(
+        hollow[name], machine(), ctx_size=32768, cache_type_k="q8_0", cache_type_v="q8_0"
+    )
+    assert plain.checkpoint == pytest.approx(checkpoint, rel=1e-4)
+    assert plain.parts["KV cache"].total() == 32768 * f16 * KIB
+    assert small.parts["KV cache"].total() == 32768 * q8_0 * KIB
+    assert plain.parts["MTP context"].total() == 32768 * mtp * KIB
+    states = plain.parts["recurrent state"].total() / checkpoint
+    assert states == pytest.approx(6 * (1 + 3), rel=1e-4)  # ids, times one and three rollbacks
+
+
+def test_context_shrinks_then_experts_move_then_layers(hollow):
+    def choice(vram):
+        usage = fitted(hollow["35b"], machine(vram))
+        assert usage.total["GPU0"] <= (vram - 1) * GIB
+        return usage.n_ctx, usage.settings.n_cpu_moe, usage.settings.n_gpu_layers
+
+    assert choice(48) == (262144, 0, None)
+    context, experts, layers = choice(24)
+    assert 32768 < context < 262144 and (experts, layers) == (0, None)
+    context, experts, layers = choice(16)
+    assert context == 32768 and 0 < experts < 40 and layers is None
+    context, experts, layers = choice(2)
+    assert context == 8192 and experts == 41 and 0 < layers < 41
+
+
+def test_no_more_experts_move_than_must(hollow):
+    chosen = fitted(hollow["35b"], machine(16), ctx_size=131072).settings.n_cpu_moe
+    fewer = fitted(
+        hollow["35b"], machine(16), ctx_size=131072, n_cpu_moe=chosen - 1, n_gpu_layers=-1
+    )
+    assert fewer.total["GPU0"] > 15 * GIB
+
+
+def test_a_dense_model_gives_up_its_draft_head_before_layers(hollow):
+    settings = fitted(hollow["9b"], machine(6)).settings
+    assert (settings.spec_type, settings.n_gpu_layers) == (search.WITHOUT_MTP, None)
+
+
+def test_several_gpus_are_filled_by_bytes(hollow):
+    usage = fitted(hollow["35b"], machine(8, 6))
+    assert usage.settings.n_cpu_moe and usage.settings.n_gpu_layers is None
+    assert 6 * GIB < usage.total["GPU0"] <= 7 * GIB
+    assert 4 * GIB < usage.total["GPU1"] <= 5 * GIB
+
+
+@hypothesis_settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.lists(st.integers(1, 99)), st.lists(st.integers(1, 999), min_size=2, max_size=4))
+def test_balance_is_within_one_layer_of_fair(sizes, room):
+    counts = balance(sizes, room)
+    assert sum(counts) == len(sizes)
+    for index, count in enumerate(counts):
+        held = sum(sizes[sum(counts[:index]) :][:count])
+        assert abs(held - sum(sizes) * room[index] / sum(room)) <= max(sizes, default=0)
+
+
+def test_shared_memory_is_counted_once(hollow):
+    assert fitted(hollow["35b"], machine(26, ram=26)).n_ctx > 200_000
+    shared = fitted(hollow["35b"], machine(26, ram=26, integrated=True))
+    assert shared.n_ctx < 150_000 and shared.settings.n_cpu_moe == 0
+    assert shared.total.total() + shared.spare_ram == 26 * GIB
+
+
+def test_a_full_gpu_is_given_up_with_a_warning(hollow, pretend, caplog):
+    pretend(machine(0.5))
+    with caplog.at_level(logging.WARNING):
+        assert fit(Settings(), hollow["9b"]).device == ("none",)
+    assert "-dev none" in caplog.text
+
+
+def test_refusal_has_the_numbers_and_flags_that_fit(hollow, pretend):
+    pretend(machine(8))
+    impossible = Settings(ctx_size=262144, n_gpu_layers=-1)
+    reason = r"needs 1\d\.\d\d GiB in GPU0, which has 8.00 GiB.*fits is `-c (\d+) -ngl all`"
+    with pytest.raises(StartupError, match=reason) as refusal:
+        fit(impossible, hollow["9b"])
+    offered = int(str(refusal.value).split("`-c ")[2].split()[0])
+    assert fit(Settings(ctx_size=offered, n_gpu_layers=-1), hollow["9b"]).ctx_size == offered
+    assert fit(impossible.model_copy(update={"fit": "off"}), hollow["9b"]).ctx_size == 262144
+
+
+def test_mapped_weights_may_exceed_ram_and_others_may_not(hollow, pretend, caplog):
+    pretend(machine(ram=12))
+    assert fit(Settings(), hollow["35b"]).ctx_size >= 8192
+    assert "will be slow" in caplog.text
+    with pytest.raises(StartupError, match=r"in RAM, which has 12\.00 GiB"):
+        fit(Settings(mmap=False), hollow["35b"])
+
+
+def test_a_draft_model_is_counted(dense_model, draft_model):
+    usage = fitted(dense_model, machine(8), spec_draft_model=draft_model, spec_draft_ngl=0)
+    assert usage.parts["draft model"]["RAM"] > draft_model.stat().st_size
+
+
+def test_a_container_limit_caps_the_ram(tmp_path):
+    (tmp_path / "memory.max").write_text(f"{100 * MIB}\n")
+    (tmp_path / "memory.stat").write_text(f"anon {30 * MIB}\nfile {60 * MIB}\n")
+    assert system_memory(tmp_path) == (70 * MIB, 100 * MIB)
+    (tmp_path / "memory.max").write_text("max\n")
+    assert system_memory(tmp_path)[1] > 100 * MIB
+
+
+def test_command_prints_json_and_tables(moe_model, capsys, monkeypatch):
+    monkeypatch.setattr("slotwise.core.logs.configure", lambda **_: None)
+    words = ["-m", str(moe_model), "--vram", "16G,8g", "--ram", "64GiB", "--cpu-moe"]
+    assert command.run([*words, "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["free"] == {"GPU0": 16 * GIB, "GPU1": 8 * GIB, "RAM": 64 * GIB}
+    assert plan["total"]["RAM"] == sum(part["RAM"] for part in plan["memory"].values())
+    assert len(plan["options"]) == 7 * 3
+    assert command.run([*words, "--ram", "0.01M"]) == 1
+    assert "does not fit" in capsys.readouterr().out
+    for size in ["16", "0G", "-1G", "nanG"]:
+        with pytest.raises(StartupError, match="--vram"):
+            command.run([*words, f"--vram={size}"])

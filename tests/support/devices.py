@@ -1,0 +1,107 @@
+"""RPC workers, which are the one kind of GPU that every machine has, and real allocations.
+
+llama.cpp never forgets a device, and aborts once its worker is gone. So whatever uses one runs
+in a process of its own: `python -m tests.support.devices FLAGS` prints `allocation` as JSON.
+"""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+from slotwise.backend import devices
+from slotwise.backend.context import Context
+from slotwise.backend.model import Model
+from slotwise.cli.parse import parse
+from slotwise.core.settings import Settings
+from slotwise.models.header import read_header
+from slotwise.models.layout import layout, speculation
+from slotwise.models.plan.estimate import Estimator
+from slotwise.models.plan.machine import Machine
+
+ROOT = Path(__file__).parents[2]
+BUFFERS = {"weights": "model", "KV cache": "KV", "recurrent state": "RS", "compute": "compute"}
+
+
+class RpcWorker:
+    def __init__(self, *flags, port=0):
+        command = [sys.executable, "-m", "slotwise", "rpc-worker", "-t", 1, "-d", "CPU", "-p", port]
+        self.process = subprocess.Popen(
+            [*map(str, [*command, *flags])], stderr=subprocess.PIPE, text=True
+        )
+        self.log = self.process.stderr.readline() + self.process.stderr.readline()
+        self.endpoint, self.port = re.search(r"lending CPU on (\S+:(\d+))", self.log).group(1, 2)
+
+    def close(self):
+        self.process.kill()
+        self.process.communicate()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
+
+def closed_port():
+    """Bound and never listening, so that no other program can be there."""
+    holder = socket.socket()
+    holder.bind(("127.0.0.1", 0))
+    return holder
+
+
+def slotwise(*words, env=None, module="slotwise"):
+    command = [sys.executable, "-m", module, *map(str, words)]
+    return subprocess.run(
+        command, capture_output=True, text=True, cwd=ROOT, env=os.environ | (env or {})
+    )
+
+
+def allocation(*words):
+    """Bytes by purpose and place: as planned, and as llama.cpp then really allocates them."""
+    settings = parse(Settings, ["--no-mmap", "-t", "1", *map(str, words)], {}).settings
+    with Estimator(settings, settings.model, Machine.here(settings)) as estimator:
+        planned = estimator.measure(settings).parts
+    metadata = read_header(settings.model).metadata
+    mtp = speculation(settings, metadata).drafter == "mtp"
+    names = {gpu.buffer: gpu.name for gpu in devices.choose(settings)}
+    real = {purpose: Counter() for purpose in planned}
+
+    def count(log, **renamed):
+        for purpose, word in BUFFERS.items():
+            for buffer, size in re.findall(
+                rf"(\S+) +{word} buffer size = +([\d.]+)", "".join(log.lines)
+            ):
+                real[renamed.get(word, purpose)][names.get(buffer, "RAM")] += float(size) * 2**20
+
+    with Model(settings.model, settings, mtp=mtp) as model:
+        count(model.transcript)
+        shapes = layout(settings, metadata, settings.ctx_size, model.is_recurrent or model.n_swa)
+        for shape, head in [(shapes.main, False), *[(shapes.follower, True)] * mtp]:
+            with Context(model, settings, shape, head) as context:
+                count(context.transcript, KV="MTP context" if head else "KV cache")
+                real["compute"]["RAM"] += context.outputs * model.vocabulary.size * 4
+    return {"planned": planned, "real": real}
+
+
+def allocation_apart(*words, env=None):
+    result = slotwise(*words, env=env, module=__name__)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def assert_as_planned(found):
+    """Within 5% for every purpose in every place. The log rounds to a hundredth of a MiB."""
+    for purpose, real in found["real"].items():
+        planned = found["planned"][purpose]
+        for where in {*real, *planned}:
+            error = abs(planned.get(where, 0) - real.get(where, 0))
+            assert error <= 0.05 * real.get(where, 0) + 2**20 / 100, (purpose, planned, real)
+
+
+if __name__ == "__main__":
+    print(json.dumps(allocation(*sys.argv[1:])))
