@@ -61,13 +61,18 @@ class Sampling(Struct, frozen=True):
         return [name for name in self.samplers if not off.get(name)]
 
 
+class Lines(Struct, frozen=True):
+    """Where a code completion ends."""
+
+    min_indent: int = 0  # at a line that is indented less
+    seconds: float | None = None  # at the first line end this long after its first text
+
+
 class Options(Struct, frozen=True):
     """What a request asks of the engine, apart from its prompt and its sampling."""
 
     max_tokens: int | None = None  # None: until the context is full; 0: read the prompt only
     min_tokens: int = 0
-    min_indent: int = 0  # the reply ends at a line that is indented less
-    line_deadline: float | None = None  # seconds from the first token; then it ends with its line
     logprobs: int | None = None  # how many alternatives to report with each token
     post_sampling_probs: bool = False  # report what is left after the samplers, not raw logits
     return_tokens: bool = False

@@ -2,15 +2,15 @@
 
 import time
 
-from slotwise.core.sampling import Options
+from slotwise.core.sampling import Lines
 
 
 class LineLimits:
     """Ends a reply at a line that is indented too little, or at the first line end past a time."""
 
-    def __init__(self, options: Options) -> None:
-        self._min_indent = options.min_indent
-        self._seconds = options.line_deadline
+    def __init__(self, lines: Lines) -> None:
+        self._min_indent = lines.min_indent
+        self._seconds = lines.seconds
         self._first_text: float | None = None
         self._indent: int | None = None  # counted while a line has shown only white space
         self.reached = False

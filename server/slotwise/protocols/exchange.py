@@ -14,7 +14,7 @@ from msgspec import Struct
 from slotwise.core.errors import RequestError
 from slotwise.core.events import Event
 from slotwise.core.messages import ChatRequest, Constraint, Json, Prompt
-from slotwise.core.sampling import Options, Sampling
+from slotwise.core.sampling import Lines, Options, Sampling
 from slotwise.core.vocabulary import Vocabulary
 from slotwise.protocols.turn import Turn
 
@@ -41,6 +41,7 @@ class RawRequest(Struct, frozen=True):
     prompts: tuple[RawPrompt, ...]
     constraint: Constraint = Constraint()
     stop: tuple[str, ...] = ()
+    lines: Lines | None = None
 
 
 class Generation(Struct, frozen=True):

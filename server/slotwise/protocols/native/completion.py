@@ -9,6 +9,7 @@ from msgspec import Meta
 from slotwise.core.errors import RequestError
 from slotwise.core.events import Event, Finished, Progress, Started, Text, Token
 from slotwise.core.messages import Json, Prompt
+from slotwise.core.sampling import Lines
 from slotwise.protocols import limits, reports
 from slotwise.protocols.exchange import RawPrompt, RawRequest, Serving, frame
 from slotwise.protocols.knobs import Alternatives, Count, Knobs, Limit, Phrase
@@ -28,6 +29,10 @@ class NativeKnobs(Knobs, kw_only=True):
     t_max_predict_ms: Limit | None = None
     response_fields: Annotated[list[Phrase], Meta(max_length=limits.RESPONSE_FIELDS)] | None = None
     lora: list[Any] | None = None
+
+    def lines(self) -> Lines | None:
+        seconds = max(self.t_max_predict_ms or 0, 0) / 1000
+        return Lines(self.n_indent or 0, seconds or None) if self.n_indent or seconds else None
 
 
 class NativeBody(NativeKnobs, kw_only=True):
@@ -53,14 +58,11 @@ class Completion:
     def __init__(self, body: NativeKnobs, serving: Serving, prompts: tuple[RawPrompt, ...]) -> None:
         if body.lora:
             raise RequestError("lora: this server loads no adapters", param="lora")
-        milliseconds = body.t_max_predict_ms or 0
         self.generation = body.generation(
-            RawRequest(prompts),
+            RawRequest(prompts, lines=body.lines()),
             serving,
             logprobs=body.n_probs or None,
             return_tokens=bool(body.return_tokens or body.stream),
-            min_indent=body.n_indent,
-            line_deadline=milliseconds / 1000 if milliseconds > 0 else None,
         )
         self._body = body
         self._serving = serving
