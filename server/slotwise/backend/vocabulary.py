@@ -86,7 +86,7 @@ class Vocabulary:
     @functools.cached_property
     def longest_piece(self) -> int:
         # Given no room, the call returns the size that it needs, negated.
-        spell = llama_cpp.llama_token_to_piece
+        spell: Callable[..., int] = llama_cpp.llama_token_to_piece
         return -min(spell(self.pointer, token, b"", 0, 0, True) for token in range(self.size))
 
     def check(self, tokens: Collection[int]) -> None:

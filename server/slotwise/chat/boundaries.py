@@ -10,21 +10,25 @@ from os.path import commonprefix
 from slotwise.chat.history import TOOL, History
 from slotwise.core.messages import Role
 
-# Sketches that end in a message of the role. What they print in front of it alike is its header.
-SKETCHES: dict[Role, tuple[str, ...]] = {
-    "system": ("UAUS",),
-    "tool": ("UCT", "UCTCT"),
-    "assistant": ("UA", "UR", "UC"),
-    "user": ("UAU",),
-}
+# Groups of sketches, with one message of the role in small letters. What a group prints alike in
+# front of that message is a header of the role. Where two roles share one, the later role has it.
+SKETCHES: tuple[tuple[Role, str], ...] = (
+    ("system", "UAUs"),
+    ("tool", "UCt UCTCt"),
+    ("assistant", "UCTa UCTr UCTc UCTaU"),
+    ("assistant", "Ua Ur Uc UaU"),
+    ("user", "Su"),
+    ("user", "UCTu"),
+    ("user", "UAu"),
+)
 MARK = re.compile(r"(?:mark|thought|value)(\d)\d?")
 
 
 class Boundaries:
     def __init__(self, history: History, special: re.Pattern[str]) -> None:
         self._roles: dict[str, Role] = {}
-        for role, sketches in SKETCHES.items():
-            headers = [header for s in sketches if (header := _header(history, s, special))]
+        for role, sketches in SKETCHES:
+            headers = [header for s in sketches.split() if (header := _header(history, s, special))]
             if special.match(header := common_start(*headers)):
                 self._roles[header] = role
         longest_first = sorted(self._roles, key=len, reverse=True)
@@ -47,10 +51,10 @@ def common_start(*texts: str) -> str:
 
 
 def _header(history: History, letters: str, special: re.Pattern[str]) -> str:
-    last = len(letters) - 1
-    ending = _behind(history.probe(letters[:-1], closed=True), last - 1)
-    rest = _behind(history.probe(letters, closed=True), last - 1)
-    if not (text := MARK.search(rest)) or text[1] != str(last):
+    at = next(place for place, letter in enumerate(letters) if letter.islower())
+    ending = _behind(history.probe(letters[:at], closed=True), at - 1)
+    rest = _behind(history.probe(letters.upper(), closed=True), at - 1)
+    if not (text := MARK.search(rest)) or text[1] != str(at):
         return ""
     gap = rest[: text.start()].partition(TOOL.name)[0]
     ended = len(common_start(ending, gap))

@@ -9,11 +9,11 @@ from slotwise.chat import repairs, sources, tool_prompt
 from slotwise.chat.detection import detect
 from slotwise.chat.encoding import Encoder
 from slotwise.chat.opening import Rendered, continue_turn, open_turn
-from slotwise.chat.planner import Planner
+from slotwise.chat.planner import plan_chat
 from slotwise.chat.quoting import unquote
 from slotwise.chat.reply import ReplySpec
-from slotwise.chat.thinking import Reasoner
-from slotwise.chat.tidying import tidy
+from slotwise.chat.thinking import Decision, Reasoner
+from slotwise.chat.tidying import Said, said, tidy
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.messages import ChatRequest, Json, Message, Prompt, Thinking, Tool
 from slotwise.core.settings import Settings
@@ -23,7 +23,7 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Chat:
-    """Nothing changes after load, so any number of threads may share one."""
+    """Any number of threads may share one."""
 
     def __init__(
         self, vocabulary: Vocabulary, metadata: Mapping[str, str], settings: Settings
@@ -38,7 +38,6 @@ class Chat:
             raise StartupError(error.message) from None
         self.format = detect(self._render_natively, self.template_source, settings.chat_format)
         self._thought = (self.format.thought.open, self.format.thought.close)
-        self._planner = Planner(vocabulary, self.format)
         self._encoder = Encoder(vocabulary, self._history, [repr(self.format), "<tool_response>"])
 
     @property
@@ -60,63 +59,65 @@ class Chat:
 
     def render(self, request: ChatRequest) -> str:
         """The prompt as text, without the BOS that tokenizing it would add."""
-        request = self._tidied(request)
-        rendered = self._render(request, self._reasoner.decide(request).variables)
+        rendered, _ = self._render(*self._read(request))
         return unquote("".join(rendered)).removeprefix(self._implicit_bos)
 
     def prepare(
-        self, request: ChatRequest, *, max_tokens: int | None, n_ctx: int
+        self, request: ChatRequest, *, max_tokens: int | None, n_ctx: int, salt: str | None = None
     ) -> tuple[Prompt, ReplySpec]:
-        request = self._tidied(request)
-        decision = self._reasoner.decide(request)
-        past, opening = self._render(request, decision.variables)
-        prompt = self._encoder.encode(past + opening, len(past), request.messages[0].role, n_ctx)
+        """Requests with the same `salt` share the work of tokenizing what they have in common."""
+        request, prefill = self._read(request)
+        self._encoder.refuse_by_length(request.messages, n_ctx)
+        (past, opening), decision = self._render(request, prefill)
+        first = request.messages[0].role
+        prompt = self._encoder.encode(past + opening, len(past), first, n_ctx, salt)
         thinking = Thinking(
             budget=decision.tokens(max_tokens, n_ctx - len(prompt.tokens)),
             format=request.thinking.format or self._settings.reasoning_format,
         )
         # The planner takes a last assistant message for the start of the reply.
-        messages = request.messages if self._continues(request) else (Message("user"),)
-        reply = self._planner.chat(
-            replace(request, messages=messages, thinking=thinking),
+        last = Message("user")
+        if prefill:
+            last = Message("assistant", prefill.answer or "", prefill.reasoning)
+        reply = plan_chat(
+            self.format,
+            replace(request, messages=(last,), thinking=thinking),
             unquote(opening),
             budget_message=self._settings.reasoning_budget_message,
         )
         return prompt, reply
 
-    def _tidied(self, request: ChatRequest) -> ChatRequest:
+    def _read(self, request: ChatRequest) -> tuple[ChatRequest, Said | None]:
+        """The request with a tidy history, and apart from that, the start of the reply."""
         if not request.messages:
             raise RequestError("messages must not be empty", param="messages")
-        messages = tidy(request.messages, self._thought)
-        last = messages[-1]
-        if last.role == "assistant" and not (last.content or last.reasoning or last.calls):
-            messages.pop()
-        return replace(request, messages=tuple(messages) or (Message("user"),))
+        *earlier, last = messages = list(request.messages)
+        prefill = None
+        if last.calls and request.add_generation_prompt:  # no model writes two turns running
+            messages += [Message("tool", call_id=call.id) for call in last.calls]
+        elif last.role == "assistant" and not last.calls:
+            if not (last.content or last.reasoning):
+                messages = earlier
+            elif self._settings.prefill_assistant and request.add_generation_prompt:
+                messages, prefill = earlier, said(last, self._thought)
+        tidied = tidy(messages, self._thought) or [Message("user")]
+        return replace(request, messages=tuple(tidied)), prefill
 
-    def _render(self, request: ChatRequest, variables: Json) -> Rendered:
+    def _render(self, request: ChatRequest, prefill: Said | None) -> tuple[Rendered, Decision]:
         quoter, history = self._encoder.quoter, self._history
-        try:
-            messages = [quoter.message(message) for message in request.messages]
-            tools = [quoter.tool(tool) for tool in request.tools]
-            own = {name: variables[name] for name in request.template_kwargs if name in variables}
-            variables = variables | quoter.value(own)
-        except RecursionError:
-            raise RequestError("tools or chat_template_kwargs are nested too deeply") from None
+        request = quoter.request(request)
+        decision = self._reasoner.decide(request)
+        variables = decision.variables
+        messages, tools = self._spoken(request.messages, list(request.tools))
         if not request.add_generation_prompt:
-            rendered = Rendered(history.render(*self._spoken(messages, tools), variables, False))
-        elif self._continues(request):
-            earlier = messages[:-1] or [Message("user")]
-            opened = open_turn(history, *self._spoken(earlier, tools), variables)
-            rendered = continue_turn(history, opened, messages[-1], variables, self._thought)
+            rendered = Rendered(history.render(messages, tools, variables, False))
         else:
-            rendered = open_turn(history, *self._spoken(messages, tools), variables)
+            rendered = open_turn(history, messages, tools, variables)
+        if prefill:
+            quoted = Said(*map(quoter.value, prefill))
+            rendered = continue_turn(history, rendered, quoted, variables, self._thought)
         # Half a pair can still arrive as an escape inside a past call's arguments.
-        return Rendered(*(SURROGATE.sub("\ufffd", text) for text in rendered))
-
-    def _continues(self, request: ChatRequest) -> bool:
-        last = request.messages[-1]
-        allowed = self._settings.prefill_assistant and request.add_generation_prompt
-        return allowed and last.role == "assistant" and not last.calls
+        return Rendered(*(SURROGATE.sub("\ufffd", text) for text in rendered)), decision
 
     def _spoken(
         self, messages: repairs.Messages, tools: list[Tool]

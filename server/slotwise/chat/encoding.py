@@ -1,14 +1,15 @@
 """From rendered text to token ids: those of the whole text, except that quoted markers are text."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from slotwise.chat.boundaries import Boundaries
 from slotwise.chat.history import History
+from slotwise.chat.memo import Memo
 from slotwise.chat.quoting import Quoter, any_of, unquote
 from slotwise.core.errors import ContextOverflow
-from slotwise.core.messages import Prompt, Role
+from slotwise.core.messages import Message, Prompt, Role
 from slotwise.core.vocabulary import Vocabulary
 
 CHUNK = 2**15  # characters
@@ -33,8 +34,11 @@ class Encoder:
         self._boundaries = Boundaries(history, self._special)
         spaced = vocabulary.piece(vocabulary.tokenize("x")[0]).startswith(b" ")
         self._newline = vocabulary.tokenize("\n") if spaced else []
+        self._memo = Memo(self._tokenize)
 
-    def encode(self, rendered: str, reply_at: int, first: Role, n_ctx: int) -> Prompt:
+    def encode(
+        self, rendered: str, reply_at: int, first: Role, n_ctx: int, salt: str | None
+    ) -> Prompt:
         """`reply_at` is a position in `rendered`, and `first` the role of the first message."""
         self._refuse_hopeless(rendered, n_ctx)
         starts = self._boundaries.find(rendered, reply_at)
@@ -44,7 +48,7 @@ class Encoder:
         tokens: list[int] = []
         offsets = {}
         for start, end in pairwise(sorted(cuts)):
-            tokens += self._tokenize(rendered[start:end])
+            tokens += self._memo.tokens(rendered[start:end], salt)
             if start == 0:
                 tokens = self._with_one_bos(tokens)
             offsets[end] = len(tokens)
@@ -72,7 +76,9 @@ class Encoder:
         wanted = bos is not None and (written > 0 or self._vocabulary.adds_bos)
         return [bos, *tokens[written:]] if wanted and bos is not None else tokens
 
-    def refuse_by_length(self, characters: int, n_ctx: int) -> None:
+    def refuse_by_length(self, messages: Sequence[Message], n_ctx: int) -> None:
+        """Refuses, unrendered, what cannot fit. Thoughts do not count: templates may drop them."""
+        characters = sum(len(message.content) for message in messages)
         if characters > n_ctx * self._vocabulary.longest_piece:
             raise ContextOverflow(max(n_ctx + 1, characters // 4), n_ctx)
 
@@ -80,7 +86,6 @@ class Encoder:
         if len(rendered) <= max(CHUNK, SUSPECT * n_ctx):
             return
         text = unquote(rendered)
-        self.refuse_by_length(len(text), n_ctx)
         count = 0
         for start in range(0, len(text), CHUNK):
             # A cut costs a few tokens that the whole text would not have.

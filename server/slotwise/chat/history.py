@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from slotwise.chat import repairs
 from slotwise.chat.repairs import Messages
-from slotwise.chat.shapes import REASONING_KEYS, Shape, declaration
+from slotwise.chat.shapes import REASONING_KEYS, Shape, declaration, simplified
 from slotwise.chat.template import Template, TemplateError
 from slotwise.core.messages import Json, Message, Role, Tool, ToolCall
 
@@ -42,6 +42,7 @@ REPAIRS: tuple[tuple[Repair, tuple[str, ...]], ...] = (
     (repairs.merge_runs, ("UU", "UAAU")),
     (repairs.fill_empty_turns, ("UEU",)),
     (repairs.name_results, ("UCT",)),
+    (repairs.ids_from_names, ("UNT",)),
     (repairs.nine_character_ids, ("UCT",)),
 )
 
@@ -50,15 +51,17 @@ def sketch(letters: str) -> list[Message]:
     """A history in which every text is a numbered mark.
 
     System, User, Assistant; an assistant with Reasoning, or Empty; a Call, With text, after
-    Deliberation, with Both, or in Parallel; a Tool result, or one with a wrong id (X).
+    Deliberation, with Both, in Parallel, or with a mark for its Name; a Tool result, or one with a
+    wrong id (X).
     """
     roles: dict[str, Role] = {"S": "system", "U": "user", "T": "tool", "X": "tool"}
     messages, waiting = [], []
     for place, letter in enumerate(letters):
-        text = "" if letter in "CDPE" else f"mark{place}0"
+        text = "" if letter in "CDPNE" else f"mark{place}0"
+        name = f"value{place}9" if letter == "N" else TOOL.name
         calls = tuple(
-            ToolCall(f"id{place}{n}", TOOL.name, json.dumps({"key": f"value{place}{n}"}))
-            for n in range((letter in "CWDBP") + (letter == "P"))
+            ToolCall(f"id{place}{n}", name, json.dumps({"key": f"value{place}{n}"}))
+            for n in range((letter in "CWDBPN") + (letter == "P"))
         )
         waiting += [call.id for call in calls]
         answers = waiting.pop(0) if letter == "T" and waiting else "unknown"
@@ -101,15 +104,28 @@ class History:
     ) -> str:
         for repair in self._repairs:
             messages = repair(messages)
+        try:
+            return self._render(messages, tools, variables, add_generation_prompt)
+        except TemplateError:
+            # Templates that walk a schema stumble over what their authors did not think of.
+            plainer = [tool if self._takes(tool, variables) else simplified(tool) for tool in tools]
+            if plainer == list(tools):
+                raise
+        return self._render(messages, plainer, variables, add_generation_prompt)
+
+    def _takes(self, tool: Tool, variables: Json | None) -> bool:
+        with suppress(TemplateError):
+            return bool(self._render(sketch("U"), [tool], variables, True))
+        return False
+
+    def _render(
+        self, messages: Messages, tools: Sequence[Tool], variables: Json | None, opened: bool
+    ) -> str:
         declared = [declaration(tool) for tool in tools]
         if "functions" in self.template.variables:  # the older name, which holds text
             variables = {"functions": json.dumps(declared, ensure_ascii=False), **(variables or {})}
-        return self.template.render(
-            [self.shape.message(message) for message in messages],
-            declared,
-            variables,
-            add_generation_prompt=add_generation_prompt,
-        )
+        shaped = [self.shape.message(message) for message in messages]
+        return self.template.render(shaped, declared, variables, add_generation_prompt=opened)
 
     def probe(self, letters: str, variables: Json | None = None, *, closed: bool = False) -> str:
         """What the template makes of a sketch. Empty if it refuses."""
@@ -156,9 +172,9 @@ class History:
         text = self.probe(letters)
         if not text:
             return 100
-        expected = re.findall(r"(?:mark|value)\d+", repr(sketch(letters)))
-        # Templates may place a first system prompt, and calls, as they like.
-        free = ("value", "mark00") if letters[0] == "S" else ("value",)
-        places = [text.rfind(mark) for mark in expected if not mark.startswith(free)]
-        places = [place for place in places if place >= 0]
+        messages = sketch(letters)
+        expected = re.findall(r"(?:mark|value)\d+", repr(messages))
+        # Templates may place a first system prompt, and all of a turn with calls, as they like.
+        fixed = [m.content for m in messages[letters[0] == "S" :] if m.content and not m.calls]
+        places = [text.rfind(mark) for mark in fixed if mark in text]
         return sum(mark not in text for mark in expected) + (places != sorted(places))

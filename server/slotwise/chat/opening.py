@@ -5,7 +5,8 @@ from typing import NamedTuple
 from slotwise.chat.boundaries import common_start
 from slotwise.chat.history import History
 from slotwise.chat.repairs import Messages
-from slotwise.core.messages import Json, Message, Tool
+from slotwise.chat.tidying import Said
+from slotwise.core.messages import Json, Tool
 
 
 class Rendered(NamedTuple):
@@ -19,41 +20,55 @@ def open_turn(history: History, messages: Messages, tools: list[Tool], variables
     """The history with its generation prompt, which is what `add_generation_prompt` adds."""
     text = history.render(messages, tools, variables)
     # A small history nearly always has the same one, and saves rendering a long one twice.
-    letters = "UCT" if messages[-1].role == "tool" else "U"
-    small = history.probe(letters, variables)
-    opening = small[_shared(small, history.probe(letters, variables, closed=True)) :]
+    opening = _opening(history, "UCT" if messages[-1].role == "tool" else "U", variables)
     if not text.endswith(opening):
         opening = text[_shared(text, history.render(messages, tools, variables, False)) :]
+    if not opening and messages[-1].role == "tool" and _ends_turn(history, text):
+        # Where results lie inside the model's turn, a template may end that turn and open no other.
+        return Rendered(text, _opening(history, "U", variables))
     return Rendered(text.removesuffix(opening), opening)
 
 
+def _opening(history: History, letters: str, variables: Json) -> str:
+    text = history.probe(letters, variables)
+    return text[_shared(text, history.probe(letters, variables, closed=True)) :]
+
+
+def _ends_turn(history: History, text: str) -> bool:
+    ending = history.probe("UA", closed=True).partition("mark10")[2]
+    return bool(ending.strip()) and text.endswith(ending)
+
+
 def continue_turn(
-    history: History, opened: Rendered, prefill: Message, variables: Json, thought: tuple[str, str]
+    history: History, opened: Rendered, prefill: Said, variables: Json, thought: tuple[str, str]
 ) -> Rendered:
     """Starts the turn as the template would start a finished one, and stops inside its text."""
+    reasoning, answer = prefill
+    thinks = bool(reasoning) or answer is None
     asked = history.probe("U", variables)
-    done = history.probe("UR" if prefill.reasoning else "UA", variables, closed=True)
-    head, found, _ = done.partition("mark10" if prefill.content else "thought1")
+    done = history.probe("UR" if thinks else "UA", variables, closed=True)
+    head, found, _ = done.partition("thought1" if answer is None else "mark10")
     shared = _shared(asked, head)
     text = opened.past + opened.opening
-    shown = not prefill.reasoning or "thought1" in done
+    shown = not thinks or "thought1" in done
     if not (found and shown and "mark00" in asked[:shared] and text.endswith(asked[shared:])):
         return Rendered(opened.past, _spelled(opened.opening, prefill, thought))
     kept = text.removesuffix(asked[shared:])
-    added = head[shared:].replace("thought1", prefill.reasoning)
-    text = kept + added + (prefill.content or prefill.reasoning)
+    added = head[shared:].replace("thought1", reasoning)
+    text = kept + added + (reasoning if answer is None else answer)
     start = min(len(opened.past), len(kept))
     return Rendered(text[:start], text[start:])
 
 
-def _spelled(opening: str, prefill: Message, thought: tuple[str, str]) -> str:
+def _spelled(opening: str, prefill: Said, thought: tuple[str, str]) -> str:
     """The same from the format's markers, for templates that print no reasoning."""
-    start, end = thought
+    (reasoning, answer), (start, end) = prefill, thought
     is_open = opening.rstrip().endswith(start.strip())
-    if prefill.reasoning and not is_open:
-        opening = opening.partition(start)[0] + start
-    closing = end if prefill.content and (is_open or prefill.reasoning) else ""
-    return opening + prefill.reasoning + closing + prefill.content
+    if not is_open and (reasoning or answer is None):
+        opening, is_open = opening.partition(start)[0] + start, True
+    if answer is None:
+        return opening + reasoning
+    return opening + reasoning + (end if is_open else "") + answer
 
 
 def _shared(text: str, other: str) -> int:

@@ -13,7 +13,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from slotwise.core.messages import Message, Tool, ToolCall
+from slotwise.core.errors import RequestError
+from slotwise.core.messages import ChatRequest, Message, Tool, ToolCall
 
 # Printable, so that it passes through repr and JSON, and without case. Doubled, it is itself.
 GUARD = "\N{YI RADICAL KE}"
@@ -25,8 +26,7 @@ class Quoter:
         signs = {marker: sign[0] for marker in markers if (sign := _SIGN.search(marker[:-1]))}
         # Templates look for `</think>` whether or not it is a token.
         self._openers = sorted({"<", *signs.values()} - {GUARD})
-        quoted = [self.text(marker[:-1]) + marker[-1] for marker in signs]
-        self._quoted = re.compile(f"(?=({any_of(quoted)}))")
+        self._marker = re.compile(f"(?=({any_of(signs, between=f'{GUARD}?')}))")
 
     def text(self, text: str) -> str:
         text = text.replace(GUARD, 2 * GUARD)
@@ -37,14 +37,36 @@ class Quoter:
     def value(self, value: Any) -> Any:
         """A copy of a JSON value, with every string and key quoted."""
         if isinstance(value, str):
-            return self.text(value)
+            return self._name(value)
         if isinstance(value, dict):
-            return {self.text(key): self.value(item) for key, item in value.items()}
+            return {self._name(key): self.value(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.value(item) for item in value]
         return value
 
-    def message(self, message: Message) -> Message:
+    def _name(self, text: str) -> str:
+        """Some templates make a tag of each key, so that `think` would become a marker too."""
+        text = self.text(text)
+        for bracket in ("<", "</"):
+            if (found := self._marker.match(f"{bracket}{text[:128]}>")) and GUARD not in found[1]:
+                at = max(0, len(found[1]) - len(bracket) - 1)
+                text = text[:at] + GUARD + text[at:]
+        return text
+
+    def request(self, request: ChatRequest) -> ChatRequest:
+        """The request, with all that can reach a template quoted."""
+        try:
+            return replace(
+                request,
+                messages=tuple(map(self._message, request.messages)),
+                tools=tuple(map(self._tool, request.tools)),
+                thinking=replace(request.thinking, effort=self.value(request.thinking.effort)),
+                template_kwargs={k: self.value(v) for k, v in request.template_kwargs.items()},
+            )
+        except RecursionError:
+            raise RequestError("tools or chat_template_kwargs are nested too deeply") from None
+
+    def _message(self, message: Message) -> Message:
         return Message(
             message.role,
             self.text(message.content),
@@ -54,10 +76,10 @@ class Quoter:
             self.value(message.name),
         )
 
-    def tool(self, tool: Tool) -> Tool:
+    def _tool(self, tool: Tool) -> Tool:
         return replace(
             tool,
-            name=self.text(tool.name),
+            name=self._name(tool.name),
             description=self.text(tool.description),
             parameters=self.value(tool.parameters),
         )
@@ -70,12 +92,12 @@ class Quoter:
             text = call.arguments if quoted == plain else json.dumps(quoted, ensure_ascii=False)
         except (ValueError, RecursionError):
             text = self.text(call.arguments)
-        return ToolCall(self.text(call.id), self.text(call.name), text)
+        return ToolCall(self.text(call.id), self._name(call.name), text)
 
     def pieces(self, rendered: str) -> Iterator[str]:
         """The plain text, cut so that no piece holds the whole of a quoted marker."""
-        quoted = self._quoted.finditer(rendered) if GUARD in rendered else ()
-        cuts = sorted({found.start() + _seam(found[1]) for found in quoted})
+        markers = self._marker.finditer(rendered) if GUARD in rendered else ()
+        cuts = sorted({found.start() + _seam(found[1]) for found in markers if GUARD in found[1]})
         return (unquote(rendered[start:end]) for start, end in pairwise([0, *cuts, None]))
 
 
@@ -86,18 +108,16 @@ def unquote(rendered: str) -> str:
 def _seam(quoted: str) -> int:
     """Where to cut a marker: behind its last word, where tokenizers part ordinary text too."""
     word = re.search(r"\w\W+$", quoted)
-    return word.start() + 1 if word else 2
+    return word.start() + 1 if word else 1
 
 
-def any_of(texts: Iterable[str]) -> str:
-    """A pattern for the shortest match among `texts`: a trie, since there may be thousands."""
-    ordered = sorted(set(texts))
-    if not ordered:
-        return "(?!)"
-    if not ordered[0]:
-        return ""
-    branches = [
-        re.escape(first) + any_of(text[1:] for text in group)
-        for first, group in groupby(ordered, key=lambda text: text[0])
-    ]
-    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
+def any_of(texts: Iterable[str], between: str = "") -> str:
+    """A pattern for the shortest match among `texts`: a trie, since there may be thousands.
+
+    `between` is a pattern for what may lie between two characters.
+    """
+    branches = []
+    for first, group in groupby(sorted(set(texts)), key=lambda text: text[0]):
+        rests = [text[1:] for text in group]
+        branches.append(re.escape(first) + (rests[0] and between + any_of(rests, between)))
+    return f"(?:{'|'.join(branches)})" if branches else "(?!)"

@@ -7,13 +7,15 @@ than to a neighbour, so that the prompt before it stays the same from one reques
 import hashlib
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from itertools import groupby
+from itertools import count, groupby
 
 from msgspec.structs import replace
 
 from slotwise.core.messages import Message, ToolCall
 
 Messages = Sequence[Message]
+
+RESULT = "<tool_response>"
 
 
 def joined(*texts: str) -> str:
@@ -30,7 +32,7 @@ def merged(first: Message, second: Message) -> Message:
 
 
 def result_as_text(result: Message) -> Message:
-    return Message("user", f"<tool_response>\n{result.content}\n</tool_response>")
+    return Message("user", f"{RESULT}\n{result.content}\n</tool_response>")
 
 
 def rounds(messages: Messages) -> Iterator[tuple[Message, list[Message]]]:
@@ -139,6 +141,18 @@ def call_text_apart(messages: Messages) -> Messages:
     return repaired
 
 
+def ids_from_names(messages: Messages) -> Messages:
+    """For templates that print a call's id alone, because the model spells the name in it."""
+    numbers = count()
+    repaired = []
+    for message, results in rounds(messages):
+        calls = tuple(replace(c, id=f"functions.{c.name}:{next(numbers)}") for c in message.calls)
+        ids = {old.id: new.id for old, new in zip(message.calls, calls, strict=True)}
+        repaired.append(replace(message, calls=calls))
+        repaired += [replace(r, call_id=ids.get(r.call_id or "", r.call_id)) for r in results]
+    return repaired
+
+
 def nine_character_ids(messages: Messages) -> Messages:
     def short(id: str) -> str:
         fits = len(id) == 9 and id.isalnum()
@@ -164,15 +178,19 @@ def system_into_user(messages: Messages) -> Messages:
 
 
 def open_with_user(messages: Messages) -> Messages:
-    at = 1 if messages and messages[0].role == "system" else 0
-    if at < len(messages) and messages[at].role == "user":
-        return messages
-    return [*messages[:at], Message("user"), *messages[at:]]
+    first = next((message.role for message in messages if message.role != "system"), None)
+    return messages if first == "user" else _with_empty_user(messages)
 
 
 def supply_user(messages: Messages) -> Messages:
-    has_user = any(message.role == "user" for message in messages)
-    return messages if has_user else open_with_user(messages)
+    if any(m.role == "user" and not m.content.startswith(RESULT) for m in messages):
+        return messages
+    return _with_empty_user(messages)
+
+
+def _with_empty_user(messages: Messages) -> Messages:
+    at = int(messages[0].role == "system")
+    return [*messages[:at], Message("user"), *messages[at:]]
 
 
 def attach_user_to_result(messages: Messages) -> Messages:

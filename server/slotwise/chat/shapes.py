@@ -7,6 +7,7 @@ from slotwise.core.messages import Json, Message, Tool, ToolCall
 
 # Where templates look for past reasoning, the most usual first. "content" is a typed part of it.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "tool_plan", "content")
+_TYPES = ("string", "number", "integer", "boolean", "object", "array")
 
 
 class Shape(NamedTuple):
@@ -56,3 +57,30 @@ def declaration(tool: Tool) -> Json:
         "parameters": tool.parameters or {},
     }
     return {"type": "function", "function": function}
+
+
+def simplified(tool: Tool) -> Tool:
+    """The tool with a schema that any template can walk, and the real one in its description."""
+    schema = tool.parameters or {}
+    given, required = schema.get("properties"), schema.get("required")
+    properties = {
+        name: {"type": _first_type(value), "description": ""}
+        for name, value in (given.items() if isinstance(given, dict) else ())
+    }
+    plain = {
+        "type": "object",
+        "properties": properties,
+        "required": [
+            name for name in properties if isinstance(required, list) and name in required
+        ],
+    }
+    note = (
+        f"\nParameters, as JSON Schema: {json.dumps(schema, ensure_ascii=False)}" if schema else ""
+    )
+    return Tool(tool.name, tool.description + note, plain)
+
+
+def _first_type(schema: Any) -> str:
+    named = schema.get("type") if isinstance(schema, dict) else None
+    types = named if isinstance(named, list) else [named]
+    return next((type for type in types if type in _TYPES), "string")

@@ -22,7 +22,7 @@ JINJA = re.compile(r"\{[{%]")
 
 
 def built_in() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(shipped("templates").glob("*.jinja"))}
+    return dict(sorted((path.stem, path) for path in shipped("templates").glob("*.jinja")))
 
 
 def choose(

@@ -2,17 +2,24 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
+from itertools import islice
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
 from jinja2 import ext, meta, nodes, parser, sandbox
+from jinja2.utils import Namespace
 
 from slotwise.chat.quoting import GUARD, unquote
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json
 
+# CPU seconds for one rendering. Some templates compare every message with every other.
+PATIENCE = 20
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 _ESCAPED = re.compile(f"[^\0-\x7f{GUARD}]+")
 
 
@@ -56,10 +63,34 @@ class Template:
         if tools:
             context["tools"] = list(tools)
         try:
-            return self._compiled.render(context)
+            return _joined_in_time(self._compiled.generate(context))
         except Exception as error:  # a template is a program, and can raise anything
             cause = unquote(str(error))
             raise TemplateError(f"the chat template failed: {cause}", param="messages") from error
+
+
+def _joined_in_time(chunks: Iterator[str]) -> str:
+    deadline = time.thread_time() + PATIENCE
+    parts = []
+    while batch := list(islice(chunks, 64)):
+        if time.thread_time() > deadline:
+            raise jinja2.TemplateError(f"it takes over {PATIENCE} seconds; send fewer messages")
+        parts += batch
+    return "".join(parts)
+
+
+class _Sandbox(sandbox.SandboxedEnvironment):
+    """Not the immutable sandbox: Kimi's templates append to lists."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Templates spend most of their time on these two, which hold only what they may read.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is Namespace and not attribute.startswith("_"):
+            value = getattr(obj, attribute, None)
+            if value is not None:
+                return value
+        return super().getattr(obj, attribute)
 
 
 class _Generation(ext.Extension):
@@ -99,14 +130,14 @@ def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-# Not the immutable sandbox: Kimi's templates append to lists.
-_ENVIRONMENT = sandbox.SandboxedEnvironment(
+_ENVIRONMENT = _Sandbox(
     trim_blocks=True,
     lstrip_blocks=True,
     extensions=[ext.loopcontrols, _Generation],
     undefined=jinja2.ChainableUndefined,
 )
-_ENVIRONMENT.filters |= {"tojson": _to_json, "from_json": json.loads}
+# Jinja's `safe` would make `+` escape the text on its other side as HTML.
+_ENVIRONMENT.filters |= {"tojson": _to_json, "from_json": json.loads, "safe": lambda value: value}
 _ENVIRONMENT.globals |= {
     "raise_exception": _raise,
     "strftime_now": lambda pattern: datetime.now().strftime(pattern),

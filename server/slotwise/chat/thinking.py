@@ -123,9 +123,19 @@ class Reasoner:
         variables["enable_thinking"] = thinks is not False
         if isinstance(variables.get("reasoning_effort"), str):
             del variables["reasoning_effort"]
-        if effort and effort not in self._refused and (effort != "none" or effort in self.levels):
-            variables |= _effort(effort)
+        if effort and (level := self._level(effort)):
+            variables |= _effort(level)
         return variables
+
+    def _level(self, effort: str) -> str | None:
+        """What to tell the template. In place of a level that it refuses, the next one up."""
+        if effort == "none":
+            return effort if effort in self.levels else None
+        if effort not in self._refused:
+            return effort
+        levels = [level for level in self.levels if level in SHARES]
+        higher = (level for level in levels if SHARES[level] >= SHARES[effort])
+        return next(higher, levels[-1] if levels else None)
 
 
 def _effort(level: str) -> Json:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from itertools import takewhile
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,17 +13,21 @@ from slotwise.core.messages import Message
 # Claude Code opens its system prompt with a line that is new in every request, so that no prompt
 # would share anything with the last. The fields are meant for a billing service, not the model.
 NONCE = re.compile(r"^x-anthropic-billing-header:(?: *[\w.-]+=[^;\n]*(?:;|$))*\s*", re.MULTILINE)
+USUAL_THOUGHT = ("<think>", "</think>")
+
+
+class Said(NamedTuple):
+    """The two parts of an assistant's message."""
+
+    reasoning: str
+    answer: str | None  # None: the thought has not ended
 
 
 def tidy(messages: Sequence[Message], thought: tuple[str, str]) -> list[Message]:
     """At most one system message leads the result, and reasoning is in its own field."""
     tidied = []
     for message, results in rounds(messages):
-        # Most templates print no ids, so only its place says which call a result answers.
-        places = {call.id: place for place, call in enumerate(message.calls)}
-        if len(places) > 1 and all(result.call_id in places for result in results):
-            results.sort(key=lambda result: places[result.call_id or ""])
-        tidied += [_tidy(message, thought), *results]
+        tidied += _in_order(_tidy(message, thought), results, len(tidied))
     leading = list(takewhile(lambda message: message.role == "system", tidied))
     rest = [m for m in tidied[len(leading) :] if m.role != "system" or m.content]
     if not leading:
@@ -30,18 +35,40 @@ def tidy(messages: Sequence[Message], thought: tuple[str, str]) -> list[Message]
     return [replace(leading[0], content=joined(*(m.content for m in leading))), *rest]
 
 
-def _tidy(message: Message, thought: tuple[str, str]) -> Message:
-    if message.role in ("system", "developer"):
-        return replace(message, role="system", content=NONCE.sub("", message.content))
-    if message.role != "assistant":
-        return message
-    for opening, closing in (thought, ("<think>", "</think>")):
-        text = message.content.lstrip()
+def said(message: Message, thought: tuple[str, str]) -> Said:
+    """Takes a leading thought out of the content. `thought` holds the model's markers for one."""
+    text = message.content.lstrip()
+    for opening, closing in (thought, USUAL_THOUGHT):
         if opening and text.startswith(opening):
             reasoning, closed, answer = text.removeprefix(opening).partition(closing)
             reasoning = reasoning.strip("\n") if closed else reasoning.lstrip("\n")
             # A reply in the deepseek-legacy format has the same thought in both places.
             if reasoning.strip() != message.reasoning.strip():
                 reasoning = joined(message.reasoning, reasoning)
-            return replace(message, content=answer.lstrip("\n"), reasoning=reasoning)
-    return message
+            return Said(reasoning, answer.lstrip("\n") if closed else None)
+    return Said(message.reasoning, message.content or None)
+
+
+def _in_order(turn: Message, results: list[Message], position: int) -> list[Message]:
+    """Most templates print no ids, so only its place says which call a result answers."""
+    places = {call.id: place for place, call in enumerate(turn.calls) if call.id}
+    if len(places) < len(turn.calls):  # ids are missing or shared, so the order is all there is
+        ids = [f"call_{position}_{place}" for place in range(len(turn.calls))]
+        calls = (replace(call, id=id) for call, id in zip(turn.calls, ids, strict=True))
+        answers = [replace(result, call_id=id) for result, id in zip(results, ids, strict=False)]
+        return [replace(turn, calls=tuple(calls)), *answers, *results[len(ids) :]]
+    if all(result.call_id in places for result in results):
+        results = sorted(results, key=lambda result: places[result.call_id or ""])
+    return [turn, *results]
+
+
+def _tidy(message: Message, thought: tuple[str, str]) -> Message:
+    if message.role in ("system", "developer"):
+        return replace(message, role="system", content=NONCE.sub("", message.content))
+    if message.role != "assistant":
+        return message
+    reasoning, answer = said(message, thought)
+    # A tag that is never closed may be the subject of the answer, and templates drop old thoughts.
+    if answer is None and not message.calls:
+        return message
+    return replace(message, content=answer or "", reasoning=reasoning)

@@ -33,7 +33,11 @@ def with_tool_list(messages: Messages, tools: Sequence[Tool], style: Calls) -> M
 
 def calls_as_text(messages: Messages, style: Calls) -> Messages:
     return [
-        Message(message.role, joined(message.content, write_calls(style, message.calls)), message.reasoning)
+        Message(
+            message.role,
+            joined(message.content, write_calls(style, message.calls)),
+            message.reasoning,
+        )
         if message.calls
         else message
         for message in messages
