@@ -64,7 +64,10 @@ class Context:
         self.outputs: int = min(params.n_outputs_max, self.n_batch)
         # Whether attention reads a sequence's own cells only, so that others' cost nothing.
         self.row_lists = self.transcript.mentions("Flash Attention over K/V rows enabled")
-        self._batch = _Batch(self.n_batch, shape.sequences)
+        self.flash_attention = settings.flash_attn == "on" or (
+            settings.flash_attn == "auto" and self.transcript.mentions("Flash Attention enabled")
+        )
+        self._batch = _Batch(self.n_batch)
         self._view = _View(model.vocabulary.size)
         self._hidden_view = _View(model.n_embd_out)
         self._hidden_rows = 0
@@ -147,7 +150,7 @@ def rope(settings: Settings) -> dict[str, float]:
 class _Batch:
     """A llama_batch over numpy arrays, which fill seventy times faster than ctypes ones."""
 
-    def __init__(self, size: int, sequences: int) -> None:
+    def __init__(self, size: int) -> None:
         self._tokens = np.zeros(size, np.int32)
         self._positions = np.zeros(size, np.int32)
         self._sequences = np.zeros(size, np.int32)
@@ -155,7 +158,6 @@ class _Batch:
         self._ones = np.ones(size, np.int32)
         self._count = np.arange(size, dtype=np.int32)
         self._table = self._sequences.ctypes.data + 4 * np.arange(size, dtype=np.uintp)
-        self._n_sequences = sequences
         ints = ctypes.POINTER(ctypes.c_int32)
         self.struct = llama_cpp.llama_batch(
             token=self._tokens.ctypes.data_as(ints),

@@ -1,8 +1,10 @@
 """What the engine says about itself. Plain numbers: the web side turns them into metrics."""
 
+from collections import Counter
+from itertools import zip_longest
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 Tier = Literal["kv", "ram", "disk"]
 
@@ -59,6 +61,22 @@ class Stats(Struct, array_like=True):
     draft_tokens_total: int = 0
     draft_accepted_total: list[int] = []  # by position in the draft
     restarts_total: int = 0
+
+
+def carry_over(before: Stats, now: Stats) -> Stats:
+    """The present state, with totals that go on from those of earlier workers."""
+    stats = structs.replace(
+        now, longest_sequence=max(before.longest_sequence, now.longest_sequence)
+    )
+    for name in (name for name in Stats.__struct_fields__ if name.endswith("_total")):
+        old, new = getattr(before, name), getattr(now, name)
+        if isinstance(old, dict):
+            setattr(stats, name, dict(Counter(old) + Counter(new)))
+        elif isinstance(old, list):
+            setattr(stats, name, [a + b for a, b in zip_longest(old, new, fillvalue=0)])
+        else:
+            setattr(stats, name, old + new)
+    return stats
 
 
 class SlotReport(Struct, frozen=True):

@@ -1,10 +1,20 @@
-"""What passes between the web process and the worker: length-prefixed MessagePack."""
+"""What passes between the web process and the worker: MessagePack, each after its length."""
 
+from typing import Generic, Literal, TypeVar
+
+import msgspec
 from msgspec import Struct
 
 from slotwise.chat.reply import ReplySpec
+from slotwise.core.events import Event, Failed
 from slotwise.core.messages import Prompt
 from slotwise.core.sampling import Options, Sampling
+from slotwise.core.stats import Served, SlotReport, Stats
+
+T = TypeVar("T")
+Action = Literal["save", "restore", "erase"]
+
+SAVING_SECONDS = 10  # for the cache to reach the disk after a Stop
 
 
 class Job(Struct, frozen=True):
@@ -14,3 +24,86 @@ class Job(Struct, frozen=True):
     sampling: Sampling = Sampling()
     options: Options = Options()
     reply: ReplySpec = ReplySpec()
+
+
+class _Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Load(_Message):
+    settings: str  # JSON
+    path: bytes
+
+
+class Submit(_Message):
+    id: int
+    job: Job
+
+
+class Cancel(_Message):
+    id: int
+
+
+class SlotAction(_Message):
+    id: int
+    action: Action
+    slot: int
+    path: bytes = b""
+
+
+class Embed(_Message):
+    id: int
+    inputs: list[list[int]]
+
+
+class Stop(_Message):
+    """Save the cache and exit."""
+
+
+Command = Load | Submit | Cancel | SlotAction | Embed | Stop
+
+
+class Loaded(_Message):
+    served: Served
+
+
+class Fatal(_Message):
+    """The worker's last words."""
+
+    cause: str
+
+
+class Update(_Message):
+    events: list[tuple[int, Event]]
+    stats: Stats
+
+
+class Answer(_Message):
+    id: int
+    failure: Failed | None = None
+    report: SlotReport | None = None
+    matrices: list[tuple[int, bytes]] = []
+
+
+Report = Loaded | Fatal | Update | Answer
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def frame(message: Command | Report) -> bytes:
+    data = _encode(message)
+    return len(data).to_bytes(4, "little") + data
+
+
+class Reader(Generic[T]):
+    def __init__(self, decoder: msgspec.msgpack.Decoder[T]) -> None:
+        self._decode = decoder.decode
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[T]:
+        buffer, messages = self._buffer, []
+        buffer += data
+        while len(buffer) >= (end := 4 + int.from_bytes(buffer[:4], "little")):
+            messages.append(self._decode(buffer[4:end]))
+            del buffer[:end]
+        return messages

@@ -50,7 +50,7 @@ def speculation(settings: Settings, metadata: Mapping[str, Any]) -> Speculation:
         named = {"ngram-simple"}
         if settings.spec_draft_model or settings.spec_draft_hf:
             named.add("draft-simple")
-        elif heads == 1 and architecture in MTP_ARCHITECTURES and not _experts_on_cpu(settings):
+        elif heads == 1 and architecture in MTP_ARCHITECTURES and not experts_on_cpu(settings):
             named.add("draft-mtp")
     longest = settings.spec_draft_n_max
     drafter = "mtp" if "draft-mtp" in named else "model" if "draft-simple" in named else None
@@ -79,7 +79,7 @@ def layout(settings: Settings, metadata: Mapping[str, Any], n_ctx: int, stateful
     return Layout(slots, main, Shape(n_ctx, sequences, slots), drafts)
 
 
-def _experts_on_cpu(settings: Settings) -> bool:
+def experts_on_cpu(settings: Settings) -> bool:
     """Each drafted token then wakes more experts, which costs what the draft would gain."""
     moved = any("exps" in str(rule) and "CPU" in str(rule) for rule in settings.override_tensor)
     return settings.cpu_moe or settings.n_cpu_moe > 0 or moved

@@ -1,0 +1,86 @@
+"""Which requests get a draft in this step, from whom, and how long."""
+
+import logging
+import time
+
+from slotwise.backend.context import Context
+from slotwise.decoding.costs import Costs
+from slotwise.decoding.follower import Follower
+from slotwise.decoding.governor import Governor
+from slotwise.engine.prefixes import Prefixes
+from slotwise.engine.sequence import Sequence
+from slotwise.models.layout import Speculation
+
+log = logging.getLogger(__name__)
+
+_LEAST_CHANCE = 0.5  # of a lookup's first token; below it, the governor is not even asked
+_TRIAL, _BROKEN = 64, 0.05  # drafts, and the share of them that must get a token right
+
+
+class Drafts:
+    def __init__(
+        self,
+        speculation: Speculation,
+        shortest: int,
+        context: Context,
+        follower: Follower | None,
+        costs: Costs,
+    ) -> None:
+        self._speculation, self._shortest = speculation, max(shortest, 1)
+        self._follower = follower
+        self._longest = min(context.n_ubatch, context.outputs) - 1
+        recurrent = context.model.is_recurrent
+        self._governor = Governor(costs, speculation.depth, recurrent, context.rollback)
+        self._tries = self._hits = 0
+
+    def propose(self, sequences: list[Sequence], prefixes: Prefixes) -> None:
+        """Set the drafts of requests that have one token left to compute."""
+        governor, governed = self._governor, self._speculation.governed
+        requests, depth = len(sequences), self._speculation.depth
+        if depth and governed:
+            depth = governor.depth(requests)
+        width, rest = requests * (depth + 1), []
+        for sequence in sequences:
+            length, lookup = 0, sequence.lookup
+            if lookup and lookup.length:
+                most = min(self._speculation.lookup, self._room(sequence))
+                if not governed:
+                    length = min(lookup.length, most)
+                elif lookup.chance(0) >= _LEAST_CHANCE:
+                    length = governor.length(lookup.chance, most, requests, depth, width)
+            if lookup and length >= self._shortest:
+                sequence.draft, sequence.from_follower = lookup.draft(length), False
+                width += length - depth
+            else:
+                rest.append(sequence)
+        if depth and rest:
+            self._ask_follower(rest, depth, prefixes)
+
+    def verified(self, sequence: Sequence, accepted: int) -> None:
+        sequence.drafted += len(sequence.draft)
+        sequence.accepted += accepted
+        if not sequence.from_follower:
+            return
+        self._governor.verified(len(sequence.draft), accepted)
+        self._tries, self._hits = self._tries + 1, self._hits + (accepted > 0)
+        if self._tries == _TRIAL and self._hits < _BROKEN * _TRIAL:
+            source = "MTP head" if self._speculation.drafter == "mtp" else "draft model"
+            text = "only %d of the %s's first %d drafts were right; it may not fit this model"
+            log.warning(text, self._hits, source, _TRIAL)
+
+    def _ask_follower(self, sequences: list[Sequence], depth: int, prefixes: Prefixes) -> None:
+        assert self._follower is not None
+        depth = min(depth, max(map(self._room, sequences)))
+        # The follower's pool is as full as the main one.
+        if depth < self._shortest or not prefixes.make_room(len(sequences) * depth):
+            return
+        heads = [(each.lane.id, each.lane.length, each.tokens[-1]) for each in sequences]
+        started = time.perf_counter()
+        drafts = self._follower.propose(heads, depth)
+        self._governor.drafted(len(sequences), depth, time.perf_counter() - started)
+        for sequence, draft in zip(sequences, drafts, strict=True):
+            if len(draft := draft[: self._room(sequence)]) >= self._shortest:
+                sequence.draft, sequence.from_follower = draft, True
+
+    def _room(self, sequence: Sequence) -> int:
+        return min(sequence.limit - len(sequence.tokens) - 1, self._longest)

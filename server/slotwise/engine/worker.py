@@ -1,0 +1,194 @@
+"""The worker process: it owns the model, obeys commands and reports events.
+
+Run as `python -m slotwise.engine.worker SOCKET_DESCRIPTOR PARENT_ID`.
+"""
+
+import faulthandler
+import gc
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from collections import deque
+from contextlib import ExitStack
+from pathlib import Path
+
+import msgspec
+
+from slotwise.backend.model import Model
+from slotwise.core import logs
+from slotwise.core.errors import RequestError, StartupError
+from slotwise.core.events import Failed
+from slotwise.core.settings import Settings
+from slotwise.core.stats import SlotReport
+from slotwise.engine import loading
+from slotwise.engine import messages as m
+from slotwise.engine.chores import Chore
+from slotwise.engine.embedding import Embedder
+from slotwise.engine.loop import Loop
+from slotwise.engine.slots import Slots
+
+log = logging.getLogger("slotwise.engine.worker")
+
+_LONGEST_HOLD = 0.004  # seconds that an event may wait for others to share its message
+_POLL = 0.001  # seconds between looks at a thread that the engine waits for
+_LONG_IDLE = 120  # seconds without a request, after which the cache is written to disk
+
+
+class Channel:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.setblocking(True)
+        self._poll = select.poll()
+        self._poll.register(self._socket, select.POLLIN)
+        self._reader: m.Reader[m.Command] = m.Reader(msgspec.msgpack.Decoder(m.Command))
+        self._commands: deque[m.Command] = deque()
+
+    def send(self, report: m.Report) -> None:
+        self._socket.sendall(m.frame(report))
+
+    def receive(self, seconds: float | None) -> m.Command | None:
+        while not self._commands and self._poll.poll(seconds and 1000 * seconds):
+            data = self._socket.recv(1 << 20)
+            self._commands += self._reader.feed(data) if data else [m.Stop()]
+        return self._commands.popleft() if self._commands else None
+
+
+class Generating:
+    def __init__(self, channel: Channel, parts: loading.Parts) -> None:
+        self._channel = channel
+        self._loop = Loop(parts, self._before_call)
+        self._slots = Slots(self._loop)
+        self._chores: dict[int, Chore[SlotReport]] = {}
+        self._sent = self._last_busy = time.monotonic()
+
+    def run(self) -> None:
+        loop, patience = self._loop, 0.0
+        while self._obey(patience):
+            worked = self._do_chores()
+            if loop.step() or worked:
+                patience, self._last_busy = 0.0, time.monotonic()
+                self._before_call(0 if loop.is_busy else _LONGEST_HOLD)
+            else:
+                self._report()
+                patience = self._rest()
+        loop.cancel_all()
+        loop.prefixes.save_all(time.monotonic() + m.SAVING_SECONDS)
+
+    def _obey(self, patience: float) -> bool:
+        """Take every command that has come. Returns whether to go on."""
+        while command := self._channel.receive(patience):
+            patience = 0
+            match command:
+                case m.Submit():
+                    self._loop.submit(command.id, command.job)
+                case m.Cancel():
+                    self._loop.cancel(command.id)
+                case m.SlotAction():
+                    self._chores[command.id] = self._slots.perform(command)
+                case m.Stop():
+                    return False
+        return True
+
+    def _do_chores(self) -> bool:
+        worked = False
+        for id, chore in list(self._chores.items()):
+            try:
+                worked |= next(chore)
+                continue
+            except StopIteration as done:
+                answer = m.Answer(id, report=done.value)
+            except RequestError as error:
+                answer = m.Answer(id, Failed(error.message, error.status))
+            del self._chores[id]
+            self._report()
+            self._channel.send(answer)
+        return worked
+
+    def _rest(self) -> float:
+        """With nothing to compute: how long to wait for a command."""
+        prefixes = self._loop.prefixes
+        if self._loop.is_busy or self._chores:
+            return _POLL
+        if prefixes.store.is_writing:
+            return 10 * _POLL
+        if time.monotonic() - self._last_busy >= _LONG_IDLE and prefixes.save_some():
+            return 0.0
+        return _LONG_IDLE
+
+    def _before_call(self, seconds: float) -> None:
+        if time.monotonic() + seconds - self._sent >= _LONGEST_HOLD:
+            self._report()
+
+    def _report(self) -> None:
+        self._channel.send(m.Update(self._loop.events, self._loop.stats()))
+        self._loop.events.clear()
+        self._sent = time.monotonic()
+
+
+def embed(channel: Channel, embedder: Embedder) -> None:
+    while isinstance(command := channel.receive(None), m.Embed):
+        try:
+            matrices = [(len(rows), rows.tobytes()) for rows in embedder.embed(command.inputs)]
+            channel.send(m.Answer(command.id, matrices=matrices))
+        except ValueError as error:
+            channel.send(m.Answer(command.id, Failed(str(error), 400)))
+
+
+def serve(channel: Channel, stack: ExitStack) -> None:
+    if not isinstance(order := channel.receive(None), m.Load):
+        return
+    settings, path = Settings.model_validate_json(order.settings), Path(os.fsdecode(order.path))
+    logs.configure(
+        jsonl=settings.log_jsonl,
+        verbose=settings.verbose,
+        quiet=settings.log_disable,
+        file=settings.log_file,
+    )
+    if settings.embeddings:
+        model = stack.enter_context(Model(path, settings))
+        embedder = Embedder(model, settings)
+        stack.callback(embedder.close)
+        channel.send(m.Loaded(loading.describe(model, embedder.n_ctx)))
+        embed(channel, embedder)
+    else:
+        parts = loading.load(settings, path, stack)
+        worker = Generating(channel, parts)
+        gc.freeze()  # what was loaded stays: the collector need not walk it between two tokens
+        channel.send(m.Loaded(parts.served))
+        worker.run()
+
+
+def _die_with(parent: int) -> None:
+    """A closed socket goes unnoticed in the middle of a long call."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def main() -> None:
+    descriptor, parent = map(int, sys.argv[1:])
+    # Service managers signal every process, but replies must go on while the web side drains.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    faulthandler.enable()
+    threading.Thread(target=_die_with, args=[parent], daemon=True).start()
+    channel = Channel(descriptor)
+    try:
+        with ExitStack() as stack:
+            serve(channel, stack)
+    except ConnectionError:
+        pass
+    except StartupError as error:
+        channel.send(m.Fatal(str(error)))
+    except Exception as error:
+        log.exception("the engine failed")
+        channel.send(m.Fatal(f"{type(error).__name__}: {error}"))
+
+
+if __name__ == "__main__":
+    main()
