@@ -164,12 +164,16 @@ def module(name: str) -> Path:
     return cached(f"{name}-{VERSION}-{fingerprint(options)}", build)
 
 
-def backends() -> Path:
-    """Make the installed modules those of BACKEND. Its last value is kept for runs without one."""
+def installed_modules() -> Path:
     bindings = importlib.util.find_spec("llama_cpp")
     if not bindings or not bindings.origin:
         sys.exit("llama-cpp-python is not installed: run `make setup`")
-    folder = Path(bindings.origin).parent / "lib" / "backends"
+    return Path(bindings.origin).parent / "lib" / "backends"
+
+
+def backends() -> Path:
+    """Make the installed modules those of BACKEND. Its last value is kept for runs without one."""
+    folder = installed_modules()
     folder.mkdir(exist_ok=True)
     memo = folder / "choice"
     choice = os.environ.get("BACKEND") or (memo.read_text() if memo.exists() else "auto")
@@ -199,8 +203,9 @@ def backends() -> Path:
 def llama_server() -> Path:
     options = ["-DLLAMA_BUILD_TOOLS=ON", "-DLLAMA_BUILD_SERVER=ON", "-DLLAMA_USE_PREBUILT_UI=OFF"]
     options += ["-DLLAMA_BUILD_TESTS=OFF", "-DLLAMA_BUILD_EXAMPLES=OFF", "-DLLAMA_OPENSSL=OFF"]
-    for name in toolchains.named(os.environ.get("BACKEND", "").replace("auto", "")):
-        options += toolchains.options(name)
+    for name in toolchains.GPU_BACKENDS:  # it is raced on the same devices
+        if (installed_modules() / f"libggml-{name}.so").exists():
+            options += toolchains.options(name)
     options += user_options()
 
     def build(folder: Path) -> None:
@@ -218,7 +223,7 @@ if __name__ == "__main__":
         subparser = commands.add_parser(command.__name__.replace("_", "-"))
         subparser.set_defaults(command=command)
         if command is module:
-            subparser.add_argument("name", choices=["cuda", "vulkan", "rpc"])
+            subparser.add_argument("name", choices=[*toolchains.GPU_BACKENDS, "rpc"])
     arguments = vars(parser.parse_args())
     try:
         print(arguments.pop("command")(**arguments))

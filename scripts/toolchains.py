@@ -11,6 +11,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "server"))
 
 from slotwise.core.cards import cards
 
+GPU_BACKENDS = ("cuda", "vulkan")
 NEEDS_VULKAN_HEADERS = 272  # 1.3.272 added vk::LayerSettingEXT
 INSTALL_CUDA = """\
 Install the CUDA toolkit, 12.9 to 13.1. With NVIDIA's repository set up:
@@ -35,9 +36,9 @@ class Missing(Exception):
 def named(text: str) -> list[str]:
     """The GPU backends in a value of BACKEND. The CPU, and Metal on macOS, are always built."""
     names = dict.fromkeys(re.findall(r"[^\s,+]+", text.lower()))
-    if unknown := names.keys() - {"cpu", "metal", "cuda", "vulkan"}:
+    if unknown := names.keys() - {"cpu", "metal", *GPU_BACKENDS}:
         sys.exit(f"BACKEND takes auto, or any of cpu, cuda and vulkan; got {min(unknown)}")
-    return [name for name in names if name in ("cuda", "vulkan")]
+    return [name for name in names if name in GPU_BACKENDS]
 
 
 def detected() -> list[str]:

@@ -2,13 +2,8 @@
 
 import pytest
 
-from tests.support.devices import (
-    RpcWorker,
-    allocation_apart,
-    assert_as_planned,
-    closed_port,
-    slotwise,
-)
+from tests.support.command import slotwise
+from tests.support.devices import RpcWorker, allocation_apart, assert_as_planned, closed_port
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,8 @@ from slotwise.backend.model import Model
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
 from slotwise.models import checkup
-from tests.support.devices import RpcWorker, slotwise
+from tests.support.command import slotwise
+from tests.support.devices import RpcWorker
 
 
 @pytest.fixture

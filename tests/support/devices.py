@@ -54,13 +54,6 @@ def closed_port():
     return holder
 
 
-def slotwise(*words, env=None, module="slotwise"):
-    command = [sys.executable, "-m", module, *map(str, words)]
-    return subprocess.run(
-        command, capture_output=True, text=True, cwd=ROOT, env=os.environ | (env or {})
-    )
-
-
 def allocation(*words):
     """Bytes by purpose and place: as planned, and as llama.cpp then really allocates them."""
     settings = parse(Settings, ["--no-mmap", "-t", "1", *map(str, words)], {}).settings
@@ -89,7 +82,9 @@ def allocation(*words):
 
 
 def allocation_apart(*words, env=None):
-    result = slotwise(*words, env=env, module=__name__)
+    command = [sys.executable, "-m", __name__, *map(str, words)]
+    env = os.environ | (env or {})
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=env)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 

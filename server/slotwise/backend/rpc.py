@@ -2,6 +2,7 @@
 
 import functools
 import socket
+import threading
 from collections.abc import Sequence
 from ctypes import CFUNCTYPE, c_char_p, c_size_t, c_void_p
 from pathlib import Path
@@ -25,11 +26,18 @@ def connect(endpoint: str) -> None:
             f"cannot reach the RPC worker at {endpoint}: {error.strerror or error}; "
             "start `slotwise rpc-worker` there"
         ) from None
+    answer: list[int | None] = []  # llama.cpp waits for it without a limit
+    greeting = threading.Thread(
+        target=lambda: answer.append(add_server(endpoint.encode())), daemon=True
+    )
     with library.listening() as transcript:
-        backend = add_server(endpoint.encode())
-    if not backend:
+        greeting.start()
+        greeting.join(CONNECT_SECONDS)
+    if not answer:
+        raise StartupError(f"{endpoint} does not answer; an RPC worker takes one server at a time")
+    if not answer[0]:
         raise StartupError(f"{endpoint} is not a usable RPC worker: {transcript.cause}")
-    ggml.register(backend)
+    ggml.register(answer[0])
 
 
 def serve(endpoint: str, handles: Sequence[int], threads: int, cache: Path | None) -> None:

@@ -81,4 +81,5 @@ def _divergence(reference: Rows, other: Rows) -> float:
 
 def _log_softmax(rows: Rows) -> Rows:
     shifted: Rows = np.maximum(rows - rows.max(axis=1, keepdims=True), -100)  # bans are -inf
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return shifted

@@ -25,7 +25,7 @@ class Estimator:
         self.machine = machine
         self.rough = machine.is_imagined
         self._main = Hollow(path)
-        self._draft = settings.spec_draft_model and Hollow(settings.spec_draft_model)
+        self._draft = Hollow(settings.spec_draft_model) if settings.spec_draft_model else None
         self._metadata = self._main.metadata | as_metadata(settings.override_kv)
         architecture = self._metadata.get("general.architecture")
         self.n_ctx_train = int(self._metadata.get(f"{architecture}.context_length", 0))
