@@ -19,3 +19,13 @@ def smol(smol_model):
     """Real text, and slow enough for a request to be caught in each of its phases."""
     with Server(smol_model, "-np", 2, "-c", 4096) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def weather(scripted_model):
+    """Follows tests/support/weather.py's script under Qwen3.5's template, and wants a key."""
+    from tests.support.weather import KEY, OTHER_KEY, SCRIPT  # the SDKs are slow to import
+
+    flags = ("-c", 4096, "--temp", 0, "--api-key", f"{KEY},{OTHER_KEY}", "--alias", "weather")
+    with Server(scripted_model(SCRIPT), *flags, key=KEY) as server:
+        yield server
