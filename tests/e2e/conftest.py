@@ -17,7 +17,7 @@ def hybrid(hybrid_model, tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol(smol_model):
     """Real text, and slow enough for a request to be caught in each of its phases."""
-    with Server(smol_model, "-np", 2, "-c", 4096) as server:
+    with Server(smol_model, "-np", 2, "-c", 4096, "-b", 128) as server:
         yield server
 
 

@@ -12,13 +12,14 @@ from msgspec import structs
 
 from slotwise.backend.vocabulary import Vocabulary
 from slotwise.chat.dialect import Chat
-from slotwise.chat.planner import Planner
+from slotwise.chat.planner import plan_completion
 from slotwise.chat.reply import ReplySpec
 from slotwise.core.errors import ContextOverflow, RequestError
 from slotwise.core.messages import ChatRequest, Prompt
 from slotwise.core.sampling import Options
 from slotwise.core.settings import Settings
 from slotwise.core.stats import Served
+from slotwise.decoding.matchers import vet
 from slotwise.engine.messages import Job
 from slotwise.protocols import limits
 from slotwise.protocols.exchange import Generation, RawPrompt, Serving
@@ -33,7 +34,6 @@ class Model:
         self.path = path
         self.vocabulary = Vocabulary.load(path, settings.override_kv)
         self.chat = Chat(self.vocabulary, self.vocabulary.metadata, settings)
-        self._planner = Planner(self.vocabulary)
         self.serving = Serving(
             model=settings.alias[0] if settings.alias else path.name,
             build=f"slotwise-{version('slotwise')}",
@@ -52,7 +52,8 @@ class Model:
         if owner or options.cache_salt:
             salt = hashlib.sha256(json.dumps([owner, options.cache_salt]).encode()).hexdigest()
             options = structs.replace(options, cache_salt=salt)
-        prompts, reply = self._prompts(generation, served.n_ctx)
+        prompts, reply = self._prompts(structs.replace(generation, options=options), served.n_ctx)
+        vet(reply, self.vocabulary)
         samplings = [
             sampling if sampling.seed is None else structs.replace(sampling, seed=seed % 2**32)
             for seed in range(sampling.seed or 0, (sampling.seed or 0) + generation.n)
@@ -60,16 +61,18 @@ class Model:
         return [Job(prompt, each, options, reply) for prompt in prompts for each in samplings]
 
     def _prompts(self, generation: Generation, n_ctx: int) -> tuple[list[Prompt], ReplySpec]:
-        request = generation.request
+        request, options = generation.request, generation.options
         if isinstance(request, ChatRequest):
-            max_tokens = generation.options.max_tokens
-            prompt, reply = self.chat.prepare(request, max_tokens=max_tokens, n_ctx=n_ctx)
+            prompt, reply = self.chat.prepare(
+                request, max_tokens=options.max_tokens, n_ctx=n_ctx, salt=options.cache_salt
+            )
             return [prompt], reply
         if len(request.prompts) * generation.n > limits.CHOICES:
             message = f"prompt: a request may ask for {limits.CHOICES} replies at most"
             raise RequestError(message, param="prompt")
         prompts = [Prompt(self.tokens(prompt, n_ctx)) for prompt in request.prompts]
-        return prompts, self._planner.completion(request.constraint, request.stop)
+        reply = plan_completion(request.constraint, request.stop)
+        return prompts, structs.replace(reply, lines=request.lines)
 
     def count(self, request: ChatRequest) -> int:
         """The length of a chat prompt, whether or not it fits; for a huge one, an estimate."""

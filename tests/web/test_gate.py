@@ -1,0 +1,63 @@
+"""Which browsers' requests get in. Keys are tested on a real server."""
+
+import pytest
+from starlette.responses import Response
+from starlette.testclient import TestClient
+
+from slotwise.core.settings import Settings
+from slotwise.web.gate import Gate
+from slotwise.web.journal import Journal
+from slotwise.web.metrics import Metrics
+
+APP = "https://app.example"
+
+
+def request(headers, method="POST", **settings):
+    gate = Gate(Response(), Settings(**settings), lambda method, path: None)
+    headers = {"host": "localhost:8080"} | headers
+    return TestClient(Journal(gate, Metrics())).request(method, "/x", headers=headers)
+
+
+@pytest.mark.parametrize(
+    ("headers", "origins", "allowed"),
+    [
+        ({"host": "llm.internal"}, "", True),  # Prometheus, a router, a proxy
+        ({"host": "llm.internal", "sec-fetch-mode": "cors"}, "", True),  # Node's fetch
+        ({"origin": "http://localhost:8080"}, "", True),
+        ({"origin": "http://10.0.0.2:80", "host": "10.0.0.2:80"}, "", True),
+        ({"origin": "http://[::1]:8080", "host": "[::1]:8080"}, "", True),
+        ({"sec-fetch-site": "same-origin"}, "", True),
+        ({"sec-fetch-site": "none"}, "", True),  # typed into the address bar
+        ({"origin": APP}, "", False),
+        ({"origin": "null"}, "", False),
+        ({"origin": "http://localhost:3000"}, "", False),
+        ({"origin": "http://localhost:3000"}, "localhost", False),
+        ({"sec-fetch-site": "cross-site"}, "", False),  # an <img> sends no Origin
+        ({"sec-fetch-site": "same-site"}, "", False),
+        ({"origin": "http://rebound.example", "host": "rebound.example"}, "", False),
+        ({"origin": "http://127.0.0.1.example", "host": "127.0.0.1.example"}, "", False),
+        ({"origin": APP}, f"https://other.example, {APP.upper()}/", True),
+        ({"origin": f"{APP}.evil.example"}, APP, False),
+        ({"sec-fetch-site": "same-origin", "host": "app.example"}, APP, True),  # behind a proxy
+        ({"origin": APP}, "*", True),
+    ],
+    ids=str,
+)
+def test_who_may_call_a_server_without_keys(headers, origins, allowed):
+    response = request(headers, cors_origins=origins)
+    assert response.status_code == (200 if allowed else 403)
+    echoed = response.headers.get("access-control-allow-origin")
+    assert echoed == (headers.get("origin") if allowed else None)
+
+
+@pytest.mark.parametrize("settings", [{"cors_origins": APP}, {"api_key": "k"}], ids=str)
+def test_a_preflight_needs_no_key_and_allows_sending_one(settings):
+    asked = {"origin": APP, "access-control-request-headers": "authorization"}
+    response = request(asked, "OPTIONS", **settings)
+    assert response.status_code == 204
+    assert response.headers["access-control-allow-headers"] == "authorization"
+    assert ("access-control-allow-credentials" in response.headers) == ("cors_origins" in settings)
+
+
+def test_a_strangers_preflight_fails():
+    assert request({"origin": APP}, "OPTIONS").status_code == 403
