@@ -1,0 +1,144 @@
+"""From a command line to a first answer, or to one line that says what is wrong."""
+
+import shlex
+import socket
+
+import pytest
+
+from slotwise.models.source import FALLBACK, STARTER, STARTER_FILE
+from tests.cli.test_parse import MODEL_CARD_LINES
+from tests.models.checkpoints import write_checkpoint
+from tests.models.splitting import split_model
+from tests.support.command import refusal
+from tests.support.random_models import CHATML, write_hybrid
+from tests.support.server import Server
+
+CPU_MOE, REASONING, LAYER_SPLIT, MTP = MODEL_CARD_LINES
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def start(line, model, *flags):
+    """The line as it is, then our own address, which replaces any that it names."""
+    words = [model if word == "M" else word for word in shlex.split(line)]
+    return Server(None, *words, "--host", "127.0.0.1", "--port", 0, *flags)
+
+
+def say(server, tokens=8, **fields):
+    return server.post("/v1/chat/completions", messages=HELLO, max_tokens=tokens, **fields)
+
+
+def defaults(server):
+    return server.http.get("/props").json()["default_generation_settings"]
+
+
+@pytest.fixture(scope="module")
+def long_moe(model_folder):
+    """Trained for the contexts that model cards ask for, and narrow so that they stay small."""
+    sizes = {"experts": 8, "ff": 64, "heads": 2, "kv_heads": 1, "head_dim": 32}
+    return write_hybrid(model_folder / "long-moe.gguf", ctx=262_144, **sizes)
+
+
+@pytest.mark.parametrize(("line", "n_ctx"), [(CPU_MOE, 131_072), (LAYER_SPLIT, 262_144)], ids="13")
+def test_lines_for_long_contexts(long_moe, line, n_ctx):
+    with start(line, long_moe) as server:
+        assert defaults(server)["n_ctx"] == n_ctx
+        assert say(server)["usage"]["completion_tokens"] == 8
+
+
+def test_a_line_that_sets_sampling_and_a_budget(scripted_model):
+    script = {"assistant\n<think>\n": "Hm.\n</think>\n\nSlow.", "</think>\n\n": "Quick.<|im_end|>"}
+    with start(REASONING, scripted_model(script)) as server:
+        served = defaults(server)
+        expected = {"temperature": 0.6, "top_k": 20, "min_p": 0, "repeat_penalty": 1}
+        assert {name: served["params"][name] for name in expected} == expected
+        assert 1000 <= served["n_ctx"] <= 1024
+        assert len(server.http.get("/slots").json()) == 4
+        message = say(server, 32)["choices"][0]["message"]
+        assert (message["content"], message.get("reasoning_content") or "") == ("Quick.", "")
+
+
+def test_a_line_with_mtp_and_a_template_file(long_moe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(f"Mine: {CHATML}")
+    with start(MTP, long_moe, "-t", 1) as server:  # 64 threads would crawl on a small machine
+        assert defaults(server)["n_ctx"] == 262_144
+        assert len(server.http.get("/slots").json()) == 5
+        prompt = server.http.post("/apply-template", json={"messages": HELLO}).json()["prompt"]
+        assert prompt.startswith("Mine: ")
+        assert say(server, 32)["timings"]["draft_n"] > 0
+
+
+def test_a_split_model_says_what_the_whole_one_does(hybrid, hybrid_model, tmp_path):
+    first, *_ = split_model(hybrid_model, tmp_path / "m.gguf")
+    with Server(first, "-c", 512) as split:
+        assert say(split, temperature=0)["choices"] == say(hybrid, temperature=0)["choices"]
+
+
+def test_variables_and_a_config_file_reach_the_server(dense_model, tmp_path):
+    config = tmp_path / "server.toml"
+    metadata = "general.sampling.top_k=int:7,general.sampling.temp=float:2"
+    text = (
+        f"model = '{dense_model}'\nalias = 'mine'\nn = 5\noverride-kv = '{metadata}'\ntemp = 0.25"
+    )
+    config.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    env = {"LLAMA_ARG_CTX_SIZE": "768", "LLAMA_ARG_CACHE_REUSE": "256"}
+    with Server(None, "--config", config, env=env) as server:
+        served, reply = defaults(server), say(server, None)
+        assert served["n_ctx"] == 768
+        assert (served["params"]["top_k"], served["params"]["temperature"]) == (7, 0.25)
+        assert (reply["model"], reply["usage"]["completion_tokens"]) == ("mine", 5)
+        assert server.log.count("LLAMA_ARG_CACHE_REUSE has no effect") == 1
+
+
+def test_the_starter_is_served_when_no_model_is_named(hub, draft_model):
+    hub.publish(STARTER, STARTER_FILE, draft_model)
+    with Server(None, "-c", 256) as server:
+        assert say(server)["model"] == STARTER_FILE
+
+
+def test_without_the_starter_its_fallback_is_converted_and_works_offline(hub):
+    write_checkpoint(hub.root / FALLBACK)
+    with Server(None, "-c", 256) as server:
+        assert server.log.count("the starter model is not available") == 1
+        online = say(server, temperature=0)
+    hub.requests.clear()
+    with Server(None, "-c", 256, "-hf", FALLBACK, "--offline") as server:
+        offline = say(server, temperature=0)
+    assert (offline["model"], offline["choices"]) == (FALLBACK, online["choices"])
+    assert hub.requests == []
+
+
+def test_offline_without_the_model(hub):
+    line = refusal("-hf", "a/b", "--offline", "--port", 0)
+    assert (line, hub.requests) == ("a/b is not downloaded, and --offline is set", [])
+
+
+@pytest.mark.parametrize(
+    ("harm", "reason"),
+    [
+        (None, "No such file"),
+        (lambda data: data[: len(data) // 2], "is truncated"),
+        (lambda data: b"<!doctype html>", "is not a GGUF file"),
+        (lambda data: data.replace(b"llama", b"lxxxa"), "unknown model architecture: 'lxxxa'"),
+        (lambda data: data.replace(b"attn_q.", b"attn_x."), "blk.0.attn_q.weight"),
+    ],
+    ids=["missing", "truncated", "web page", "architecture", "tensor"],
+)
+def test_a_bad_file(draft_model, tmp_path, harm, reason):
+    path = tmp_path / "m.gguf"
+    if harm:
+        path.write_bytes(harm(draft_model.read_bytes()))
+    line = refusal("-m", path, "--port", 0, "--cache-disk", 0)
+    assert str(path) in line
+    assert reason in line
+
+
+def test_a_busy_port_is_found_before_any_download(hub):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert refusal("--port", port).startswith(f"127.0.0.1:{port} is already in use")
+    assert hub.requests == []
+
+
+def test_a_misspelt_command():
+    assert refusal("chta") == "unknown command chta; did you mean chat?"
