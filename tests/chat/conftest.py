@@ -1,7 +1,10 @@
+import functools
+
 import pytest
 
 from slotwise.chat.sources import built_in
 from tests.support.chats import Speaker, chat_templates, vocabulary_for
+from tests.support.replies import Talker
 
 
 class Speakers(dict):
@@ -35,3 +38,17 @@ def everywhere(speakers):
         assert not failures, "\n".join(f"{name}: {why}" for name, why in failures.items())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def talker(speakers):
+    """A `Talker` for a speaker, or for a template's name and some settings."""
+
+    @functools.cache
+    def load(speaker, **settings):
+        speaker = speakers.get(speaker, speaker)
+        if settings:
+            speaker = Speaker(speaker.vocabulary, speaker.chat.template_source, **settings)
+        return Talker(speaker)
+
+    return load

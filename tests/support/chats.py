@@ -77,6 +77,7 @@ def vocabulary_for(template, path):
     control = [
         t for t in dict.fromkeys([end, "<s>", *CONTROL.findall(template)]) if t not in markers
     ]
+    control += ["<|flush|>"] * ("<|calls|>" in template)  # how llama.cpp knows Solar's tokens
     tokens = ByteVocabulary()
     tokens.add(control, gguf.TokenType.CONTROL)
     tokens.add(markers, gguf.TokenType.USER_DEFINED)

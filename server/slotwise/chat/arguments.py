@@ -4,7 +4,8 @@ import json
 import re
 from collections.abc import Callable, Mapping
 
-from slotwise.chat.frames import GEMMA_QUOTE, Tags, first_word
+from slotwise.chat.frames import GEMMA_QUOTE, QUOTED, Tags, first_word
+from slotwise.chat.grammars.schemas import TYPE_NAMES
 from slotwise.chat.scanner import SPACE, Markers, Mismatch, Scanner, Wait
 
 Sink = Callable[[str], None]
@@ -17,7 +18,6 @@ _STRING_ENDS = {quote: Markers((quote, "\\")) for quote in "\"'"}
 _STRING_ENDS[GEMMA_QUOTE] = Markers((GEMMA_QUOTE,))
 _KEY_ENDS = Markers(":=")
 _UNICODE_ESCAPE = re.compile(r"u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}")
-_TYPE_NAMES = {dict: "object", list: "array", bool: "boolean", int: "number", float: "number"}
 _LONGEST_SCALAR = 64
 
 
@@ -105,7 +105,6 @@ def read_tagged(
     scan: Scanner, tags: Tags, end: str, types: Mapping[str, Types], emit: Sink
 ) -> Wait[None]:
     """Read tagged arguments, from the first one's tag up to `end`, which is left unread."""
-    closer = Markers((tags.close,))
     separator = ""
     emit("{")
     while (yield from scan.ahead((tags.open, end))) == tags.open:
@@ -117,16 +116,20 @@ def read_tagged(
             allowed = frozenset({"string"})
         emit(f'{separator}"{_escape(key)}":')
         value = _Value(allowed, emit)
-        yield from _read_raw(scan, tags, closer, end, value.add)
+        yield from _read_raw(scan, tags, end, value.add)
         value.close()
         separator = ","
     emit("}")
 
 
-def _read_raw(scan: Scanner, tags: Tags, closer: Markers, end: str, emit: Sink) -> Wait[None]:
+def _read_raw(scan: Scanner, tags: Tags, end: str, emit: Sink) -> Wait[None]:
     """A closing tag ends the value only if another argument or the end of the call follows."""
     if tags.pad and (yield from scan.peek()) == tags.pad:
         scan.take(1)
+    closer = Markers((tags.close,))
+    if tags.wrapper and (yield from scan.ahead(tags.wrapper[:1])):
+        scan.take(len(tags.wrapper[0]))
+        closer = Markers((tags.wrapper[1] + tags.close, tags.close))
     held = ""  # what may be the pad before the closing tag
     while True:
         text, marker = yield from _more(scan, closer)
@@ -160,7 +163,7 @@ class _Value:
             self._emit(_escape(text))
             return
         self._held.append(text)
-        if len(self._head) < _LONGEST_SCALAR:
+        if len(self._head) < _LONGEST_SCALAR and QUOTED not in self._allowed:
             self._head = (self._head + text).lstrip()
             if len(self._head) >= _LONGEST_SCALAR and self._head[0] not in "{[(-0123456789":
                 self._stream()
@@ -184,10 +187,8 @@ class _Value:
         except (ValueError, RecursionError):
             return None
         if isinstance(value, str):
-            return None
-        fits = "string" not in self._allowed or (
-            _TYPE_NAMES.get(type(value), "null") in self._allowed
-        )
+            return text if QUOTED in self._allowed else None
+        fits = "string" not in self._allowed or TYPE_NAMES[type(value)] in self._allowed
         return text if fits else None
 
 

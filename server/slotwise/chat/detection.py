@@ -1,16 +1,88 @@
-"""Which format a model writes: the one whose parser reads back what its template prints."""
+"""Which format a model writes: the one whose parser best reads back what its template prints."""
 
+import contextlib
+import json
 import logging
 from collections.abc import Callable
 
-from slotwise.chat.formats import FORMATS
-from slotwise.chat.frames import Format
-from slotwise.core.messages import ChatRequest
+from msgspec.structs import replace
+
+from slotwise.chat.formats import FORMATS, THOUGHTS
+from slotwise.chat.frames import THINK, Format
+from slotwise.chat.parser import Parser, Piece
+from slotwise.chat.reply import ReplySpec
+from slotwise.core.errors import RequestError, StartupError
+from slotwise.core.events import CallArguments, Text
+from slotwise.core.messages import ChatRequest, Message, Tool, ToolCall
 
 log = logging.getLogger("slotwise.chat")
 
 Render = Callable[[ChatRequest], str]
 
+_KEY = {"type": "string", "description": "A key."}
+_TOOL = Tool(
+    "probe", "Probes.", {"type": "object", "properties": {"key": _KEY}, "required": ["key"]}
+)
+_ARGUMENTS = {"key": "valuemark"}
+_CALL = ToolCall("call00001", _TOOL.name, json.dumps(_ARGUMENTS))
+_QUESTION = Message("user", "questionmark")
+_ANSWER = Message("assistant", "answermark")
+_RESULT = Message("tool", "resultmark", call_id=_CALL.id)
+
 
 def detect(render: Render, source: str, asked: str | None) -> Format:
-    return FORMATS[asked or "generic"]
+    """`asked` is the name of a format, which is then taken on trust."""
+    if asked and asked not in FORMATS:
+        raise StartupError(
+            f"--chat-format: no format is called {asked!r}; give one of {', '.join(sorted(FORMATS))}"
+        )
+    prompt = _rendered(render, _QUESTION)
+    format = FORMATS[asked] if asked else _best(render, prompt, source + prompt)
+    known = [span for span in THOUGHTS if span.close in source + prompt]
+    if format.thought == THINK:
+        format = replace(format, thought=known[0] if known else THINK, thinks=bool(known))
+    log.debug("chat format %s, %s", format.name, "as asked" if asked else "found from the template")
+    return format
+
+
+def _best(render: Render, prompt: str, text: str) -> Format:
+    called = _turn(render, prompt, Message("assistant", calls=(_CALL,)), _RESULT)
+    readers = [format for format in FORMATS.values() if _reads_call(format, called)]
+    if readers:
+        # The parser is lenient, so several may. The right one leaves the least markup as text.
+        turns = (called, _turn(render, prompt, _ANSWER))
+        return min(readers, key=lambda format: sum(_text_left(format, turn) for turn in turns))
+    if _ARGUMENTS["key"] in called:
+        log.warning("the chat template's tool calls are in no known format: using the generic one")
+    hinted = (format for format in FORMATS.values() if format.hint and format.hint in text)
+    return next(hinted, FORMATS["generic"])
+
+
+def _rendered(render: Render, *messages: Message) -> str:
+    """Empty if the template refuses."""
+    with contextlib.suppress(RequestError):
+        return render(ChatRequest(messages, (_TOOL,), add_generation_prompt=len(messages) == 1))
+    return ""
+
+
+def _turn(render: Render, prompt: str, *messages: Message) -> str:
+    """An assistant's turn, after its header where the generation prompt shows what that is."""
+    header = prompt.rpartition(_QUESTION.content)[2]
+    text = _rendered(render, _QUESTION, *messages).rpartition(_QUESTION.content)[2]
+    return text.partition(_RESULT.content)[0].removeprefix(header)
+
+
+def _read(format: Format, text: str) -> list[Piece]:
+    parser = Parser(ReplySpec(format=format, tools={_TOOL.name: {}}))
+    return parser.feed(text) + parser.finish()
+
+
+def _reads_call(format: Format, text: str) -> bool:
+    pieces = (piece.text for piece in _read(format, text) if isinstance(piece, CallArguments))
+    with contextlib.suppress(ValueError):
+        return bool(json.loads("".join(pieces)) == _ARGUMENTS)
+    return False
+
+
+def _text_left(format: Format, text: str) -> int:
+    return sum(len(piece.text.strip()) for piece in _read(format, text) if isinstance(piece, Text))

@@ -2,14 +2,11 @@
 
 from slotwise.chat.frames import THINK, Calls, Format, Frame, Slot, Span, Tags
 
-NAME, ARGUMENTS, WORD, REST, KIND, SURE = Slot
-
-
-def _envelope(name: str = "name", arguments: str = "arguments") -> Frame:
-    return ("{", f'\n"{name}":\n"', NAME, f'",\n"{arguments}":\n', ARGUMENTS, "\n}")
+NAME, ARGUMENTS, WORD, REST, KIND, SURE, ID = Slot
 
 
 _ENVELOPE: Frame = ('{"name": "', NAME, '", "arguments": ', ARGUMENTS, "}")
+_WITH_ID: Frame = (*_ENVELOPE[:-1], ID, "}")
 
 
 def _listed(opener: str, closer: str = "", frame: Frame = _ENVELOPE) -> Calls:
@@ -56,8 +53,9 @@ _COHERE = _listed(
 )
 _COHERE_THOUGHT = Span("<|START_THINKING|>", "<|END_THINKING|>")
 _LLAMA_CALL: Frame = ('"name": "', NAME, '", "parameters": ', ARGUMENTS, "}")
+_HARMONY_KINDS = (" <|constrain|>", " <|constrain|> ", "<|constrain|>", " ")
 _HARMONY_BODY: Frame = (
-    *((" ", ""), ("<|constrain|>", ""), (" ", ""), ("json", "code", "")),
+    (*(kind + word for word in ("json", "code") for kind in _HARMONY_KINDS), " ", ""),
     *("<|message|>", ARGUMENTS),
 )
 
@@ -85,7 +83,7 @@ _TABLE = (
             variants=(("<|channel|>", REST, "<|message|>"), (" to=", REST, "<|message|>")),
         ),
         resume="<|start|>assistant",
-        fillers=(("<|end|>",), ("<|channel|>", WORD, "<|end|>")),
+        fillers=(("<|channel|>", WORD, "<|end|>"),),
     ),
     Format("deepseek-v3", _deepseek(NAME, "<｜tool▁sep｜>", ARGUMENTS)),
     Format(
@@ -100,10 +98,7 @@ _TABLE = (
         "mistral-ids",
         Calls((("[TOOL_CALLS]", SURE, NAME, "[CALL_ID]", WORD, "[ARGS]", ARGUMENTS),)),
     ),
-    Format(
-        "mistral-nemo",
-        _listed("[TOOL_CALLS]", frame=(*_ENVELOPE[:-1], (', "id": "', ""), WORD, ('"', ""), "}")),
-    ),
+    Format("mistral-nemo", _listed("[TOOL_CALLS]", frame=_WITH_ID)),
     Format(
         "gemma-4",
         Calls((("<|tool_call>", SURE, "call:", NAME, ARGUMENTS, "<tool_call|>"),), "gemma"),
@@ -144,7 +139,10 @@ _TABLE = (
         ),
         Span("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
         Span("<|open|>response<|sep|>", "<|close|>response<|sep|>"),
-        fillers=(("<|close|>message<|sep|>",),),
+        fillers=(
+            ("<|close|>message<|sep|>",),
+            ("<|open|>response<|sep|><|close|>response<|sep|>",),
+        ),
     ),
     Format(
         "minimax-m1",
@@ -164,7 +162,7 @@ _TABLE = (
         "minicpm-5",
         Calls(
             (('<function name="', SURE, NAME, '">', ARGUMENTS, "</function>"),),
-            Tags('<param name="', ('">',), "</param>"),
+            Tags('<param name="', ('">',), "</param>", wrapper=("<![CDATA[", "]]>")),
         ),
     ),
     Format(
@@ -180,28 +178,28 @@ _TABLE = (
     ),
     Format(
         "apriel",
-        _listed("<tool_calls>", "</tool_calls>"),
+        _listed("<tool_calls>", "</tool_calls>", _WITH_ID),
         Span("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
         Span(close="[END FINAL RESPONSE]"),
     ),
     Format("nemotron-2", _listed("<TOOLCALL>", "</TOOLCALL>")),
     Format(
         "apertus",
-        _listed("<|tools_prefix|>", "<|tools_suffix|>", ('{"', NAME, '": ', ARGUMENTS, "}")),
+        _listed("<|tools_prefix|>", frame=('{"', NAME, '": ', ARGUMENTS, "}")),
         Span("<|inner_prefix|>", "<|inner_suffix|>"),
+        fillers=(("<|tools_suffix|>",),),  # which may be an end token
     ),
     Format(
         "command-r7b",
         _COHERE,
         _COHERE_THOUGHT,
         Span("<|START_RESPONSE|>", "<|END_RESPONSE|>"),
-        hint="<|START_RESPONSE|>",
     ),
     Format("cohere-2", _COHERE, _COHERE_THOUGHT, Span("<|START_TEXT|>", "<|END_TEXT|>")),
     Format(
         "command-r",
         Calls(
-            (_envelope("tool_name", "parameters"),),
+            (('{"tool_name": "', NAME, '", "parameters": ', ARGUMENTS, "}"),),
             before=("Action:\n```json\n[", SURE, "\n"),
             between=",\n",
             after="\n]\n```",
@@ -216,6 +214,11 @@ _TABLE = (
     ),
     Format("gigachat-3.1", Calls((("<|function_call|>", SURE, *_ENVELOPE),))),
     Format("functionary-3.1", Calls((("<function=", SURE, NAME, ">", ARGUMENTS, "</function>"),))),
+    Format(
+        "functionary-3.2",
+        Calls(((">>>", NAME, SURE, "\n", ARGUMENTS), (NAME, SURE, "\n", ARGUMENTS))),
+        text=Span("all\n"),
+    ),
     Format("firefunction", _listed("functools"), hint="functools["),
     Format(
         "solar",
@@ -248,7 +251,6 @@ _TABLE = (
         Span(" to=self<|message|>", "<|eom|>"),
         Span(" to=user<|message|>", "<|eom|>", variants=((" to=", WORD, "<|message|>"),)),
         resume="<|start|>assistant",
-        fillers=(("<|eom|>",),),
     ),
     Format(
         "inkling",
@@ -263,7 +265,7 @@ _TABLE = (
         Span("<|content_thinking|>", "<|end_message|>"),
         Span("<|content_text|>", "<|end_message|>"),
         resume="<|message_model|>",
-        fillers=(("<|end_message|>",),),
+        fillers=(("<|content_text|><|end_message|>",),),
     ),
     # Last, because other formats hold an object like this one too.
     Format(

@@ -1,14 +1,16 @@
 """How a family of models lays out a reply, as data that the parser and the grammars share.
 
 A frame is a sequence of literals, choices between literals, and slots. Literals are written as the
-template writes them. The parser ignores the whitespace in them. A grammar keeps a space as it is,
-so that its tokens can be forced, and reads a newline as "a little whitespace, or none".
+template writes them. The parser ignores the whitespace in them. A grammar reads a newline as "a
+little whitespace, or none".
 """
 
+import re
+from collections.abc import Iterator
 from enum import IntEnum
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 
 class Slot(IntEnum):
@@ -18,12 +20,18 @@ class Slot(IntEnum):
     REST = 4  # whatever comes before the next literal
     KIND = 5  # a word that says whether a tagged value is a string
     SURE = 6  # no text: a reply that gets this far is making a call, so the grammar takes over
+    ID = 7  # an "id" member of a JSON envelope, if there is one
 
 
 Part = str | tuple[str, ...] | Slot
 Frame = tuple[Part, ...]
 
+Syntax = Literal["json", "python", "gemma"]
+
 GEMMA_QUOTE = '<|"|>'
+QUOTED = "quoted"  # in place of a tagged value's types: it is JSON, even if it is a string
+
+_WORDS = re.compile(r"(\{|[^\s{]+)(\s*)")
 
 
 class Span(Struct, frozen=True):
@@ -42,13 +50,14 @@ class Tags(Struct, frozen=True):
     close: str
     pad: str = ""  # on each side of a value, and not part of it
     string_kind: str = ""  # what `Slot.KIND` says of a string
+    wrapper: tuple[str, str] | None = None  # around some values, and not part of them
 
 
 class Calls(Struct, frozen=True):
     """A group of calls: `before`, one call or several with `between`, then `after`."""
 
     frames: tuple[Frame, ...]  # the trained form first
-    syntax: Literal["json", "python", "gemma"] | Tags = "json"
+    syntax: Syntax | Tags = "json"
     before: Frame = ()
     between: str | None = None  # None: each call is a group of its own
     after: str = ""
@@ -75,9 +84,23 @@ class Format(Struct, frozen=True):
     generic: bool = False  # the template knows nothing of tools
 
 
+def words(literal: str) -> list[tuple[str, str]]:
+    """The markers in a literal, each with the whitespace after it."""
+    return _WORDS.findall(literal)
+
+
+def literals(record: object) -> Iterator[str]:
+    """All the text in a format, or in any part of one."""
+    if isinstance(record, str):
+        yield GEMMA_QUOTE if record == "gemma" else record
+    elif isinstance(record, tuple | Struct):
+        for part in structs.astuple(record) if isinstance(record, Struct) else record:
+            yield from literals(part)
+
+
 def first_word(frame: Frame) -> str:
     """The marker that a frame starts with, or "" if it starts with something else."""
-    return frame[0].split()[0] if frame and isinstance(frame[0], str) else ""
+    return words(frame[0])[0][0] if frame and isinstance(frame[0], str) else ""
 
 
 def around_arguments(frame: Frame) -> tuple[Frame, Frame]:

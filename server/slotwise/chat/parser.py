@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from slotwise.chat.arguments import read_literal, read_tagged
-from slotwise.chat.frames import Frame, Slot, Span, Tags, around_arguments, first_word
+from slotwise.chat.frames import Frame, Slot, Span, Tags, around_arguments, first_word, words
 from slotwise.chat.reply import Region, ReplySpec
 from slotwise.chat.scanner import SPACE, Markers, Mismatch, Scanner, Wait
 from slotwise.core.events import CallArguments, CallEnd, CallStart, Reasoning, Text
@@ -59,14 +59,14 @@ class Parser:
         self._frames = spec.format.calls.leading if spec.tools else ()
         # Where an answer has a header, so has a call, and none starts in the middle of a text.
         self._openers = [] if spec.format.resume else [first_word(f) for f in self._frames]
-        self._exact = exact
         self._scan = Scanner(exact)
         self._prose = _Prose()
-        self._last = spec.prefill[-1:] or "\n"  # the answer's latest character
+        self._last = spec.preceding  # the answer's latest character
         self._out: list[Piece] = []
         self.place = Place(spec.start, 0)
-        self.after_thought = spec.after_thought
-        self.answered = False
+        self._trim = spec.trim
+        self._may_think = spec.thinks
+        self._answered = False
         self.calls_started = 0
         self.calls_ended = 0
         self._trial: _Trial | None = None
@@ -81,7 +81,8 @@ class Parser:
 
     def finish(self, *, cut: bool = False) -> list[Piece]:
         """Give up what is held back. Of a reply that was cut off, no call is completed."""
-        if cut and self.place.region is Region.CALLS:
+        in_header = self._scan.in_markup and (cut or bool(self._format.resume))
+        if in_header or (cut and self.place.region is Region.CALLS):
             return []
         if cut and self._trial:
             self._trial.failed = True
@@ -94,9 +95,9 @@ class Parser:
         return self._scan.since(self.place.offset)
 
     @property
-    def undecided(self) -> bool:
-        """Whether the text so far ends in what may be half a marker."""
-        return bool(self._scan.unread)
+    def undecided(self) -> str:
+        """The end of the text so far, if it may be half a marker."""
+        return self._scan.unread
 
     def _reply(self) -> Wait[None]:
         region = self._spec.start
@@ -119,27 +120,31 @@ class Parser:
         start = scan.pinned = scan.offset
         if (yield from self._calls(start)):
             return
-        if self._may_think() and (yield from self._any(format.thought)):
+        if self._may_think and (yield from self._any(format.thought)):
             self._echo(scan.since(start)[: scan.offset - start])
             scan.pinned = None
             yield from self._thought()
-        elif (yield from self._any(Span(format.resume, variants=format.fillers))):
+        elif (yield from self._any(Span(format.resume, variants=self._fillers()))):
             scan.pinned = None
+            self._trim = True
         elif (yield from self._any(format.text)):
             scan.pinned = None
+            if format.text.open.endswith("\n") and (yield from scan.peek()) == "\n":
+                scan.take(1)
             yield from self._answer()
         else:
             space = yield from scan.run(SPACE)
-            blank = space.rfind("\n") + 1 if self.after_thought or self.calls_started else 0
-            self._echo(space[:blank] if not self.answered else "")
+            blank = space.rfind("\n") + 1 if self._trim else 0
+            self._echo(space[:blank] if not self._answered else "")
             scan.seek(start + blank)
             scan.pinned = None
             yield from self._answer(start)
 
-    def _may_think(self) -> bool:
-        if self._spec.verbatim and not self._format.thinks:
-            return False
-        return bool(self._format.resume) or not (self.answered or self.calls_started)
+    def _fillers(self) -> tuple[Frame, ...]:
+        """Markup that says nothing here, such as the end of a region that has no text."""
+        format = self._format
+        empty = (format.thought.close if self._may_think else "", format.text.close)
+        return (*format.fillers, *((closer,) for closer in empty if closer))
 
     def _any(self, span: Span) -> Wait[bool]:
         """Read the opening of a span, if that comes next."""
@@ -165,7 +170,8 @@ class Parser:
             if over:
                 break
         self._echo(scan.take(len(marker)))
-        self.after_thought = True
+        self._trim = True
+        self._may_think &= not self._spec.verbatim
         self._enter(Region.LEAD)
 
     def _sift(self, text: str, opener: str, over: bool, closer: str) -> str:
@@ -183,7 +189,7 @@ class Parser:
                 return ""
             text, self._trial = "".join(trial.texts).removesuffix(opener), None
         if opener:
-            self._trial = _Trial(self._spec, self._exact)
+            self._trial = _Trial(self._spec)
             self._trial.feed(opener)
         return text
 
@@ -191,7 +197,8 @@ class Parser:
         scan, closer = self._scan, self._format.text.close
         markers = Markers(() if self._spec.verbatim else (closer, *self._openers))
         self._enter(Region.ANSWER, offset)
-        self.answered = True
+        self._answered = True
+        self._may_think &= bool(self._format.resume)
         while True:
             text, marker = yield from scan.until(markers)
             self._say(text)
@@ -216,14 +223,14 @@ class Parser:
         for frame in self._frames:
             if found := (yield from scan.attempt(self._head(frame, start))):
                 break
-            if self.place is not place:
-                self.place = place
+            self.place = place
         else:
             return False
         if self.place is place:
             self._enter(Region.CALLS, start)
         scan.pinned = None
-        self._prose.release()
+        self._trim = True
+        self._may_think &= bool(self._format.resume)
         while found and (yield from self._call(found[0], frame)) and calls.between is not None:
             frame = (calls.between, *calls.frames[0])
             found = yield from scan.attempt(self._head(frame, None))
@@ -235,18 +242,20 @@ class Parser:
     def _head(self, frame: Frame, start: int | None) -> Wait[str]:
         """Read a call up to its arguments, and return its name."""
         scan, (head, tail) = self._scan, around_arguments(frame)
+        name = ""
         if Slot.SURE in head:
             at = head.index(Slot.SURE)
-            yield from scan.read(head[:at], self._spec.tools)
+            name = yield from scan.read(head[:at], self._spec.tools)
             if start is not None and self._last not in _QUOTING:
                 self._enter(Region.CALLS, start)
             head = head[at:]
         elif start is not None and self._last != "\n":
             raise Mismatch
-        name = yield from scan.read(head, self._spec.tools)
+        name = (yield from scan.read(head, self._spec.tools)) or name
         syntax = self._format.calls.syntax
         yield from scan.run(SPACE)
-        starts = (syntax.open, first_word(tail)) if isinstance(syntax, Tags) else "{("
+        bracket = "(" if syntax == "python" else "{"
+        starts = (syntax.open, first_word(tail)) if isinstance(syntax, Tags) else (bracket,)
         if not (yield from scan.ahead(starts)):
             raise Mismatch
         return name
@@ -272,7 +281,7 @@ class Parser:
         self._out.append(CallEnd(index))
         self.calls_ended += 1
         for part in tail:  # the call stands even if a closing marker is missing
-            for each in part.split() if isinstance(part, str) else (part,):
+            for each in [word for word, _ in words(part)] if isinstance(part, str) else [part]:
                 yield from scan.attempt(scan.read((each,)))
         return True
 
@@ -288,8 +297,10 @@ class Parser:
 class _Trial:
     """A stretch of a thought, read on the side as if it were an answer made of calls."""
 
-    def __init__(self, spec: ReplySpec, exact: Collection[str]) -> None:
-        answer = structs.replace(spec, start=Region.LEAD, reasoning_format="deepseek", prefill="")
+    def __init__(self, spec: ReplySpec) -> None:
+        answer = structs.replace(
+            spec, start=Region.LEAD, reasoning_format="deepseek", preceding="\n"
+        )
         self.parser = Parser(answer)
         self.texts: list[str] = []
         self.failed = False

@@ -1,25 +1,109 @@
 """Plans a reply on the web side, so that whatever can be refused is refused before it starts."""
 
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
 from slotwise.chat.frames import Format
-from slotwise.chat.reply import Region, ReplySpec
-from slotwise.core.messages import ChatRequest, Constraint
-from slotwise.core.vocabulary import Vocabulary
+from slotwise.chat.grammars.answers import answer_grammar, prose_grammar, thought_grammar
+from slotwise.chat.grammars.calls import call_grammar
+from slotwise.chat.grammars.lark import fault
+from slotwise.chat.reply import Grammar, Region, ReplySpec
+from slotwise.core.errors import RequestError
+from slotwise.core.messages import ChatRequest, Constraint, Message, Tool
 
 
-class Planner:
-    def __init__(self, vocabulary: Vocabulary, format: Format | None = None) -> None:
-        self._format = format
-
-    def completion(self, constraint: Constraint, stop: tuple[str, ...]) -> ReplySpec:
+def plan_completion(constraint: Constraint, stop: tuple[str, ...]) -> ReplySpec:
+    if not _is_set(constraint):
         return ReplySpec(stop)
+    return ReplySpec(stop, grammars={Region.ANSWER: answer_grammar(constraint)}, bound=True)
 
-    def chat(self, request: ChatRequest, opening: str, *, budget_message: str = "") -> ReplySpec:
-        assert self._format
-        thought = self._format.thought
-        opened = opening.rfind(thought.open) > opening.rfind(thought.close)
-        return ReplySpec(
-            request.stop,
-            self._format,
-            Region.THOUGHT if opened else Region.LEAD,
-            reasoning_format=request.thinking.format or "deepseek",
+
+def plan_chat(format: Format, request: ChatRequest, opening: str, budget_message: str) -> ReplySpec:
+    """`opening` is the generation prompt, and includes a last assistant message."""
+    last, budget = request.messages[-1], request.thinking.budget
+    prefill = last if last.role == "assistant" else Message("assistant")
+    spec = replace(
+        _starting(format, opening, prefill),
+        stop=request.stop,
+        reasoning_format=request.thinking.format or "deepseek",
+        budget=None if budget is None or budget < 0 else budget,
+        budget_message=budget_message if budget else "",
+    )
+    return _steered(spec, format, request, prefill.content, opening)
+
+
+def _is_set(constraint: Constraint) -> bool:
+    return constraint.schema is not None or constraint.gbnf is not None
+
+
+def _starting(format: Format, opening: str, prefill: Message) -> ReplySpec:
+    if prefill.content:
+        return ReplySpec((), format, Region.ANSWER, preceding=prefill.content[-1])
+    if prefill.reasoning:
+        return ReplySpec((), format, Region.THOUGHT)
+    opened, closed = opening.rfind(format.thought.open), opening.rfind(format.thought.close)
+    if opened > closed:
+        return ReplySpec((), format, Region.THOUGHT, opened_with=opening[opened:])
+    return ReplySpec((), format, trim=closed >= 0 and not format.resume)
+
+
+def _steered(
+    spec: ReplySpec, format: Format, request: ChatRequest, prefill: str, opening: str
+) -> ReplySpec:
+    choice, tools = request.tool_choice, _callable(request)
+    required = choice.mode == "required"
+    verbatim = _is_set(request.constraint) and not required
+    thinks = spec.start is Region.LEAD and format.thinks and not spec.trim and spec.budget != 0
+    # The prompt may hold the answer's header already.
+    entered = bool(prefill or (format.text.open and opening.endswith(format.text.open)))
+    grammars = {}
+    if verbatim:
+        lead = not entered and (thinks or spec.start is Region.THOUGHT or bool(format.text.open))
+        grammars[Region.ANSWER] = answer_grammar(
+            request.constraint, format if lead else None, prefill
         )
+        spec = replace(spec, verbatim=True, thinks=thinks, trim=lead)
+        tools = [] if prefill else tools
+        if not lead and not tools:
+            spec = replace(spec, start=Region.ANSWER)
+    elif request.tools and not tools:
+        grammars[Region.ANSWER] = prose_grammar(format, entered)
+    bound = required or bool(grammars)
+    if bound and thinks:
+        grammars[Region.THOUGHT] = thought_grammar(format)
+    if tools:
+        several = choice.parallel and choice.name is None
+        calls = call_grammar(format, tools, several=several, whole=bound)
+        grammars[Region.CALLS] = Grammar(calls.text)
+        spec = replace(
+            spec,
+            tools=calls.types,
+            inputs=_inputs(tools),
+            single_call=not several,
+            strict=any(tool.strict for tool in tools),
+            preceding="\n" if required else spec.preceding,
+        )
+    return replace(spec, grammars=grammars, bound=bound)
+
+
+def _callable(request: ChatRequest) -> list[Tool]:
+    """The tools that `tool_choice` leaves. Of two with one name, the later counts."""
+    choice, named = request.tool_choice, {tool.name: tool for tool in request.tools if tool.name}
+    if choice.name is not None and choice.name not in named:
+        raise RequestError(f"tool_choice: no tool is called {choice.name!r}", param="tool_choice")
+    if choice.mode == "required" and not named:
+        raise RequestError(
+            "tool_choice: a call is required, but no tool is given", param="tool_choice"
+        )
+    if choice.mode == "none":
+        return []
+    return list(named.values()) if choice.name is None else [named[choice.name]]
+
+
+def _inputs(tools: Sequence[Tool]) -> dict[str, str]:
+    grammars = {tool.name: tool.input_grammar for tool in tools if tool.input_grammar is not None}
+    for name, grammar in grammars.items():
+        if cause := fault(grammar):
+            raise RequestError(f"tools.{name}: its grammar cannot be used: {cause}", param="tools")
+    return grammars

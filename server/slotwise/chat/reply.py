@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from slotwise.chat.frames import Format
+from slotwise.core.sampling import Lines
 
 
 class Region(IntEnum):
@@ -15,16 +16,14 @@ class Region(IntEnum):
     CALLS = 3
 
 
+# For each tool, the JSON types of each parameter.
+ToolTypes = dict[str, dict[str, frozenset[str]]]
+
+
 class Grammar(Struct, frozen=True):
     text: str
-    syntax: Literal["lark", "gbnf"] = "lark"
-
-
-class Grammars(Struct, frozen=True):
-    thought: Grammar | None = None  # the opening of a thought
-    entry: Grammar | None = None  # the opening of an answer
-    answer: Grammar | None = None
-    calls: Grammar | None = None
+    root: str | None = None  # set for GBNF, and not for Lark
+    prefill: str = ""  # the start of the text, which the prompt holds
 
 
 class ReplySpec(Struct, frozen=True):
@@ -33,19 +32,24 @@ class ReplySpec(Struct, frozen=True):
 
     # Where the prompt leaves off.
     start: Region = Region.LEAD
-    after_thought: bool = False
-    prefill: str = ""
+    preceding: str = "\n"  # the character before the reply
+    trim: bool = False  # blank lines before the answer are markup
 
+    thinks: bool = True  # a thought may open
     # "none" and "deepseek-legacy" keep the thought in the text, tags and all.
     reasoning_format: Literal["none", "deepseek", "deepseek-legacy"] = "deepseek"
     opened_with: str = ""  # the opening tag, where the prompt holds it
     budget: int | None = None
     budget_message: str = ""
 
-    # For each tool, the JSON types of each parameter.
-    tools: dict[str, dict[str, frozenset[str]]] = {}
-    grammars: Grammars = Grammars()
-    verbatim: bool = False  # the answer follows a grammar of the user's, so it holds no markers
-    call_required: bool = False
-    calls_end_reply: bool = False  # once calls begin, their grammar holds to the end
+    tools: ToolTypes = {}
+    inputs: dict[str, str] = {}  # the Lark grammar of a tool's only argument
+    single_call: bool = False
     strict: bool = False  # a call that its grammar cannot follow must fail
+
+    # The grammar of each region. That of a thought covers only its opening.
+    grammars: dict[Region, Grammar] = {}
+    bound: bool = False  # all that is not thought follows one of them, and not only calls do
+    verbatim: bool = False  # the answer follows a grammar of the user's, so it holds no markers
+
+    lines: Lines | None = None  # for plain text

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Generator, Iterable
 from typing import TypeVar
 
-from slotwise.chat.frames import Frame, Slot, first_word
+from slotwise.chat.frames import Frame, Slot, first_word, words
 
 T = TypeVar("T")
 Wait = Generator[None, None, T]
@@ -47,9 +47,9 @@ class Markers:
 
 class Scanner:
     def __init__(self, exact: Collection[str] = ()) -> None:
-        """Markers in `exact` start with a token of their own: spelled out, they are only text."""
+        """Markers in `exact` are tokens of their own: spelled out, they are only text."""
         self._exact = exact
-        self._token_offsets: set[int] = set()
+        self._last_token = -1  # the offset of the latest special token
         self._text = ""
         self._base = 0  # the offset of `_text` in the reply
         self._at = 0
@@ -62,7 +62,7 @@ class Scanner:
         self._base += drop
         self._at -= drop
         if special:
-            self._token_offsets.add(self._base + len(self._text) - len(piece))
+            self._last_token = self._base + len(self._text) - len(piece)
 
     @property
     def offset(self) -> int:
@@ -71,6 +71,11 @@ class Scanner:
     @property
     def unread(self) -> str:
         return self._text[self._at :]
+
+    @property
+    def in_markup(self) -> bool:
+        """Whether a read is under way that has got past a special token."""
+        return self.pinned is not None and self._last_token >= self.pinned
 
     def seek(self, offset: int) -> None:
         self._at = offset - self._base
@@ -94,7 +99,7 @@ class Scanner:
         """Read some text, and say which marker follows it, if any. Both are empty at the end."""
         while True:
             at, marker = markers.find(self._text, self._at)
-            if marker in self._exact and self._base + at not in self._token_offsets:
+            if marker in self._exact and self._base + at != self._last_token:
                 at, marker = at + 1, ""
             if not marker and self.ended and at == self._at:
                 at = len(self._text)
@@ -131,7 +136,7 @@ class Scanner:
         return self.take(at - self._at)
 
     def expect(self, literal: str) -> Wait[None]:
-        for word in literal.split():
+        for word, _ in words(literal):
             yield from self.run(SPACE)
             if (yield from self.ahead((word,))) is None:
                 raise Mismatch
@@ -151,6 +156,8 @@ class Scanner:
                 found = yield from self.run(_WORD)
             elif part is Slot.WORD:
                 yield from self.run(_WORD)
+            elif part is Slot.ID:
+                yield from self.attempt(self.read((', "id": "', Slot.WORD, '"')))
             elif part is Slot.REST:
                 yield from self.before(first_word(frame[at + 1 :]))
         return found

@@ -1,73 +1,168 @@
-"""One reply, token by token: what may come next, and what each token means."""
+"""One reply, token by token: what may come next, and what each token means.
+
+The engine samples first and asks `allows`. Only after a refusal does it call `mask`, and then it
+must accept the token that it draws. Every token passes through `accept`, in order, and none is
+ever taken back.
+"""
 
 import codecs
+import functools
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from slotwise.backend.vocabulary import Vocabulary
+from slotwise.chat.frames import Format
 from slotwise.chat.parser import Echo, Parser, Piece
-from slotwise.chat.reply import Region, ReplySpec
-from slotwise.core.events import Event, FinishReason, Text
-from slotwise.core.vocabulary import Vocabulary
+from slotwise.chat.reply import ReplySpec
+from slotwise.core.events import CallStart, Event, FinishReason, Text
+from slotwise.decoding.lines import LineLimits
+from slotwise.decoding.matchers import Matchers
+from slotwise.decoding.spelling import Spelling, markers_of
+from slotwise.decoding.steering import Steering
 from slotwise.decoding.stops import Stops
+from slotwise.decoding.thought import Thought
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 
 
 class Replies:
+    """What the replies of one model share. Close it before the model."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+        spell = functools.cache(functools.partial(Spelling, vocabulary))
+
+        @functools.cache
+        def spelling(format: Format | None) -> Spelling:
+            return spell(markers_of(vocabulary, format))
+
+        self._spelling = spelling
+        self._matchers = Matchers(vocabulary)
+        self._matchers.prepare(spelling(None))  # most formats have no control tokens, and share it
 
     def start(self, spec: ReplySpec) -> "Reply":
-        return Reply(self._vocabulary, spec)
+        spelling = self._spelling(spec.format)
+        compiled = {r: self._matchers.compile(each, spelling) for r, each in spec.grammars.items()}
+        return Reply(spec, spelling, Steering(spec, spelling, compiled) if compiled else None)
+
+    def close(self) -> None:
+        self._matchers.close()
 
 
 class Reply:
-    ready = True
-
-    def __init__(self, vocabulary: Vocabulary, spec: ReplySpec) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, spec: ReplySpec, spelling: Spelling, steering: Steering | None) -> None:
+        self._spec = spec
+        self._spelling = spelling
+        self._vocabulary = spelling.vocabulary
+        self._steering = steering
         self._utf8 = _Utf8("replace")
-        self._parser = Parser(spec) if spec.format else None
-        self._stops = Stops(spec.stop)
+        self._stops = Stops(spec.stop) if spec.stop else None
+        self._lines = LineLimits(spec.lines) if spec.lines else None
+        self._parser: Parser | None = None
+        self._thought: Thought | None = None
+        if spec.format:
+            closer = spec.format.thought.close
+            self._parser = Parser(spec, [closer] if spelling.is_token(closer) else [])
+            self._thought = Thought(spec, self._parser, spelling)
         self.reason: FinishReason | None = None
         self.stop: str | None = None
-        self.reasoning_tokens = 0
+
+    @property
+    def ready(self) -> bool:
+        """False while its grammars are being compiled."""
+        return not self._steering or self._steering.ready
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._thought.tokens if self._thought else 0
 
     def forced(self) -> list[int]:
-        return []
+        """Tokens that must come next. A reply that can only end is forced to."""
+        if self._thought and self._thought.queue:
+            return list(self._thought.queue)
+        return self._steering.forced() if self._steering else []
 
     def allows(self, token: int) -> bool:
-        return True
+        if thought := self._thought:
+            if thought.queue:
+                return token == thought.queue[0]
+            if token == thought.banned or thought.refuses(token):
+                return False
+        return not self._steering or self._steering.allows(token)
 
     def mask(self, logits: NDArray[np.float32]) -> None:
-        pass
+        thought = self._thought
+        if thought and thought.open and not thought.queue:
+            thought.close()  # the model is done with it: nothing else is refused there
+        if thought and thought.queue:
+            logits[:] = -np.inf
+            logits[thought.queue[0]] = 0
+            return
+        if thought and thought.banned is not None:
+            logits[thought.banned] = -np.inf
+        if self._steering:
+            self._steering.mask(logits)
 
     def accept(self, token: int) -> list[Event]:
+        steering, parser = self._steering, self._parser
+        if steering:
+            steering.accept(token)
+        special = token in self._spelling.special
         if token in self._vocabulary.end_tokens:
-            events = self._close(cut=False)
-            self.reason = self.reason or "end"
-            return events
-        text = self._utf8.decode(self._vocabulary.piece(token))
-        if not self._parser:
-            return self._events([Text(text)])
-        self.reasoning_tokens += self._parser.place.region is Region.THOUGHT
-        return self._events(self._parser.feed(text))
+            return self._end()
+        # GBNF may match any token by its text, which is then part of the answer.
+        silent = special and token in self._spelling.silent and not (steering and steering.live)
+        broken = self._utf8.decode(b"", final=True) if special else ""
+        text = "" if silent else self._utf8.decode(self._vocabulary.piece(token))
+        if not parser:
+            return self._plain(broken + text)
+        pieces = parser.feed(broken) if broken else []
+        pieces += parser.feed(text, special=special)
+        partial = self._utf8.getstate()[0]
+        if self._thought:
+            self._thought.follow(bool(partial))
+        if steering:
+            steering.follow(parser, pieces, partial)
+        return self._events(pieces)
 
     def flush(self) -> list[Event]:
-        return self._close(cut=True)
+        """What is held back, when the reply is cut off. Half a character is dropped."""
+        return self._events(self._parser.finish(cut=True) if self._parser else []) + self._held()
 
-    def _close(self, *, cut: bool) -> list[Event]:
-        events = self._events(self._parser.finish(cut=cut) if self._parser else [])
-        held = self._stops.release()
-        return [*events, Text(held)] if held else events
+    def _plain(self, text: str) -> list[Event]:
+        text = self._lines.feed(text) if self._lines else text
+        events = self._events([Text(text)] if text else [])
+        if self._lines and self._lines.reached and not self.reason:
+            self.reason = "length"
+            events += self._held()
+        return events
 
-    def _events(self, pieces: list[Piece]) -> list[Event]:
+    def _end(self) -> list[Event]:
+        parser, broken = self._parser, self._utf8.decode(b"", final=True)
+        pieces = parser.feed(broken) + parser.finish() if parser else [Text(broken)] * len(broken)
+        events = self._events(pieces) + self._held()
+        if parser and parser.calls_started and not self.reason:
+            self.reason = "tool_calls" if parser.calls_ended == parser.calls_started else "length"
+        self.reason = self.reason or "end"
+        return events
+
+    def _held(self) -> list[Event]:
+        held = self._stops.release() if self._stops else ""
+        return [Text(held)] if held else []
+
+    def _events(self, pieces: Sequence[Piece]) -> list[Event]:
+        """Stop strings apply to the answer alone."""
         events: list[Event] = []
         for piece in pieces:
             if isinstance(piece, Echo):
                 events.append(Text(piece.text))
-            elif not isinstance(piece, Text):
+            elif isinstance(piece, CallStart):
+                if piece.index and self._spec.single_call:
+                    self.reason = "tool_calls"
+                    break
+                events += [*self._held(), piece]
+            elif not (self._stops and isinstance(piece, Text)):
                 events.append(piece)
             else:
                 if text := self._stops.feed(piece.text):

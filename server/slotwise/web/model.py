@@ -14,7 +14,7 @@ from slotwise.backend.vocabulary import Vocabulary
 from slotwise.chat.dialect import Chat
 from slotwise.chat.planner import plan_completion
 from slotwise.chat.reply import ReplySpec
-from slotwise.core.errors import ContextOverflow, RequestError
+from slotwise.core.errors import ContextOverflow, RequestError, StartupError
 from slotwise.core.messages import ChatRequest, Prompt
 from slotwise.core.sampling import Options
 from slotwise.core.settings import Settings
@@ -40,8 +40,13 @@ class Model:
             vocabulary=self.vocabulary,
             sampling=settings.sampling(self.vocabulary.metadata),
             options=Options(max_tokens=settings.n_predict, cache_prompt=settings.cache_prompt),
+            constraint=settings.constraint(),
             stop=settings.reverse_prompt,
         )
+        try:
+            vet(plan_completion(self.serving.constraint, ()), self.vocabulary)
+        except RequestError as error:
+            raise StartupError(error.message) from None
 
     def jobs(self, generation: Generation, served: Served, owner: str) -> list[Job]:
         """One job for each reply. `owner` keeps one API key's cache from another's."""

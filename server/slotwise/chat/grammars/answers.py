@@ -1,0 +1,104 @@
+"""Grammars for the answer, and for the thought that may come first."""
+
+import json
+
+from slotwise.chat.frames import Format, Frame, Slot
+from slotwise.chat.grammars.lark import (
+    ANY,
+    GAP,
+    Lark,
+    either,
+    exactly,
+    fault,
+    json_value,
+    lexeme,
+    markup,
+)
+from slotwise.chat.grammars.schemas import Schema, descendants, keyword, rewritten
+from slotwise.chat.reply import Grammar
+from slotwise.core.errors import RequestError
+from slotwise.core.messages import Constraint, Json
+
+_BLANK_LINES = r"\n{0,2}"
+_ROOT = "slotwise-root"
+_KEYS = {"properties", "required", "items", "minProperties"}
+
+
+def thought_grammar(format: Format) -> Grammar:
+    opening = _BLANK_LINES + _optional(format.resume) + markup((format.thought.open,))
+    return Grammar(f"start: {lexeme(opening + ANY)}")
+
+
+def answer_grammar(
+    constraint: Constraint, format: Format | None = None, prefill: str = ""
+) -> Grammar:
+    """With a `format`, the answer is preceded by whatever that puts between it and a thought."""
+    if constraint.gbnf is not None:
+        if not format:
+            return Grammar(constraint.gbnf, root="root", prefill=prefill)
+        resume, opener = (
+            json.dumps(s, ensure_ascii=False) for s in (format.resume, format.text.open)
+        )
+        rule = f'{_ROOT} ::= "\\n"{{0,2}} ({resume} | "") {opener} root'
+        return Grammar(f"{constraint.gbnf}\n{rule}\n", root=_ROOT)
+    schema = Schema(constraint.schema)
+    schema.check(constraint.param)
+    # With no choice of whitespace, each key is forced whole, and costs one pass and not one a token.
+    lark, closed = Lark(), _closed(schema.root)
+    spaces = [GAP] if prefill else [" ", ""]
+    value = lark.rule(*(lark.rule(json_value(closed, space=space)) for space in spaces))
+    text = lark.text(f"{lexeme(_entry(format))} {value}" if format else value)
+    if cause := fault(text):
+        message = f"{constraint.param}: the schema cannot be enforced as a whole: {cause}"
+        raise RequestError(message, param=constraint.param)
+    return Grammar(text, prefill=prefill)
+
+
+def prose_grammar(format: Format, entered: bool) -> Grammar:
+    """Any answer that opens no call. `entered` says that the prompt holds its header."""
+    openers = either(
+        markup(_up_to_slot(frame)) for frame in format.calls.leading if _up_to_slot(frame)
+    )
+    entry = _entry(format) if format.resume and not entered else ""
+    without = "" if openers == "()" else f" & ~{lexeme(ANY + openers + ANY)}"
+    return Grammar(f"start: {lexeme(entry)} TEXT\nTEXT: {lexeme(ANY)}{without}")
+
+
+def _entry(format: Format) -> str:
+    return _BLANK_LINES + _optional(format.resume) + exactly(format.text.open)
+
+
+def _optional(literal: str) -> str:
+    return f"({exactly(literal)})?" if literal else ""
+
+
+def _up_to_slot(frame: Frame) -> Frame:
+    """The markup that commits a model to a call, if the frame starts with any."""
+    end = frame.index(Slot.SURE if Slot.SURE in frame else Slot.NAME)
+    return () if Slot.NAME in frame[:end] else frame[:end]
+
+
+def _closed(root: Json) -> Json:
+    """Keeps objects to the properties that they declare, which is what their authors expect.
+
+    Not where schemas are combined, since each would then forbid the properties of the others.
+    """
+    nodes = list(descendants(root))
+    if any(
+        node.keys() & {"allOf", "oneOf"}
+        or (node.keys() & {"anyOf", "$ref"} and node.keys() & _KEYS)
+        for node in nodes
+    ):
+        return root
+
+    def close(node: Json) -> Json:
+        declared = keyword(node, "properties", dict)
+        needs_more = "minProperties" in node or not {*keyword(node, "required", list)} <= {
+            *declared
+        }
+        if not declared or needs_more or node.keys() & {"enum", "const"}:
+            return node
+        return {"type": "object", "additionalProperties": False} | node
+
+    closed: Json = rewritten(root, close)
+    return closed

@@ -1,0 +1,113 @@
+"""The grammar of a group of calls: the format's frames around each tool's arguments."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from slotwise.chat.frames import Format, Frame, Slot, Tags, around_arguments, first_word
+from slotwise.chat.grammars.lark import GAP, Lark, either, fault, lexeme, markup
+from slotwise.chat.grammars.schemas import Schema
+from slotwise.chat.grammars.tagged import Tagged
+from slotwise.chat.grammars.values import Values
+from slotwise.chat.reply import ToolTypes
+from slotwise.core.errors import RequestError
+from slotwise.core.messages import Tool
+
+
+class CallGrammar(NamedTuple):
+    text: str
+    types: ToolTypes
+
+
+def call_grammar(
+    format: Format, tools: Sequence[Tool], *, several: bool, whole: bool
+) -> CallGrammar:
+    """`whole` asks for all that follows the thought, and not one group from its first marker."""
+    for tool in tools:
+        if tool.strict:
+            Schema(tool.parameters).check(_param(tool))
+    grammar = _Writer(format, relaxed=False).write(tools, several, whole)
+    if fault(grammar.text):
+        grammar = _Writer(format, relaxed=True).write(tools, several, whole)
+    if cause := fault(grammar.text):
+        raise RequestError(f"tools: calls to them cannot be enforced: {cause}", param="tools")
+    return grammar
+
+
+def _param(tool: Tool) -> str:
+    return f"tools.{tool.name}.parameters"
+
+
+class _Writer:
+    def __init__(self, format: Format, *, relaxed: bool) -> None:
+        """If `relaxed`, tools that are not strict take any arguments."""
+        self._format = format
+        self._relaxed = relaxed
+        self._lark = Lark()
+        self._types: ToolTypes = {}
+        self._any_arguments = ""
+        tail = around_arguments(format.calls.frames[0])[1]
+        # Tagged arguments take the tail's first word with them: only it shows where a value ends.
+        self._end = first_word(tail) if isinstance(format.calls.syntax, Tags) else ""
+        if self._end:
+            tail = (str(tail[0]).removeprefix(self._end), *tail[1:])
+        self._tail = lexeme(GAP * (tail[-1:] == ("}",)) + markup(tail) + GAP)
+
+    def write(self, tools: Sequence[Tool], several: bool, whole: bool) -> CallGrammar:
+        format, calls = self._format, self._format.calls
+        heads = [around_arguments(frame)[0] for frame in calls.frames]
+        if whole:  # leave no room for a model that would rather not call
+            heads = [head for head in heads if Slot.WORD not in _before_sure(head)] or heads
+        call = self._lark.rule(*(self._call(tool, heads) for tool in tools))
+        group = f"{lexeme(markup(calls.before))} {call} {self._tail}"
+        if several and calls.between is not None:
+            group += f" ({_marker(calls.between)} {call} {self._tail})*"
+        group = self._lark.rule(f"{group} {_marker(calls.after)}")
+        if not whole:
+            return CallGrammar(self._lark.text(group), self._types)
+        closers = [format.text.close, *(str(each[0]) for each in format.fillers if len(each) == 1)]
+        closer = self._lark.rule('""', *(_marker(each) for each in closers if each))
+        turn = f"({closer} | {_marker(format.resume)}){{0,3}} {group}"
+        again = "+" if several and calls.between is None else ""
+        start = f"{lexeme(GAP)} ({turn}){again} {closer}"
+        return CallGrammar(self._lark.text(start), self._types)
+
+    def _call(self, tool: Tool, heads: Sequence[Frame]) -> str:
+        syntax = self._format.calls.syntax
+        head = either(markup(head, tool.name) for head in heads) + GAP * isinstance(syntax, Tags)
+        # A tool with no schema at all takes no arguments.
+        schema = Schema(tool.parameters or {"properties": {}})
+        if not self._relaxed or tool.strict:
+            return f"{lexeme(head)} {self._arguments(tool, schema)}"
+        self._any_arguments = self._any_arguments or self._arguments(tool, Schema({}))
+        self._types[tool.name] = schema.property_types()
+        return f"{lexeme(head)} {self._any_arguments}"
+
+    def _arguments(self, tool: Tool, schema: Schema) -> str:
+        syntax = self._format.calls.syntax
+        if isinstance(syntax, Tags):
+            tagged = Tagged(self._lark, schema, syntax, tool.strict)
+            rule = tagged.arguments(self._end, padded=tool.input_grammar is not None)
+            values, self._types[tool.name] = tagged.values, tagged.types
+        else:
+            values = Values(self._lark, schema, syntax, tool.strict)
+            rule, self._types[tool.name] = values.arguments(), {}
+        if (
+            tool.strict
+            and syntax not in ("json", "gemma")
+            and not values.is_plain_object(schema.root)
+        ):
+            raise RequestError(
+                f"{_param(tool)}: in the {self._format.name} format, a strict schema must be an "
+                "object with properties, and have no combinator or size limit at its top",
+                param=_param(tool),
+            )
+        return rule
+
+
+def _before_sure(head: Frame) -> Frame:
+    return head[: head.index(Slot.SURE)] if Slot.SURE in head else ()
+
+
+def _marker(literal: str) -> str:
+    """Markup after a call, whose tail has taken the whitespace before it."""
+    return lexeme(markup((literal.strip(),)) + GAP if literal.strip() else "")

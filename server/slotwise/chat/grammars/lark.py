@@ -1,0 +1,125 @@
+"""Writing and checking grammars in llguidance's dialect of Lark.
+
+Its lexer is greedy and never goes back. So a run of markup is one lexeme, and whitespace belongs
+to the lexeme before it: two lexemes that both began with whitespace would shadow each other.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Iterable
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from slotwise.chat.frames import Frame, Part, Slot, words
+from slotwise.core.messages import Json
+
+ANY = "(?s:.*)"
+GAP = r"( |\n{1,3}[ \t]{0,32})?"  # bounded, so that a weak model cannot loop on it
+
+# Room for catalogues of some thousand tools. The errors are for clients.
+LIMITS = LLParserLimits(max_items_in_row=20_000, initial_lexer_fuel=10**7, verbose_errors=False)
+BYTES = LLTokenizer("byte")
+
+_WORD = r"[0-9A-Za-z_.\-]{0,32}"
+_SLOTS = {Slot.WORD: _WORD, Slot.ID: f'(, ?"id": ?"{_WORD}")?', Slot.SURE: ""}
+_META = re.compile(r"[\\.+*?()|\[\]{}^$/\0-\x1f\x7f]")
+
+
+class Lark:
+    """A grammar in the making. Equal definitions share one name."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+        self._count = 0
+
+    def name(self) -> str:
+        self._count += 1
+        return f"r{self._count}"
+
+    def define(self, name: str, alternatives: Iterable[str]) -> None:
+        self._lines.append(f"{name}: " + "\n  | ".join(alternatives))
+
+    def rule(self, *alternatives: str, option: str = "") -> str:
+        key = (" | ".join(alternatives), option)
+        if key not in self._names:
+            self._names[key] = self.name()
+            self.define(self._names[key] + option, alternatives)
+        return self._names[key]
+
+    def shortest(self, regex: str) -> str:
+        """A lexeme that ends as soon as it can."""
+        return self.rule(lexeme(regex), option="[lazy]")
+
+    def text(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines, ""])
+
+
+def lexeme(regex: str) -> str:
+    return f"/{regex}/" if regex else '""'
+
+
+def exactly(text: str) -> str:
+    return _META.sub(lambda char: f"\\x{ord(char[0]):02x}", text)
+
+
+def either(regexes: Iterable[str]) -> str:
+    return f"({'|'.join(regexes)})"
+
+
+def markup(frame: Frame, name: str = "", kind: str = "[a-z]{1,8}") -> str:
+    """A regex for a frame that holds no arguments. `name` and `kind` fill those slots."""
+    slots = _SLOTS | {Slot.NAME: exactly(name), Slot.KIND: kind}
+
+    def regex(part: Part) -> str:
+        if isinstance(part, tuple):
+            return either(map(exactly, part))
+        return slots[part] if isinstance(part, Slot) else _literal(part)
+
+    return "".join(map(regex, frame))
+
+
+def _literal(text: str) -> str:
+    regex = GAP if text[:1].isspace() else ""
+    for word, space in words(text):
+        if word == "{" or "\n" in space or (space and word[-1] in ",:"):
+            regex += exactly(word) + GAP
+        else:
+            regex += exactly(word + space)
+    return regex
+
+
+def json_value(schema: Json, *, space: str = GAP) -> str:
+    """JSON that fits a schema, with `space` after each comma and colon and nowhere else."""
+    options = {
+        "whitespace_flexible": False,
+        "item_separator": "," + space,
+        "key_separator": ":" + space,
+        "json_allow_general_unicode_escapes": True,
+    }
+    return "%json " + json.dumps(schema | {"x-guidance": options})
+
+
+@functools.lru_cache(32)  # an agent sends the same tools with every request
+def fault(grammar: str, prefix: str = "") -> str:
+    """Why nothing that starts with `prefix` can follow the grammar. Empty if something can."""
+    matcher = LLMatcher(BYTES, grammar, log_level=0, limits=LIMITS)
+    if matcher.consume_tokens(list(prefix.encode(errors="replace"))):
+        matcher.compute_bitmask()
+    if matcher.is_error():
+        return _cause(matcher.get_error())
+    return "nothing fits it" if matcher.is_stopped() and not matcher.is_accepting() else ""
+
+
+def schema_fault(schema: Json) -> str:
+    try:
+        return fault.__wrapped__(f"start: {json_value(schema)}")
+    except RecursionError:
+        return "it is nested too deeply"
+
+
+def _cause(error: str) -> str:
+    """Drops the position and the excerpt, which speak of a grammar that the client never saw."""
+    error = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", error)
+    return " ".join(re.split(r"\n +\d+ \||\.? Enable '", error)[0].split())[:300]

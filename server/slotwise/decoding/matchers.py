@@ -1,0 +1,141 @@
+"""Grammars compiled for one vocabulary, away from the engine's thread."""
+
+import functools
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from slotwise.backend.grammar import Gbnf
+from slotwise.backend.vocabulary import Vocabulary
+from slotwise.chat.grammars.lark import LIMITS, fault
+from slotwise.chat.reply import Grammar, Region, ReplySpec
+from slotwise.core.errors import RequestError
+from slotwise.decoding.spelling import Spelling
+
+_SPECIAL = b"\xff"  # llguidance's mark on tokens that match no text
+
+
+class Matcher(Protocol):
+    def copy(self) -> "Matcher": ...
+
+    def allows(self, token: int) -> bool: ...
+
+    def allowed(self) -> NDArray[np.bool_]: ...
+
+    def accept(self, token: int) -> bool:
+        """After False, the matcher is of no more use."""
+
+    def forced(self) -> list[int]: ...
+
+
+class LarkMatcher:
+    def __init__(self, matcher: LLMatcher, spelling: Spelling) -> None:
+        self._matcher = matcher
+        self._spelling = spelling
+        self._vocabulary = spelling.vocabulary
+
+    def copy(self) -> "LarkMatcher":
+        return LarkMatcher(self._matcher.deep_copy(), self._spelling)
+
+    def allows(self, token: int) -> bool:
+        if token in self._spelling.silent:
+            return token in self._vocabulary.end_tokens and self.complete
+        if self._matcher.is_stopped():
+            return False
+        return self._matcher.validate_tokens([token]) == 1
+
+    def allowed(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        return np.unpackbits(bits, count=self._vocabulary.size, bitorder="little").view(np.bool_)
+
+    def accept(self, token: int) -> bool:
+        if token in self._vocabulary.end_tokens:
+            return self.complete
+        return self._matcher.consume_token(token)
+
+    def forced(self) -> list[int]:
+        if self._matcher.is_stopped():
+            return _ends(self._spelling)[:1] if self.complete else []
+        return self._matcher.compute_ff_tokens()
+
+    @property
+    def complete(self) -> bool:
+        return not self._matcher.is_error() and self._matcher.is_accepting()
+
+
+class Matchers:
+    """Each result is a matcher at its start, to be copied."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._thread = ThreadPoolExecutor(1, "grammars")
+        self._tokenizer = functools.cache(_tokenizer)
+        self.compile = functools.lru_cache(32)(self._submit)
+
+    def prepare(self, spelling: Spelling) -> None:
+        self._thread.submit(self._tokenizer, spelling)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _submit(self, grammar: Grammar, spelling: Spelling) -> Future[Matcher]:
+        return self._thread.submit(self._compile, grammar, spelling)
+
+    def _compile(self, grammar: Grammar, spelling: Spelling) -> Matcher:
+        matcher: Matcher
+        if grammar.root:
+            matcher = Gbnf.parse(self._vocabulary, grammar.text, grammar.root)
+        else:
+            made = LLMatcher(self._tokenizer(spelling), grammar.text, log_level=0, limits=LIMITS)
+            matcher = LarkMatcher(made, spelling)
+        for token in spelling.tokens(grammar.prefill):
+            matcher.accept(token)
+        return matcher
+
+
+def vet(spec: ReplySpec, vocabulary: Vocabulary) -> None:
+    """The web side's last word on an answer's grammar, since GBNF needs llama.cpp to read it."""
+    if not (grammar := spec.grammars.get(Region.ANSWER)):
+        return
+    if grammar.root:
+        try:
+            matcher = Gbnf.parse(vocabulary, grammar.text, grammar.root)
+        except ValueError as error:
+            raise RequestError(f"grammar: {error}", param="grammar") from None
+        prefill = (
+            Spelling(vocabulary, frozenset()).tokens(grammar.prefill) if grammar.prefill else []
+        )
+        fits = all(map(matcher.accept, prefill))
+    else:
+        fits = not (grammar.prefill and fault(grammar.text, grammar.prefill))
+    if not fits:
+        message = "messages: no answer that starts with the last message has the required form"
+        raise RequestError(message, param="messages")
+
+
+def _ends(spelling: Spelling) -> list[int]:
+    vocabulary = spelling.vocabulary
+    return sorted(vocabulary.end_tokens, key=lambda token: token != vocabulary.eos)
+
+
+class _Tokens:
+    """A vocabulary as llguidance wants it. Markers are text, however the model spells them."""
+
+    bos_token_id = None
+
+    def __init__(self, spelling: Spelling) -> None:
+        self._spelling = spelling
+        self.eos_token_id = _ends(spelling)[0]
+        self.tokens = list(spelling.pieces)
+        for token in spelling.silent:
+            self.tokens[token] = _SPECIAL + self.tokens[token]
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self._spelling.tokens(data.decode())
+
+
+def _tokenizer(spelling: Spelling) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Tokens(spelling)), eos_token=_ends(spelling))

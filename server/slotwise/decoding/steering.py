@@ -1,0 +1,134 @@
+"""Which grammars a reply is following. The parser's place in the reply starts and ends them.
+
+Free text costs nothing: in a thought no grammar runs, and unless the reply is bound, none does
+until a call opens. Before a bound reply has shown what it is, several run side by side.
+"""
+
+from collections.abc import Mapping
+from concurrent.futures import Future
+from os.path import commonprefix
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotwise.chat.parser import Parser, Piece, Place
+from slotwise.chat.reply import Region, ReplySpec
+from slotwise.core.errors import RequestError
+from slotwise.core.events import CallEnd, CallStart
+from slotwise.decoding.inputs import Input
+from slotwise.decoding.matchers import Matcher
+from slotwise.decoding.spelling import Spelling
+
+_TRIED = 256  # of the likeliest tokens, where each must be decoded to be judged
+_STRAYED = "the reply could not be held to its grammar: it has a dead end, or is too complex"
+
+
+class Steering:
+    def __init__(
+        self, spec: ReplySpec, spelling: Spelling, compiled: Mapping[Region, Future[Matcher]]
+    ) -> None:
+        self._spec = spec
+        self._spelling = spelling
+        self._compiled = compiled
+        self._place = Place(spec.start, 0)
+        self._live: dict[Region, Matcher] = {}
+        self._input: Input | None = None
+        self._due = spec.bound and spec.start is not Region.THOUGHT
+
+    @property
+    def ready(self) -> bool:
+        return all(future.done() for future in self._compiled.values())
+
+    @property
+    def live(self) -> dict[Region, Matcher]:
+        if self._due:
+            self._due = False
+            self._live = {region: each.result().copy() for region, each in self._compiled.items()}
+        return self._live
+
+    def forced(self) -> list[int]:
+        runs = [matcher.forced() for matcher in self.live.values()]
+        return list(commonprefix(runs)) if runs else []
+
+    def allows(self, token: int) -> bool:
+        if self._input and not self._input.allows(self._spelling.vocabulary.piece(token)):
+            return False
+        if not self.live or any(matcher.allows(token) for matcher in self._live.values()):
+            return True
+        return token in self._spelling.vocabulary.end_tokens and self._is_adrift()
+
+    def _is_adrift(self) -> bool:
+        """Whether the model is in a raw value. Refused the end there, it would write on for ever."""
+        nul = self._spelling.bytes_.get(0)
+        return not self._spec.bound and nul is not None and self.allows(nul)
+
+    def mask(self, logits: NDArray[np.float32]) -> None:
+        if self.live:
+            allowed = np.logical_or.reduce([matcher.allowed() for matcher in self._live.values()])
+            if not allowed.any():  # a dead end, which `accept` will report
+                allowed[list(self._spelling.vocabulary.end_tokens)] = True
+            np.putmask(logits, ~allowed, -np.inf)
+        if self._input:
+            likeliest = np.argpartition(-logits, min(_TRIED, len(logits) - 1))[:_TRIED].tolist()
+            pieces, tokens = self._spelling.pieces, {*likeliest, *self._spelling.bytes_.values()}
+            kept = [t for t in tokens if logits[t] > -np.inf and self._input.allows(pieces[t])]
+            if kept:
+                values = logits[kept]
+                logits[:] = -np.inf
+                logits[kept] = values
+
+    def accept(self, token: int) -> None:
+        if self._input:
+            self._input.accept(self._spelling.vocabulary.piece(token))
+        if self.live:
+            self._live = {region: each for region, each in self._live.items() if each.accept(token)}
+            ends = token in self._spelling.vocabulary.end_tokens
+            if not self._live and (self._spec.bound or (self._spec.strict and not ends)):
+                raise RequestError(_STRAYED, status=500)
+
+    def follow(self, parser: Parser, pieces: list[Piece], partial: bytes) -> None:
+        """After the parser has read a token. `partial` is the start of a character."""
+        if parser.place != self._place:
+            left, self._place = self._place.region, parser.place
+            if self._spec.bound:
+                self._narrow(left, parser.place.region)
+            elif parser.place.region is Region.CALLS:
+                self._join(parser.recent, partial)
+            elif not (self._spec.single_call and parser.calls_started):
+                self._leave(parser)
+        for piece in pieces:
+            if isinstance(piece, CallStart):
+                self._begin_call(piece.name)
+            elif isinstance(piece, CallEnd):
+                self._input = None
+
+    def _narrow(self, left: Region, region: Region) -> None:
+        if region is Region.THOUGHT:
+            self._live = {}
+        elif left is Region.THOUGHT:
+            self._compiled = {
+                r: each for r, each in self._compiled.items() if r is not Region.THOUGHT
+            }
+            self._due = True
+        elif region in self._live:
+            self._live = {region: self._live[region]}
+
+    def _join(self, text: str, partial: bytes) -> None:
+        """Starts the grammar of calls on what the model has written of one, if that fits."""
+        matcher = self._compiled[Region.CALLS].result().copy()
+        tokens = self._spelling.tokens(text.lstrip())
+        tokens += [self._spelling.bytes_.get(byte, 0) for byte in partial]
+        self._live = {Region.CALLS: matcher} if all(map(matcher.accept, tokens)) else {}
+
+    def _leave(self, parser: Parser) -> None:
+        end = min(self._spelling.vocabulary.end_tokens)
+        whole = all(matcher.allows(end) for matcher in self._live.values())
+        if self._spec.strict and parser.calls_started and not whole:
+            raise RequestError(_STRAYED, status=500)
+        self._live, self._input = {}, None
+
+    def _begin_call(self, name: str) -> None:
+        if self._spec.strict and not self._live:
+            raise RequestError(_STRAYED, status=500)
+        if self._live and self._spec.format and name in self._spec.inputs:
+            self._input = Input(self._spec.inputs[name], self._spec.format.calls.syntax)

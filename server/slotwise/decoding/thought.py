@@ -1,0 +1,66 @@
+"""Counts the tokens of a reply's thought, and closes it when the model must not be left to."""
+
+from collections import deque
+
+from slotwise.chat.parser import Parser
+from slotwise.chat.reply import Region, ReplySpec
+from slotwise.decoding.spelling import Spelling
+
+_GRACE = 8  # tokens past the budget, in which to finish a character
+
+
+class Thought:
+    def __init__(self, spec: ReplySpec, parser: Parser, spelling: Spelling) -> None:
+        assert spec.format
+        self._spec = spec
+        self._format = spec.format
+        self._parser = parser
+        self._spelling = spelling
+        self.open = spec.start is Region.THOUGHT
+        self._cuts = 0
+        self.tokens = 0
+        self.queue: deque[int] = deque()  # tokens that must come next
+        self.banned: int | None = None
+        self._watch_budget(mid_character=False)
+
+    def refuses(self, token: int) -> bool:
+        """Whether a token would escape the grammar that is waiting for the thought to end."""
+        if not self.open or not (self._spec.bound or self._spec.strict):
+            return False
+        if token in self._spelling.vocabulary.end_tokens:
+            return True
+        closer, piece = self._format.thought.close, self._spelling.vocabulary.piece(token)
+        after = (self._parser.undecided.encode() + piece).partition(closer.encode())[2]
+        return bool(after.strip(b"\n")) and not self._spelling.is_token(closer)
+
+    def close(self, message: str = "", then: str = "") -> None:
+        closer = self._format.thought.close
+        if not message and not self._spelling.is_token(closer):
+            closer = closer.removeprefix(self._parser.undecided)
+        self.queue = deque(self._spelling.tokens(message + closer + then))
+
+    def follow(self, mid_character: bool) -> None:
+        """After the parser has read a token."""
+        region = self._parser.place.region
+        was_open, self.open = self.open, region is Region.THOUGHT
+        if self.queue:
+            self.queue.popleft()
+        else:
+            self.tokens += was_open and self.open
+        if region is not Region.LEAD and not self.queue:
+            self.banned = None
+        self._watch_budget(mid_character)
+
+    def _watch_budget(self, mid_character: bool) -> None:
+        budget, format = self._spec.budget, self._format
+        if budget is None or not self.open or self.queue:
+            return
+        if self.tokens < budget + _GRACE * mid_character:
+            return
+        # A model that opens yet another thought is left no choice but to answer.
+        self._cuts += 1
+        again = self._cuts > 1
+        header = format.resume + format.text.open if again and not self._spec.bound else ""
+        self.close("" if again else self._spec.budget_message, header)
+        if again and not header and not self._spec.bound:
+            self.banned = self._spelling.tokens(format.thought.open)[0]
