@@ -1,0 +1,68 @@
+"""No body, on any route, gives a 500 or harms the worker.
+
+For a longer search: FUZZ_SEED=1 FUZZ_BODIES=2000 pytest tests/e2e/test_any_body.py --timeout 0
+"""
+
+import os
+import random
+
+import pytest
+
+from slotwise.core.settings import Settings
+from slotwise.web.routes import table
+from tests.support.bodies import Bodies
+from tests.support.random_models import write_hybrid
+from tests.support.server import Server, events
+
+SEED, COUNT = os.environ.get("FUZZ_SEED", "0"), int(os.environ.get("FUZZ_BODIES", 60))
+PATHS = [route.paths[0] for route in table(Settings()) if route.body]
+FIM_PARTS = ("pre", "suf", "mid")
+READ_BYTES = 20_000  # of a stream, before hanging up
+
+
+@pytest.fixture(scope="module")
+def generator(tmp_path_factory, real_template):
+    """Its model writes any token, so the output parsers get noise as well."""
+    folder = tmp_path_factory.mktemp("any")
+    fim = {f"tokenizer.ggml.fim_{part}_token_id": 1 + i for i, part in enumerate(FIM_PARTS)}
+    template = real_template("Qwen3.5-4B")
+    model = write_hybrid(folder / "noisy.gguf", emit_all=True, template=template, metadata=fim)
+    with Server(model, "-c", 4096, "-n", 12, "--slot-save-path", folder) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def embedder(dense_model):
+    with Server(dense_model, "-c", 512, "--embeddings", "--pooling", "mean") as server:
+        yield server
+
+
+def outcome(server, path, body):
+    """The status. An error that ends a stream shows in the log."""
+    with server.http.stream("POST", path, content=body) as response:
+        if response.headers["content-type"] != "text/event-stream":
+            response.read()
+            assert response.is_success or response.json()["error"]["message"]
+            return response.status_code
+        for _ in events(response):
+            if response.num_bytes_downloaded > READ_BYTES:
+                break
+        return 200
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_any_body_gets_an_answer_or_a_refusal(request, path):
+    server = request.getfixturevalue("embedder" if "embedding" in path else "generator")
+    spec, worker = server.http.get("/openapi.json").json(), server.worker
+    schema = spec["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    chance = random.Random(f"{SEED}{path}")
+    bodies, statuses = Bodies(chance, spec["components"]["schemas"]), set()
+    for _ in range(COUNT):
+        action = chance.choice(["save", "restore", "erase"])
+        url, body = path.replace("{id_slot}", f"0?action={action}"), bodies.body(schema)
+        logged = len(server.log)
+        status = outcome(server, url, body)
+        statuses.add(status)
+        assert status in (200, 400, 404), (body, server.log[logged:])
+        assert " error" not in server.log[logged:], (body, server.log[logged:])
+    assert 200 in statuses and server.worker == worker

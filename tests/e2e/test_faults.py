@@ -1,0 +1,197 @@
+"""What clients see when the worker, a neighbour or the process itself comes to harm."""
+
+import contextlib
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import gguf
+import httpx
+import psutil
+import pytest
+
+from tests.support.random_models import write_dense
+from tests.support.server import Server, wait_for
+
+TEXT = "/v1/completions"
+SHORT = {"prompt": "the user", "max_tokens": 12, "temperature": 0}
+ENDLESS = {"prompt": "to be", "ignore_eos": True, "temperature": 0}
+POISON = 1  # a token that the model never writes
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A prompt with POISON in it gives NaN logits."""
+    path = write_dense(tmp_path_factory.mktemp("faults") / "poisoned.gguf")
+    (table,) = (t for t in gguf.GGUFReader(path, "r+").tensors if t.name == "token_embd.weight")
+    table.data[POISON] = float("nan")
+    return path
+
+
+@pytest.fixture(scope="module")
+def fragile(model):
+    with Server(model, "-np", 2, "-c", 32768, "--hang-seconds", 3, "--timeout", 2) as server:
+        server.usual = text(server)
+        yield server
+
+
+def text(server, **fields):
+    return server.post(TEXT, **SHORT | fields)["choices"][0]["text"]
+
+
+def health(server):
+    try:
+        return server.http.get("/health").status_code
+    except httpx.TransportError:
+        return None
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_killed_worker_fails_what_runs_and_its_successor_serves_the_queue(fragile):
+    before = fragile.metrics()
+    with ThreadPoolExecutor() as pool, fragile.stream(TEXT, **ENDLESS) as events:
+        next(events)
+        whole = pool.submit(fragile.http.post, TEXT, json=ENDLESS)
+        wait_for(lambda: len(fragile.busy_slots()) == 2)
+        queued = pool.submit(text, fragile)
+        wait_for(lambda: fragile.metrics()["llamacpp:requests_deferred"] == 1)
+        fragile.worker.kill()
+        *_, last = events
+        assert health(fragile) == 503
+        assert last["error"]["type"] == "unavailable_error"
+        assert whole.result().status_code == 503 and whole.result().headers["retry-after"]
+        assert queued.result() == fragile.usual
+    after, generated = fragile.metrics(), "llamacpp:tokens_predicted_total"
+    assert health(fragile) == 200 and after[generated] > before[generated]
+    assert after["slotwise:engine_restarts_total"] == before["slotwise:engine_restarts_total"] + 1
+    assert after[f"slotwise:requests_total{{outcome=error,route={TEXT}}}"] >= 2
+
+
+def test_a_hung_worker_is_replaced(fragile):
+    worker = fragile.worker
+    with fragile.stream(TEXT, **ENDLESS) as events:
+        next(events)
+        worker.suspend()
+        *_, last = events
+    assert last["error"]["code"] == 503
+    assert text(fragile) == fragile.usual and is_gone(worker)
+
+
+@pytest.mark.parametrize(
+    "doomed",
+    [{"prompt": [70, POISON, 71]}, {"grammar": 'root ::= "a"', "logit_bias": {"a": False}}],
+    ids=["nan", "dead end"],
+)
+def test_one_requests_failure_spares_its_neighbour(fragile, doomed):
+    worker, long = fragile.worker, SHORT | {"max_tokens": 600, "cache_prompt": False}
+    with fragile.stream(TEXT, **long) as events:
+        first = next(events)
+        failed = fragile.http.post(TEXT, json=SHORT | doomed)
+        *rest, done = events
+    assert failed.json()["error"]["message"] and done == "[DONE]"
+    assert "".join(chunk["choices"][0]["text"] for chunk in (first, *rest)) == text(fragile, **long)
+    assert fragile.worker == worker
+
+
+def test_a_client_that_stops_reading_slows_nobody_and_is_dropped(hybrid):
+    memory = psutil.Process(hybrid.pid).memory_info
+    before = memory().rss
+    with hybrid.send(TEXT, **ENDLESS, stream=True, logprobs=100):
+        wait_for(hybrid.busy_slots)
+        assert text(hybrid)
+        wait_for(lambda: not hybrid.busy_slots())
+        assert memory().rss - before < 100e6
+    wait_for(lambda: f"POST {TEXT} 200 refused" in hybrid.log)
+
+
+@pytest.mark.parametrize(
+    ("sent", "answer"),
+    [
+        (b"", b""),
+        (b"GET /health HTTP/1.1\r\nx", b""),
+        (b"POST /tokenize HTTP/1.1\r\ncontent-length: 9\r\n\r\n{", b"HTTP/1.1 408"),
+    ],
+    ids=["nothing", "half a head", "half a body"],
+)
+def test_a_client_that_stops_sending_is_dropped(fragile, sent, answer):
+    with fragile.connect() as sock:
+        sock.sendall(sent)
+        assert sock.recv(12) == answer
+
+
+def test_a_crash_loop_ends_the_process_with_the_cause(tmp_path):
+    path = write_dense(tmp_path / "vanishing.gguf")
+    with Server(path, "-c", 512) as server:
+        path.unlink()
+        server.worker.kill()
+        assert server.exit_code(120) == 1
+        last_line = server.log.splitlines()[-1]
+        assert last_line.startswith("slotwise: ") and "vanishing.gguf" in last_line
+        assert "Traceback" not in server.log
+
+
+def test_an_idle_server_sleeps_until_a_request_comes_and_leaves_no_orphan(model):
+    with Server(model, "-c", 32768, "--sleep-idle-seconds", 1) as server:
+        usual, worker = text(server), server.worker
+
+        def scrape():
+            assert health(server) == 200 and server.http.get("/slots").status_code == 200
+            return server.metrics()["slotwise:engine_state{state=sleeping}"]
+
+        wait_for(lambda: scrape() and is_gone(worker))
+        assert scrape() and server.http.get("/props").json()["is_sleeping"]
+        assert text(server) == usual
+        with server.stream(TEXT, **ENDLESS) as events:
+            next(events)
+            children = psutil.Process(server.pid).children(recursive=True)
+            server.process.kill()
+            assert children and wait_for(lambda: all(map(is_gone, children)))
+
+
+def test_sigterm_lets_a_stream_finish_and_the_next_start_is_warm(model, tmp_path):
+    flags, ask = ("-c", 4096, "--cache-dir", tmp_path), ENDLESS | {"prompt": "keep this " * 200}
+    with Server(model, *flags) as server, server.stream(TEXT, **ask, max_tokens=300) as events:
+        worker = server.worker
+        next(events)
+        worker.suspend()  # so that the reply is sure to be unfinished
+        for process in (server.process, worker):  # as systemd signals the whole group
+            process.terminate()
+        wait_for(lambda: health(server) is None)
+        worker.resume()
+        *_, last, done = events
+        assert (last["timings"]["predicted_n"], done) == (300, "[DONE]")
+        assert server.exit_code() == 0 and is_gone(worker)
+    with Server(model, *flags) as server:
+        assert server.post(TEXT, **ask, max_tokens=1)["timings"]["cache_n"] > 1000
+
+
+def test_what_outlasts_the_grace_period_ends_with_an_error(model):
+    with Server(model, "-c", 32768, "--shutdown-grace", 0) as server:
+        with server.stream(TEXT, **ENDLESS) as events:
+            next(events)
+            server.process.terminate()
+            *_, last = events
+        assert last["error"]["code"] == 503 and server.exit_code() == 0
+
+
+def test_health_is_503_while_loading_and_a_second_signal_ends_all_at_once(model, tmp_path):
+    address = str(tmp_path / "s.sock")
+    flags = ("-c", 32768, "--host", address, "--shutdown-grace", 600)
+    with Server(model, *flags, wait=False) as server:
+        transport = httpx.HTTPTransport(uds=address)
+        server.http = httpx.Client(base_url="http://localhost", transport=transport, timeout=60)
+        assert wait_for(lambda: health(server)) == 503
+        wait_for(lambda: health(server) == 200)
+        worker = server.worker
+        with contextlib.suppress(httpx.TransportError), server.stream(TEXT, **ENDLESS) as events:
+            next(events)
+            server.process.send_signal(signal.SIGINT)
+            wait_for(lambda: "signal again" in server.log)
+            server.process.send_signal(signal.SIGINT)
+            assert server.exit_code() == 128 + signal.SIGINT
+        assert wait_for(lambda: is_gone(worker))
