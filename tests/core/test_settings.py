@@ -71,3 +71,17 @@ def test_a_key_file_that_would_not_work_is_refused(tmp_path, text, message):
     with pytest.raises(StartupError, match=message) as error:
         Settings(api_key_file=path).api_keys()
     assert "secret" not in str(error.value).removeprefix(str(path))
+
+
+@pytest.mark.parametrize(
+    ("text", "others", "message"),
+    [
+        ('{\n"type": }', {}, "is not valid JSON: .* line 2"),
+        ("[]", {}, "holds no JSON object"),
+        ("{}", {"grammar": "root ::= [a]"}, "--grammar and .*schema cannot be used together"),
+    ],
+)
+def test_a_schema_file_that_would_not_work_is_refused(tmp_path, text, others, message):
+    (tmp_path / "schema").write_text(text)
+    with pytest.raises(StartupError, match=message):
+        Settings(json_schema_file=tmp_path / "schema", **others).constraint()

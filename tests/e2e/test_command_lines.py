@@ -142,3 +142,15 @@ def test_a_busy_port_is_found_before_any_download(hub):
 
 def test_a_misspelt_command():
     assert refusal("chta") == "unknown command chta; did you mean chat?"
+
+
+def test_a_schema_from_a_flag_shapes_answers_that_ask_for_no_other(dense_model, tmp_path):
+    (tmp_path / "schema").write_text('{"const": 17}', encoding="utf-8-sig")
+    with Server(dense_model, "-c", 256, "-jf", tmp_path / "schema") as server:
+        for fields, expected in ({}, "17"), ({"grammar": 'root ::= "own"'}, "own"):
+            assert say(server, **fields)["choices"][0]["message"]["content"] == expected
+
+
+def test_a_bad_grammar_stops_the_start(draft_model):
+    flags = ["--port", 0, "--cache-disk", 0, "--no-warmup", "--grammar", "root ::= ("]
+    assert refusal("-m", draft_model, *flags).startswith("--grammar: ")

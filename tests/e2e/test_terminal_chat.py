@@ -68,6 +68,10 @@ def test_flags_travel_with_the_request_or_get_a_note(remote, tmp_path):
     assert "cut off" in done.stderr
 
 
+def test_a_grammar_travels_too(remote):
+    assert slotwise(*remote, "-p", "Hi", "--grammar", 'root ::= "No"').stdout == "No\n"
+
+
 def test_a_server_that_refuses_or_is_not_there(server):
     assert "401" in refusal("chat", "--url", server.url, "-p", "Hi")
     with socket.socket() as closed:

@@ -107,8 +107,6 @@ REFUSED = {
     "start one server for each model": "--models-dir X, --models-preset X",
     "a reply ends when its context is full; raise -c": "--context-shift",
     "use --no-kv-unified, which gives each slot -c divided by -np": "--kv-unified-per-slot X",
-    "send the grammar or the schema with each request": """
-        --grammar X, --grammar-file X, -j --json-schema X, -jf --json-schema-file X""",
     "there is no adaptive-p sampler": "--adaptive-target X, --adaptive-decay X",
     "control tokens are never printed": "-sp --special",
     "for unparsed thoughts use --reasoning-format none": "--skip-chat-parsing",

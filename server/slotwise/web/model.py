@@ -46,7 +46,8 @@ class Model:
         try:
             vet(plan_completion(self.serving.constraint, ()), self.vocabulary)
         except RequestError as error:
-            raise StartupError(error.message) from None
+            cause = error.message.removeprefix(f"{error.param}: ")
+            raise StartupError(f"{self.serving.constraint.param}: {cause}") from None
 
     def jobs(self, generation: Generation, served: Served, owner: str) -> list[Job]:
         """One job for each reply. `owner` keeps one API key's cache from another's."""

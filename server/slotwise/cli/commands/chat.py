@@ -35,6 +35,10 @@ REQUEST_FIELDS = {field: field for field in Samplers.model_fields} | {
     "reasoning_effort": "reasoning_effort",
     "reasoning_budget": "reasoning_budget_tokens",
     "reasoning_format": "reasoning_format",
+    "grammar": "grammar",
+    "grammar_file": "grammar",
+    "json_schema": "json_schema",
+    "json_schema_file": "json_schema",
 }
 
 
@@ -94,6 +98,8 @@ def _options(flags: Flags) -> dict[str, Any]:
     values = flags.model_dump(include=set(REQUEST_FIELDS), exclude_unset=True)
     values["alias"] = next(iter(flags.alias), None)
     values["reasoning"] = {"on": True, "off": False}.get(flags.reasoning)
+    shape = flags.constraint()
+    values |= {"grammar_file": shape.gbnf, "json_schema_file": shape.schema}
     # JSON has no infinity: false bans a token.
     values["logit_bias"] = [[token, bias > -math.inf and bias] for token, bias in flags.logit_bias]
     return {

@@ -1,12 +1,17 @@
 """What a request gets when it does not say otherwise."""
 
 import contextlib
+import json
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
+from slotwise.core.errors import StartupError
+from slotwise.core.files import read_text
+from slotwise.core.messages import Constraint
 from slotwise.core.sampling import SAMPLERS, Sampling
 from slotwise.core.settings.flag import (
     Count,
@@ -173,3 +178,32 @@ class Chat(Section):
     reverse_prompt: Annotated[
         tuple[str, ...], Flag("A stop string for requests that give none.", "-r", repeat=True)
     ] = ()
+    grammar: Annotated[str | None, Flag("A GBNF grammar for requests that give no shape.")] = None
+    grammar_file: Annotated[File | None, Flag("A file with that grammar.")] = None
+    json_schema: Annotated[JsonObject | None, Flag("A JSON schema, likewise.", "-j")] = None
+    json_schema_file: Annotated[File | None, Flag("A file with that schema.", "-jf")] = None
+
+    def constraint(self) -> Constraint:
+        """The shape that the flags give to answers, with the flag or file to blame."""
+        given = []
+        if self.grammar:
+            given.append(Constraint(gbnf=self.grammar, param="--grammar"))
+        if path := self.grammar_file:
+            given.append(Constraint(gbnf=read_text(path), param=str(path)))
+        if self.json_schema is not None:
+            given.append(Constraint(self.json_schema, param="--json-schema"))
+        if path := self.json_schema_file:
+            given.append(Constraint(_read_schema(path), param=str(path)))
+        if len(given) > 1:
+            raise StartupError(f"{given[0].param} and {given[1].param} cannot be used together")
+        return given[0] if given else Constraint()
+
+
+def _read_schema(path: Path) -> dict[str, Any]:
+    try:
+        schema = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise StartupError(f"{path} holds no JSON object")
+    return schema
