@@ -1,0 +1,52 @@
+"""Fetch the pinned clients into the user's cache, once. All that follows runs without a network."""
+
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+from slotwise.core.files import cache_home
+
+FOLDER = cache_home() / "agents"
+MACHINE = {"x86_64": "x64", "aarch64": "arm64"}.get(platform.machine(), "")
+NPM = {
+    FOLDER / "codex-0.177.3": "@openai/codex@0.177.3",
+    FOLDER / "opencode-1.19.5": f"opencode-linux-{MACHINE}@1.19.5",
+}
+CODEX, OPENCODE = NPM
+BENCHMARKS = FOLDER / "benchmarks-3.0.0-0.4.0"
+PIP = ("tool-eval-bench==3.0.0", "llama-benchy==0.4.0", "tokenizers==0.23.3")
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_GGUF, SMOL_TOKENIZER = FOLDER / "smol.gguf", FOLDER / "tokenizer.json"
+
+
+def once(folder: Path, *commands: list) -> None:
+    if not (folder / ".done").exists():
+        print(f"Installing {folder.name}.", file=sys.stderr)
+        for command in commands:
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        (folder / ".done").touch()
+
+
+def main() -> None:
+    from slotwise.core.settings import Settings
+    from slotwise.models import locate
+
+    missing = [tool for tool in ("npm", "git", "unshare", "ip") if not shutil.which(tool)]
+    if missing or sys.platform != "linux":
+        sys.exit(f"The agent tests need Linux, with: {', '.join(missing)}")
+    for folder, package in NPM.items():
+        quiet = ("--ignore-scripts", "--no-audit", "--no-fund")
+        once(folder, ["npm", "install", *quiet, "--prefix", folder, package])
+    pip = [BENCHMARKS / "bin/pip", "install", "-q", "--no-compile", *PIP]
+    once(BENCHMARKS, [sys.executable, "-m", "venv", BENCHMARKS], pip)
+    shutil.copyfile(hf_hub_download(SMOL, "tokenizer.json"), SMOL_TOKENIZER)
+    SMOL_GGUF.unlink(missing_ok=True)
+    SMOL_GGUF.symlink_to(locate(Settings(hf_repo=SMOL)))
+
+
+if __name__ == "__main__":
+    main()
