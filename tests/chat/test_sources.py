@@ -52,6 +52,8 @@ def test_a_template_file_is_read_as_people_save_it(vocabulary, tmp_path, saved):
         ("{{ raise_exception('no way') }}", "no way"),
         ('{"eos_token": "x"}', "no chat_template"),
         ("\n<!DOCTYPE html>{{ messages }}", "web page"),
+        ("```jinja\n{{ messages }}\n```", "Markdown fence"),
+        ('{"chat_template": "{{ messages }}",\n}', "not valid JSON.*line"),
     ],
 )
 def test_a_bad_template_file_stops_the_start(vocabulary, tmp_path, saved, cause):

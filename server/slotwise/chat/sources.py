@@ -4,7 +4,6 @@ import json
 import logging
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,9 +63,15 @@ def _unwrapped(text: str, path: Path) -> str:
     """The template in a file, which may be a tokenizer_config.json or a string copied from one."""
     if re.match(r"\s*<(!doctype html|html)", text, re.IGNORECASE):
         raise StartupError(f"{path} is a web page, not a template; download the raw file")
-    saved: Any = text
-    with suppress(ValueError, RecursionError):
+    if text.lstrip().startswith("```"):
+        raise StartupError(f"{path} starts with a Markdown fence; remove the ``` lines")
+    try:
         saved = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        # Taken for a template, a broken config would put all of its text into every prompt.
+        if re.search(r'"chat_template"\s*:', text):
+            raise StartupError(f"{path} is not valid JSON: {error}") from None
+        return text
     if isinstance(saved, dict):
         saved = saved.get("chat_template")
     if isinstance(saved, list):
