@@ -52,7 +52,7 @@ def test_a_tool_needs_no_description_or_parameters(everywhere):
 @pytest.mark.parametrize(
     "schema",
     [
-        {"type": "object", "properties": {"odd": True, "b": {"anyOf": [{"not": {}}]}}},
+        {"type": "object", "properties": {"odd": {"anyOf": [{"not": {}}]}, "b": True}},
         {"type": "object", "properties": {"odd": {"$ref": "#/$defs/Gone"}}, "required": None},
         {"type": "object", "properties": {"odd": {"type": ["array", "null"], "items": True}}},
         {"type": "object", "properties": {"odd": {"type": "array"}, "b": {"type": "object"}}},
