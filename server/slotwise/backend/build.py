@@ -16,8 +16,10 @@ def description() -> dict[str, str]:
         "Library": f"llama-cpp-python {llama_cpp.__version__} in {ggml.FOLDER}",
         "Backends": ", ".join(devices.backends()),
         "Features": llama_cpp.llama_print_system_info().decode().strip(" |"),
+        "CUDA toolkit": cuda_version(),
+        "Warning": suspicion(),
     }
-    return found | ({"CUDA toolkit": version} if (version := cuda_version()) else {})
+    return {name: fact for name, fact in found.items() if fact}
 
 
 def cuda_version() -> str | None:
@@ -30,13 +32,13 @@ def cuda_version() -> str | None:
     return f"{version.value // 1000}.{version.value % 1000 // 10}" if version.value else None
 
 
-def suspicions() -> list[str]:
+def suspicion() -> str | None:
     if cuda_version() != BAD_CUDA:
-        return []
-    return [
+        return None
+    return (
         f"CUDA {BAD_CUDA} has miscompiled some quantised kernels, which then yield gibberish. "
         "Check each model with `slotwise doctor`, or rebuild with 12.9 to 13.1."
-    ]
+    )
 
 
 def unused_gpu() -> str | None:

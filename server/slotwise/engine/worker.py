@@ -31,6 +31,7 @@ from slotwise.engine.chores import Chore
 from slotwise.engine.embedding import Embedder
 from slotwise.engine.loop import Loop
 from slotwise.engine.slots import Slots
+from slotwise.models.plan import warn_of_devices
 
 log = logging.getLogger("slotwise.engine.worker")
 
@@ -150,6 +151,7 @@ def serve(channel: Channel, stack: ExitStack) -> None:
         file=settings.log_file,
     )
     if settings.embeddings:
+        warn_of_devices(settings)
         model = stack.enter_context(Model(path, settings))
         embedder = Embedder(model, settings)
         stack.callback(embedder.close)

@@ -75,7 +75,6 @@ def _survey(settings: Settings) -> tuple[list[tuple[str, str]], list[str], str |
     found = devices.accelerators(settings.rpc)
     facts = [*build.description().items(), ("Processor", devices.cpu().description)]
     facts += [("Device", str(device)) for device in found]
-    facts += [("Warning", suspicion) for suspicion in build.suspicions()]
     tested = devices.choose(settings) if settings.device else found
     return facts, [device.name for device in tested], build.unused_gpu()
 

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from slotwise.backend import build
+from slotwise.backend import build, devices
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
 from slotwise.models.plan import search, wording
@@ -16,10 +16,8 @@ log = logging.getLogger(__name__)
 
 def fit(settings: Settings, path: Path) -> Settings:
     """The settings with the context size and the placement filled in."""
-    machine = Machine.here(settings)
-    for warning in _device_warnings(settings, machine):
-        log.warning("%s", warning)
-    with Estimator(settings, path, machine) as estimator:
+    warn_of_devices(settings)
+    with Estimator(settings, path, Machine.here(settings)) as estimator:
         natural = search.natural_context(settings, estimator)
         if settings.fit == "off":
             return settings.model_copy(update={"ctx_size": natural})
@@ -31,14 +29,14 @@ def fit(settings: Settings, path: Path) -> Settings:
     return usage.settings
 
 
-def _device_warnings(settings: Settings, machine: Machine) -> list[str]:
+def warn_of_devices(settings: Settings) -> None:
+    """A model must never end up on the CPU, or on a suspect build, without a word."""
     if settings.device == ("none",) or settings.n_gpu_layers == 0:
-        return []
-    if unused := build.unused_gpu():
-        return [unused]
-    if settings.n_gpu_layers and not machine.gpus:
-        return ["--n-gpu-layers has no effect: there is no GPU"]
-    return build.suspicions()
+        return
+    if warning := build.unused_gpu() or build.suspicion():
+        log.warning("%s", warning)
+    elif settings.n_gpu_layers and not devices.choose(settings):
+        log.warning("--n-gpu-layers has no effect: there is no GPU")
 
 
 def _report(ideal: Settings, usage: Usage) -> None:
