@@ -29,7 +29,7 @@ def test_the_server_recovers_when_a_dead_worker_comes_back(hybrid_model):
         expected = complete(server, PROMPTS[0])["content"]
         worker.close()
         with RpcWorker(port=worker.port):
-            lost = server.http.post("/completion", json={"prompt": PROMPTS[1], "n_predict": 4})
-            assert lost.status_code >= 500
+            server.http.post("/completion", json={"prompt": PROMPTS[1], "n_predict": 4})
+            wait_for(lambda: "restarting the engine" in server.log)
             wait_for(lambda: server.http.get("/health").status_code == 200)
             assert complete(server, PROMPTS[0])["content"] == expected

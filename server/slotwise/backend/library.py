@@ -67,6 +67,8 @@ def module_folders() -> list[Path]:
 @functools.cache
 def start() -> None:
     """Make the devices ready."""
+    # On a failed assertion ggml would run gdb, which delays the restart and buries the cause.
+    os.environ.setdefault("GGML_NO_BACKTRACE", "1")
     quiet()
     for folder in module_folders():
         ggml.load_modules(bytes(folder))
