@@ -70,6 +70,12 @@ def agent_hybrid() -> Path:
 
 
 @cache
+def headless_hybrid() -> Path:
+    """the tiny hybrid without its MTP head: what drafts gain on a random model must not count"""
+    return write_hybrid(_scratch() / "headless.gguf", mtp=False)
+
+
+@cache
 def wide_hybrid() -> Path:
-    """the tiny hybrid, 64 wide, with a vocabulary of Qwen3.5's size (248,320)"""
-    return write_hybrid(_scratch() / "wide.gguf", vocab=248_320, embd=64)
+    """the tiny hybrid without its MTP head, 64 wide, with Qwen3.5's 248,320 tokens"""
+    return write_hybrid(_scratch() / "wide.gguf", mtp=False, vocab=248_320, embd=64)

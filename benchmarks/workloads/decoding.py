@@ -1,7 +1,7 @@
 """Plain generation, where the kernels are the same and only the overhead differs."""
 
 from benchmarks.client import Json
-from benchmarks.inputs import hybrid, smol_135m, wide_hybrid
+from benchmarks.inputs import headless_hybrid, smol_135m, wide_hybrid
 from benchmarks.workload import Metric, exactly, message, throughput, workload
 
 TOPICS = ("a lighthouse keeper", "the history of tea", "a night train", "how bees find flowers")
@@ -27,7 +27,9 @@ def prose(server):
     return throughput([alone]), throughput(server.together(essays(96)))
 
 
-@workload(hybrid, "-c 8192 -np 4 -t 1", Metric("four streams", "tokens/s", goal=1), rounds=5)
+@workload(
+    headless_hybrid, "-c 8192 -np 4 -t 1", Metric("four streams", "tokens/s", goal=1), rounds=5
+)
 def overhead(server):
     """Four sampled streams of 768 tokens on a model so small that the server's own work counts,
     as it does on a fast GPU.
