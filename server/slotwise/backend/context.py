@@ -86,7 +86,7 @@ class Context:
             self._batch.struct.embd = hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         if status := llama_cpp.llama_decode(self.pointer, self._batch.struct):
             raise RuntimeError(f"llama_decode failed with status {status} on {tokens} tokens")
-        self._hidden_rows = outputs if self.mtp else tokens
+        self._hidden_rows = tokens
         if not outputs:
             llama_cpp.llama_synchronize(self.pointer)  # or the time would count for the next call
             return self._view.empty
@@ -94,10 +94,11 @@ class Context:
 
     def keep_hidden(self) -> None:
         """Have each call leave the rows that a draft head reads."""
-        llama_cpp.llama_set_embeddings_nextn(self.pointer, True, self.mtp)
+        # Unmasked: for outputs alone, a head gives the wrong rows unless every token is an output.
+        llama_cpp.llama_set_embeddings_nextn(self.pointer, True, False)
 
     def hidden(self) -> Rows:
-        """Of the last call: a row for each token, or in a draft head for each output."""
+        """A row for each token of the last call."""
         rows = llama_cpp.llama_get_embeddings_nextn(self.pointer)
         return self._hidden_view.of(rows, self._hidden_rows).copy()
 
@@ -159,7 +160,7 @@ class _Batch:
         self._count = np.arange(size, dtype=np.int32)
         self._table = self._sequences.ctypes.data + 4 * np.arange(size, dtype=np.uintp)
         ints = ctypes.POINTER(ctypes.c_int32)
-        self.struct = llama_cpp.llama_batch(
+        self.struct: Any = llama_cpp.llama_batch(
             token=self._tokens.ctypes.data_as(ints),
             pos=self._positions.ctypes.data_as(ints),
             n_seq_id=self._ones.ctypes.data_as(ints),

@@ -10,6 +10,7 @@ only as a saved copy.
 """
 
 import ctypes
+from typing import Any
 
 import llama_cpp
 import numpy as np
@@ -32,6 +33,7 @@ class Memory:
         self.recurrent = context.model.is_recurrent and not context.mtp
         self.windowed = context.model.n_swa > 0 and not context.mtp
         self.stateful = self.recurrent or self.windowed
+        self._empty_size = self._size(self._scratch, _WHOLE)
         # Loading these drops a sequence's state and keeps its cells. An empty window would be
         # skipped on loading, so that one holds a single token.
         self._blanks = [self.state(self._scratch)] if self.recurrent else []
@@ -90,12 +92,12 @@ class Memory:
             self._load(sequence, state, _STATE_ONLY)
 
     def is_empty(self, sequence: int) -> bool:
-        return self._size(sequence, _WHOLE) == self._size(self._scratch, _WHOLE) and (
-            llama_cpp.llama_memory_seq_pos_max(self._memory, sequence) < 0
-        )
+        """A sequence that holds anything at all is larger than one that never did."""
+        return self._size(sequence, _WHOLE) == self._empty_size
 
     def _size(self, sequence: int, part: int) -> int:
-        return llama_cpp.llama_state_seq_get_size_ext(self._context, self._checked(sequence), part)
+        measure = llama_cpp.llama_state_seq_get_size_ext
+        return int(measure(self._context, self._checked(sequence), part))
 
     def _save(self, sequence: int, part: int) -> Bytes:
         data = np.empty(self._size(sequence, part), np.uint8)
@@ -115,5 +117,5 @@ class Memory:
         return sequence
 
 
-def _pointer(data: Bytes) -> "ctypes.Array[ctypes.c_uint8]":
-    return ctypes.cast(data.ctypes.data, ctypes.POINTER(ctypes.c_uint8))  # type: ignore[return-value]
+def _pointer(data: Bytes) -> Any:
+    return data.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

@@ -53,7 +53,7 @@ class Chain:
     def _allocate(self, size: int) -> None:
         candidates = np.zeros(size, _CANDIDATE)
         self._ids, self._logits = candidates["id"], candidates["logit"]
-        self._data = candidates.ctypes.data_as(c.llama_token_data_p)
+        self._data: Any = candidates.ctypes.data_as(c.llama_token_data_p)
 
 
 def _stages(vocabulary: Vocabulary, s: Sampling, history: int) -> Iterator[Any]:

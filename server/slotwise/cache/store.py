@@ -5,6 +5,7 @@ written ahead of its eviction. An item can only ever displace those that rank be
 """
 
 import logging
+import math
 import time
 from collections import deque
 from concurrent.futures import Future, wait
@@ -16,6 +17,7 @@ from slotwise.cache.tree import Blob, Chunk, Item, Path, Tree
 log = logging.getLogger(__name__)
 
 IN_TRANSIT = 256 * 2**20  # bytes on their way to disk, when there is no RAM tier
+_RETRY = 60  # seconds without writing, after a write has failed
 
 
 class Store:
@@ -30,7 +32,7 @@ class Store:
         self._writing_bytes = 0
         self._files: Shelf[File] = Shelf()
         self._file_of: dict[Item, File] = {}
-        self._warned = False
+        self._failed_at = -math.inf
         for file in disk.scan(tree) if disk else ():
             self._file(file)
         self._make_disk_room()
@@ -145,7 +147,7 @@ class Store:
         assert self._disk is not None and item.blob is not None
         self._unwritten.discard(item)
         file = self._disk.file(item)
-        if self._make_disk_room(file):
+        if time.monotonic() - self._failed_at > _RETRY and self._make_disk_room(file):
             self._file(file)
             self._ram.discard(item)
             self._writing.append((item, self._disk.write(file, item, item.blob)))
@@ -157,9 +159,9 @@ class Store:
         self._writing_bytes -= item.size
         if (error := future.exception()) and (file := self._file_of.get(item)):
             self._unfile(file)
-            if not self._warned:
-                self._warned = True
+            if self._failed_at == -math.inf:
                 log.warning("cannot write the prompt cache in %s: %s", file.path.parent, error)
+            self._failed_at = time.monotonic()
         if item.blob is not None and self._keeps_ram:
             self._ram.add(item)
         else:

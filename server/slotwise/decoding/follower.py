@@ -8,6 +8,7 @@ from the position before.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 
@@ -82,7 +83,9 @@ class Follower:
                 drafts[pieces[i].sequence].append(best[i])
             if not (going and steps_left):
                 break
-            rows = self._context.hidden()[going] if self._head else rows
+            if self._head:
+                ends = list(accumulate(len(piece.tokens) for piece in pieces))
+                rows = self._context.hidden()[[ends[i] - 1 for i in going]]
             pieces = [_after(pieces[i], best[i]) for i in going]
         for (lane, position, _), state in zip(heads, states, strict=True):
             self.memory.rewind(lane, position, state)
@@ -90,7 +93,7 @@ class Follower:
 
     def carried(self, lane: int) -> Bytes:
         """The hidden row that belongs to a lane's newest position, like a state."""
-        return self._backlogs[lane].rows[-1][-1].view(np.uint8).copy()
+        return self._backlogs[lane].rows[-1][-1:].view(np.uint8).flatten()
 
     def restart(self, lane: int, carried: Bytes | None = None) -> None:
         self._backlogs.pop(lane, None)

@@ -81,7 +81,8 @@ class Sampler:
         if self._chain is None or not drawn:
             return Token(token, 0.0, ((token, 0.0),)[:count])
         left, probabilities = self._chain.survivors()
-        ids, logprobs = left[probabilities > 0], np.log(probabilities[probabilities > 0])
+        possible = probabilities > 0
+        ids, logprobs = left[possible].astype(np.intp), np.log(probabilities[possible])
         return Token(token, float(logprobs[ids == token][0]), _top(ids, logprobs, count))
 
 

@@ -120,8 +120,13 @@ class Admission:
     def _fits(self, sequence: Sequence, found: Match) -> bool:
         lanes = self._prefixes.lanes
         shared = min(found.shared, lanes.active_share(found.lane)) if found.lane else 0
-        promised = sum(_promise(each) - each.lane.length for each in self.running)
-        needed = lanes.active + promised + _promise(sequence) - shared
+        headroom = min(_HEADROOM, lanes.cells // 32)
+
+        def promise(each: Sequence) -> int:
+            return min(len(each.tokens) + headroom, each.limit)
+
+        promised = sum(promise(each) - each.lane.length for each in self.running)
+        needed = lanes.active + promised + promise(sequence) - shared
         return needed <= lanes.cells or not self.running
 
     def _start(self, sequence: Sequence, slot: Slot, found: Match) -> None:
@@ -155,10 +160,6 @@ class Admission:
 
 def _age(sequence: Sequence) -> int:
     return sequence.id
-
-
-def _promise(sequence: Sequence) -> int:
-    return min(len(sequence.tokens) + _HEADROOM, sequence.limit)
 
 
 def _explain_miss(sequence: Sequence, found: Match) -> None:

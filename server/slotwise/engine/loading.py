@@ -51,12 +51,12 @@ def load(settings: Settings, path: Path, stack: ExitStack) -> Parts:
     metadata = read_header(path).metadata
     drafts = layout.speculation(settings, metadata)
     model = stack.enter_context(Model(path, settings, mtp=drafts.drafter == "mtp"))
+    replies = stack.enter_context(closing(Replies(model.vocabulary)))
     n_ctx = settings.ctx_size or model.n_ctx_train
     shapes = layout.layout(settings, metadata, n_ctx, model.is_recurrent or model.n_swa > 0)
     context = stack.enter_context(Context(model, settings, shapes.main))
     if settings.warmup:
         checkup.warm_up(context)
-    replies = stack.enter_context(closing(Replies(model.vocabulary)))
     follower = None
     if drafts.drafter:
         mtp = drafts.drafter == "mtp"
@@ -83,15 +83,19 @@ def load(settings: Settings, path: Path, stack: ExitStack) -> Parts:
         cache_disk_bytes=disk_bytes,
         cache_folder=str(disk.folder) if disk else None,
     )
+    replies.wait()
     return Parts(settings, served, drafts, context, replies, follower, prefixes, name)
 
 
 def describe(model: Model, n_ctx: int) -> Served:
-    window = "sliding-window" if model.n_swa else "attention"
     return Served(
         description=model.description,
         devices=tuple(model.devices),
-        memory="recurrent" if model.is_recurrent else window,
+        memory="recurrent"
+        if model.is_recurrent
+        else "sliding-window"
+        if model.n_swa
+        else "attention",
         n_ctx=n_ctx,
         n_ctx_train=model.n_ctx_train,
         pool_tokens=n_ctx,

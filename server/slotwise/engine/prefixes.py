@@ -53,8 +53,7 @@ class Prefixes:
 
     def fill(self, lane: Lane, found: Match) -> Chore[Counter[Tier]]:
         """Returns how many tokens each tier gave. What cannot be loaded is simply computed."""
-        reused = Counter[Tier](kv=lane.length)
-        item = None
+        reused = Counter[Tier]({"kv": lane.length})
         try:
             for chunk, end in found.chunks:
                 if not (item := chunk.cells) or item.end < end:
@@ -66,12 +65,14 @@ class Prefixes:
                     return self._give_up(lane, reused)
                 reused[tier] += end - start
                 yield True
-            if item := found.state:
-                self.memories.set_state(lane.id, (yield from result(self.store.fetch(item))))
+            if found.state:
+                self.memories.set_state(lane.id, (yield from result(self.store.fetch(found.state))))
         except (OSError, ValueError) as error:
-            assert item is not None
             log.warning("a cached prompt cannot be used, and is computed again: %s", error)
-            self.store.drop(item)
+            # All that follows is computed now, and is better stored afresh than trusted.
+            unread = [chunk.cells for chunk, end in found.chunks if end > lane.length]
+            for suspect in filter(None, [*unread, found.state]):
+                self.store.drop(suspect)
             return self._give_up(lane, reused)
         lane.whole = True
         return reused

@@ -52,9 +52,10 @@ def plan(
     streams: Call[D] = []
     prompts: list[D] = []
     for demand in demands:
-        if demand.generated and (gap := demand.gap) <= SMALL:
+        gap = demand.gap
+        if demand.generated and 0 < gap <= SMALL:
             streams.append((demand, min(gap, limits.batch)))
-        elif demand.gap:
+        elif gap:
             prompts.append(demand)
     if not prompts:
         return _pack(streams, limits)

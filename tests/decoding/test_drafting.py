@@ -1,0 +1,81 @@
+"""The lookup and the governor, on made-up machines."""
+
+import pytest
+
+from slotwise.cache.tokens import pack
+from slotwise.decoding.costs import Costs
+from slotwise.decoding.governor import Governor
+from slotwise.decoding.lookup import Lookup
+
+
+def following(prompt, reply):
+    lookup = Lookup(tokens := pack(prompt))
+    for token in reply:
+        tokens.append(token)
+        lookup.follow(token)
+    return lookup
+
+
+def test_a_lookup_prefers_the_longer_match_and_goes_round_loops():
+    long = list(range(1, 9))
+    assert following([*long, 50, 51, 6, 7, 8, 60, 0], long).draft(2) == [50, 51]
+    assert following([9], [1, 2, 3, 1, 2, 3]).draft(7) == [1, 2, 3, 1, 2, 3, 1]
+    assert following([1, 2, 3], [4, 5, 6]).length == 0
+
+
+def test_a_match_must_be_of_whole_tokens():
+    assert following([256, 256, 256, 0, 7], [1, 1, 1]).length == 0
+
+
+def test_a_lookup_learns_how_often_it_is_right():
+    misleading = [token for i in range(10, 40) for token in (1, 2, 3, i)]
+    assert following([0], [*misleading, 1, 2, 3]).chance(0) < 0.1
+    assert following(range(100), range(60)).chance(0) > 0.97
+
+
+def measured(seconds):
+    costs = Costs()
+    for width in [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256] * 4:
+        costs.observe(width, seconds(width))
+    return costs
+
+
+def gpu(width):
+    """Bound by memory up to 16 tokens, and by arithmetic from there."""
+    return 0.010 * max(1, width / 16)
+
+
+def trained(accepted, seconds=gpu):
+    governor = Governor(measured(seconds), depth=3, recurrent=True, rollback=3)
+    for _ in range(100):
+        governor.drafted(1, 3, 0.003)
+        governor.verified(3, accepted)
+    return governor
+
+
+def test_costs_follow_a_machine_that_slows_down():
+    costs = measured(gpu)
+    for _ in range(100):
+        costs.observe(1, 3 * gpu(1))
+    assert costs(64) == pytest.approx(3 * gpu(64), rel=0.1)
+
+
+def test_a_good_head_drafts_until_the_batch_is_wide():
+    assert trained(accepted=3).depth(1) == 3
+    assert trained(accepted=1).depth(1) == 1
+    assert trained(accepted=3).depth(32) == 0
+
+
+def test_a_useless_head_is_only_tried_now_and_then():
+    governor = trained(accepted=0)
+    assert 0 < sum(governor.depth(1) for _ in range(2000)) < 10
+
+
+def test_a_lookups_length_follows_its_chances():
+    def length(chance, seconds=gpu, recurrent=False):
+        governor = Governor(measured(seconds), depth=0, recurrent=recurrent, rollback=0)
+        return governor.length(lambda _: chance, 48, requests=1, depth=0, width=1)
+
+    assert length(0.99) >= 31
+    assert length(0.99) > length(0.6) > length(0.6, recurrent=True) - 1
+    assert length(0.99, seconds=lambda width: 0.01 * width) == 0

@@ -1,0 +1,66 @@
+import math
+
+import numpy as np
+import pytest
+
+from slotwise.backend.sampler import Chain
+from slotwise.backend.vocabulary import Vocabulary
+from slotwise.core.errors import RequestError
+from slotwise.core.sampling import Options, Sampling
+from slotwise.decoding.sampler import Sampler, best
+
+
+@pytest.fixture(scope="module")
+def vocabulary(llama_source):
+    return Vocabulary.load(llama_source / "models" / "ggml-vocab-llama-spm.gguf")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {},
+        {"temperature": 0},
+        {"temperature": 0, "repeat_penalty": 1.3},
+        {"top_k": 3, "presence_penalty": 2.0, "frequency_penalty": 0.5},
+        {"top_k": 3, "presence_penalty": -4.0},
+        {"top_k": 5, "dry_multiplier": 2.0, "dry_allowed_length": 1},
+        {"top_k": 0, "typical_p": 0.7},
+        {"top_n_sigma": 0.5, "min_p": 0.0},
+        {"xtc_probability": 0.5},
+        {"samplers": ("top_p", "top_k", "temperature"), "top_p": 0.2},
+        {"mirostat": 2},
+    ],
+    ids=str,
+)
+def test_shortcuts_choose_what_llama_cpp_does_from_the_whole_row(vocabulary, values):
+    rng, sampling = np.random.default_rng(0), Sampling(seed=7, **values)
+    sampler = Sampler(vocabulary, sampling, Options(), [5, 6, 7], 4096)
+    whole = Chain(vocabulary, sampling, 4096)
+    for token in (5, 6, 7):
+        whole.accept(token)
+    favourites = rng.normal(size=vocabulary.size) * 3
+    for _ in range(25):
+        logits = (favourites + rng.normal(size=vocabulary.size)).astype(np.float32)
+        token = whole.choose(np.arange(vocabulary.size), logits)
+        assert sampler.choose(logits) == token
+        whole.accept(token)
+        sampler.accept(token)
+
+
+def test_the_filter_keeps_the_best_wherever_they_lie():
+    for ids in ([0, 512, 1024, 1536], [4996, 4997, 4998, 4999]):  # one column; past the last row
+        logits = np.random.default_rng(0).normal(size=5000).astype(np.float32)
+        logits[ids] = 9
+        assert set(ids) <= set(best(logits, 4).tolist())
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+@pytest.mark.parametrize("at", [100, 31999])
+def test_logits_that_are_not_finite_fail_the_reply(vocabulary, temperature, at):
+    sampler = Sampler(vocabulary, Sampling(temperature=temperature), Options(), [5], 64)
+    logits = np.zeros(vocabulary.size, np.float32)
+    logits[at] = math.nan
+    with pytest.raises(RequestError, match="not finite"):
+        sampler.choose(logits)
+    with pytest.raises(RequestError, match="no token is allowed"):
+        sampler.choose(np.full(vocabulary.size, -math.inf, np.float32))

@@ -1,0 +1,146 @@
+"""The disk tier saves work, and whatever happens to its folder costs nothing but that work."""
+
+import errno
+import os
+import random
+import shutil
+import time
+
+import pytest
+
+from slotwise.cache import records
+from slotwise.cache.disk import EXPIRY
+from tests.support.engine import Cold, Rig, chat, job, text
+from tests.support.random_models import write_hybrid
+
+rng = random.Random(0)
+JOB = job(chat(("system", text(rng, 100)), ("user", text(rng, 60))), logprobs=0)
+
+
+@pytest.fixture
+def start(hybrid_model, tmp_path):
+    def start(model=hybrid_model, **settings):
+        return Rig(model, **{"cache_disk": 64, "cache_dir": tmp_path / "cache"} | settings)
+
+    return start
+
+
+@pytest.fixture
+def files(start, tmp_path):
+    with start() as rig:
+        rig.run(JOB)
+    return sorted((tmp_path / "cache").iterdir())
+
+
+@pytest.fixture
+def reused(start, hybrid_model):
+    """Ask again, check the answer, and say how much of the prompt was cached."""
+
+    def ask(model=hybrid_model, **settings):
+        with start(model, **settings) as rig, Cold(model) as cold:
+            cold.check(JOB, outcome := rig.run(JOB))
+            assert len(outcome.tokens) == 12
+            return outcome.cached
+
+    return ask
+
+
+def test_a_restart_keeps_prompts_in_private_files(files, reused):
+    assert {path.stat().st_mode & 0o777 for path in files} == {0o600}
+    assert files[0].parent.stat().st_mode & 0o777 == 0o700
+    assert reused(ctx_size=1024, parallel=2) == 160
+
+
+def test_nothing_is_written_until_it_has_to_be(start, tmp_path):
+    with start() as rig:
+        rig.run(JOB)
+        assert not list((tmp_path / "cache").iterdir())
+        while rig.prefixes.save_some():  # as after a long time idle
+            rig.settle()
+        assert list((tmp_path / "cache").iterdir())
+
+
+def flip(position):
+    def damage(data):
+        at = int(position * (len(data) - 1))
+        return data[:at] + bytes([data[at] ^ 0x40]) + data[at + 1 :]
+
+    return damage
+
+
+DAMAGE = {
+    "first byte": flip(0),
+    "label": flip(0.001),
+    "middle": flip(0.5),
+    "cut": lambda data: data[: len(data) // 2],
+    "emptied": lambda _: b"",
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("kind", ["cells", "state"])
+def test_a_damaged_file_is_computed_again_and_replaced(files, reused, damage, kind):
+    for path in (path for path in files if kind in path.name):
+        path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    assert reused() == 0
+    assert reused() >= 100
+
+
+def test_a_file_under_anothers_name_is_not_believed(files, reused):
+    first, *others = [path for path in files if "state" in path.name]
+    for path in others:
+        shutil.copy(first, path)
+    assert reused() <= 160
+
+
+def test_other_weights_or_settings_do_not_read_it(files, reused, tmp_path):
+    assert reused(write_hybrid(tmp_path / "other.gguf", seed=1)) == 0
+    assert reused(cache_type_k="f32") == 0
+    assert reused(spec_type=("none",)) == 0
+    assert reused() == 160
+
+
+def test_files_expire_and_other_files_are_left_alone(files, start, reused):
+    (notes := files[0].with_name("notes.txt")).write_text("mine")
+    for path in (*files, notes):
+        os.utime(path, (time.time() - EXPIRY - 1,) * 2)
+    with start():
+        pass
+    assert list(notes.parent.iterdir()) == [notes]
+
+
+def test_the_budget_holds_and_the_newest_stay(start, tmp_path):
+    jobs = [job(text(rng, 200), 1) for _ in range(12)]
+    with start(cache_disk=2, cache_ram=1, ctx_size=512) as rig:
+        for made in jobs:
+            rig.run(made)
+    assert 0 < sum(path.stat().st_size for path in (tmp_path / "cache").iterdir()) <= 2 * 2**20
+    with start(cache_disk=2) as rig:
+        assert rig.run(jobs[-1]).cached > 190
+        assert rig.run(jobs[0]).cached < 5
+
+
+def test_two_servers_share_a_folder(start, reused, tmp_path):
+    with start(cache_ram=0) as one, start(cache_ram=0, batch_size=32) as other:
+        assert one.run(JOB).tokens == other.run(JOB).tokens
+    assert reused() == 160
+
+
+def test_a_folder_removed_under_a_server_fails_no_request(files, start, hybrid_model):
+    with start() as rig, Cold(hybrid_model) as cold:
+        shutil.rmtree(files[0].parent)
+        cold.check(JOB, outcome := rig.run(JOB))
+        assert (outcome.cached, len(outcome.tokens)) == (0, 12)
+
+
+def test_a_full_disk_fails_no_request(start, tmp_path, monkeypatch, caplog):
+    def full(file, *_):
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(records, "write", full)
+    with start(cache_ram=0) as rig:
+        assert rig.run(JOB).tokens == rig.run(JOB).tokens
+        assert rig.stats.cache_disk_bytes == 0
+    assert caplog.text.count("No space left") == 1
+    assert not list((tmp_path / "cache").iterdir())

@@ -1,0 +1,88 @@
+from dataclasses import dataclass, field
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from slotwise.engine.scheduler import SMALL, Limits, chunk, plan
+
+LIMITS = Limits(batch=2048, ubatch=512, outputs=52, recurrent=False)
+
+
+@dataclass
+class Request:
+    id: int
+    gap: int
+    generated: int = 0
+    draft: list = field(default_factory=list)
+
+    @property
+    def urgency(self):
+        return self.gap
+
+
+def gpu(tokens):
+    return 0.01 + tokens / 6000
+
+
+def cpu(tokens):
+    return 0.01 + tokens / 300
+
+
+def experts_over_the_bus(tokens):
+    return 0.03 if tokens < 32 else 0.3 + tokens / 3000
+
+
+def shape(calls):
+    return [[(request.id, count) for request, count in call] for call in calls]
+
+
+def test_a_prompt_alone_gets_whole_batches():
+    assert shape(plan([Request(1, 9000)], LIMITS, gpu, False)) == [[(1, 2048)]]
+    assert shape(plan([Request(1, 9000)], LIMITS, cpu, False)) == [[(1, 512)]]
+
+
+def test_chunks_beside_a_stream_follow_the_measured_time():
+    assert chunk(LIMITS, gpu, paced=True) == 512
+    assert chunk(LIMITS, cpu, paced=True) == 64
+    assert chunk(LIMITS, experts_over_the_bus, paced=True) == 512
+    assert chunk(LIMITS, lambda tokens: tokens / 10, paced=True) == 16
+
+
+def test_streams_go_first_and_share_a_pass():
+    requests = [Request(1, 9000), Request(2, 1, 5), Request(3, 7, 5)]
+    assert shape(plan(requests, LIMITS, cpu, False)) == [[(2, 1), (3, 7)], [(1, 64)]]
+
+
+def test_a_short_prompt_passes_a_long_one_which_still_advances():
+    requests = [Request(1, 9000), Request(2, 500)]
+    assert shape(plan(requests, LIMITS, cpu, oldest_first=False)) == [[(2, 500)]]
+    assert shape(plan(requests, LIMITS, cpu, oldest_first=True)) == [[(1, 512)]]
+
+
+streams = st.builds(lambda drafted: (1, 1, [0] * drafted), st.integers(0, 15))
+others = st.tuples(st.integers(0, 3000), st.integers(0, 1), st.just([]))
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(
+    st.lists(streams | others, max_size=12),
+    st.sampled_from([(16, 16), (64, 32), (2048, 512)]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_every_call_is_one_that_llama_cpp_can_take_and_take_back(specs, sizes, recurrent, oldest):
+    limits = Limits(*sizes, outputs=16, recurrent=recurrent)
+    requests = [Request(id, *spec) for id, spec in enumerate(specs)]
+    calls = plan(requests, limits, cpu, oldest)
+    served = [request.id for call in calls for request, _ in call]
+    assert len(served) == len(set(served))
+    assert {it.id for it in requests if it.generated and 0 < it.gap <= SMALL} <= set(served)
+    assert bool(calls) == any(request.gap for request in requests)
+    for call in calls:
+        lengths = [count + len(request.draft) for request, count in call]
+        assert all(0 < count <= request.gap for request, count in call)
+        assert sum(lengths) <= limits.batch
+        assert sum(1 + len(request.draft) for request, _ in call) <= limits.outputs
+        if any(request.draft for request, _ in call):
+            assert sum(lengths) <= limits.ubatch
+            assert not recurrent or len(set(lengths)) == 1

@@ -1,0 +1,116 @@
+"""Whatever has happened to the cache and the pool, a reply is what a cold server would give.
+
+Set SLOTWISE_WALKS to try more seeds.
+"""
+
+import os
+import random
+from collections import Counter
+
+import pytest
+
+from slotwise.core.events import Finished
+from slotwise.core.sampling import Sampling
+from tests.support.engine import Cold, Rig, chat, job, text
+
+WALKS = {
+    "hybrid": ("hybrid_model", {"spec_type": ("draft-mtp", "ngram-simple")}),
+    "hybrid, replaying": ("moe_model", {"spec_type": ("draft-simple", "ngram-simple")}),
+    "hybrid, governed": ("hybrid_model", {"cache_ram": 0}),
+    "sliding window": ("swa_model", {"spec_type": ("draft-simple", "ngram-simple")}),
+    "dense": ("dense_model", {"spec_type": ("ngram-simple",)}),
+    "dense, crowded": ("dense_model", {"flash_attn": "off", "spec_type": ("draft-simple",)}),
+}
+
+
+class Walker:
+    """Conversations that go on, branch, repeat, are edited and are abandoned."""
+
+    def __init__(self, rng):
+        self.rng = rng
+        self.systems = [text(rng, length) for length in (20, 90, 150)]
+        self.systems.append(self.systems[2][:100] + text(rng, 30))
+        self.histories = []
+
+    def next_job(self):
+        rng = self.rng
+        history = list(rng.choice(self.histories[-8:])) if self.histories else []
+        if not history or rng.random() < 0.2 or len(chat(*history).tokens) > 260:
+            history = [("system", rng.choice(self.systems))]
+        elif rng.random() < 0.3:
+            del history[rng.randrange(1, len(history)) :]
+        if len(history) == 1 or rng.random() < 0.85:
+            history.append((rng.choice(["user", "tool"]), text(rng, rng.randrange(2, 16)) * 3))
+        sampling = Sampling(temperature=rng.choice([0, 0, 0.4]), seed=rng.randrange(99))
+        options = {"cache_salt": rng.choice("aaaaab"), "cache_prompt": rng.random() < 0.95}
+        options["id_slot"] = rng.choice([None] * 9 + [0])
+        length = rng.choice([0, 1, 8, 20, 20, 40, 120])
+        return history, job(chat(*history), length, sampling, logprobs=0, **options)
+
+    def remember(self, history, reply):
+        self.histories.append([*history, ("assistant", [60, 61, 62, *reply[:40]])])
+
+
+def walk(rig, walker, results):
+    rng, running = walker.rng, {}
+    for _ in range(12):
+        for _ in range(rng.choice([1, 1, 2, 4])):
+            history, made = walker.next_job()
+            running[rig.submit(made)] = history, made
+        for _ in range(rng.choice([1, 3, 25, 60])):
+            rig.step()
+            assert rig.prefixes.lanes.used <= rig.prefixes.lanes.cells
+            assert rig.prefixes.store.ram_bytes <= rig.prefixes.store.ram_budget
+        for id in [id for id in running if rig.outcomes[id].end or rng.random() < 0.04]:
+            (history, made), outcome = running.pop(id), rig.outcomes[id]
+            rig.loop.cancel(id)
+            walker.remember(history, outcome.tokens)
+            results.append((made, outcome))
+    for _ in range(3):  # together they outgrow the pool
+        made = job(text(rng, 120), 70, logprobs=0)
+        running[rig.submit(made)] = None, made
+    rig.settle()
+    assert all(rig.outcomes[id].end for id in running)
+    results += [(made, rig.outcomes[id]) for id, (_, made) in running.items()]
+
+
+def check_for_leaks(rig):
+    """With every lane evicted, llama.cpp holds nothing, and the whole pool can be used."""
+    lanes = rig.prefixes.lanes
+    assert not any(lane.busy for lane in lanes)
+    assert rig.prefixes.make_room(lanes.cells)
+    assert lanes.used == 0
+    assert all(rig.prefixes.memories.is_empty(id) for id in range(rig.parts.context.sequences))
+    assert all(chunk.items or chunk.children for chunk in rig.prefixes.store.tree.chunks())
+    filling = job(text(random.Random(0), lanes.cells - 4), 4, cache_prompt=False)
+    assert rig.run(filling).end.usage.completion_tokens == 4
+
+
+def check_against_cold(model, results):
+    with Cold(model) as cold:
+        for made, outcome in results:
+            cold.check(made, outcome)
+            if outcome.end:
+                assert isinstance(outcome.end, Finished)
+                assert len(outcome.tokens) == made.options.max_tokens
+
+
+@pytest.mark.parametrize("name", WALKS)
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SLOTWISE_WALKS", 1))))
+def test_results_equal_a_cold_servers(name, seed, request, draft_model, tmp_path):
+    fixture, own = WALKS[name]
+    model = request.getfixturevalue(fixture)
+    settings = {"ctx_size": 512, "parallel": 3, "batch_size": 128, "ubatch_size": 64}
+    settings |= {"cache_ram": 1, "cache_disk": 6, "cache_dir": tmp_path, "checkpoint_min_step": 64}
+    if "draft-simple" in own.get("spec_type", ()):
+        settings["spec_draft_model"] = draft_model
+    walker, results, seen = Walker(random.Random(seed)), [], Counter()
+    for _ in range(2):
+        with Rig(model, **settings | own) as rig:
+            walk(rig, walker, results)
+            stats = rig.stats
+            seen.update(stats.reused_tokens_total)
+            seen.update(pauses=stats.pauses_total, drafts=sum(stats.draft_accepted_total))
+            check_for_leaks(rig)
+    assert all(seen[what] for what in ("kv", "disk", "pauses", "drafts")), seen
+    check_against_cold(model, results)

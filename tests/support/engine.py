@@ -1,0 +1,155 @@
+"""The engine's loop in this process, so that a test decides what happens between its steps."""
+
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+from itertools import count
+
+import numpy as np
+import pytest
+
+from slotwise.backend.context import Context, Piece, Shape
+from slotwise.backend.memory import Memory
+from slotwise.backend.model import Model
+from slotwise.core.errors import RequestError
+from slotwise.core.events import Failed, Finished, Started, Token
+from slotwise.core.messages import Prompt
+from slotwise.core.sampling import Options, Sampling
+from slotwise.core.settings import Settings
+from slotwise.engine.loading import load
+from slotwise.engine.loop import Loop
+from slotwise.engine.messages import Job, SlotAction
+from slotwise.engine.slots import Slots
+
+DEFAULTS = {"threads": 1, "ctx_size": 2048, "cache_disk": 0, "fit": "off", "warmup": False}
+TOLERANCE = 0.02  # of a logit: rounding errs by less, and a wrong cell or state by more
+
+
+def text(rng, length):
+    """Printable tokens of the test models' vocabulary."""
+    return [rng.randrange(33, 127) for _ in range(length)]
+
+
+def chat(*messages):
+    """A prompt of (role, tokens) pairs, followed by a short generation prompt."""
+    tokens, starts = [], []
+    for role, content in messages:
+        starts.append((len(tokens), role))
+        tokens += content
+    return Prompt([*tokens, 60, 61, 62], tuple(starts), len(tokens))
+
+
+def job(prompt, max_tokens=12, sampling=None, **options):
+    prompt = prompt if isinstance(prompt, Prompt) else Prompt(list(prompt))
+    options = Options(max_tokens=max_tokens, return_tokens=True, **options)
+    return Job(prompt, sampling or Sampling(temperature=0), options)
+
+
+class Outcome:
+    def __init__(self):
+        self.events, self.tokens, self.logprobs = [], [], []
+        self.started = self.end = None
+
+    @property
+    def cached(self):
+        return self.end.usage.cached_tokens
+
+
+class Cold:
+    """Bare llama.cpp, which reads a prompt and its reply from scratch, in one call.
+
+    Texts could differ at a near tie, so it compares each token's probability instead.
+    """
+
+    def __init__(self, model):
+        settings = Settings(threads=1, batch_size=4096)
+        self._model = Model(model, settings)
+        self._context = Context(self._model, settings, Shape(4096, 2, 512))
+        self._memory = Memory(self._context)
+
+    def check(self, job, outcome):
+        """The job must have asked for logprobs."""
+        if not (reply := outcome.tokens):
+            return
+        self._memory.clear(0)
+        rows = self._context.decode([Piece(0, 0, job.prompt.tokens + reply[:-1], len(reply))])
+        rows = rows - np.log(np.exp(rows).sum(axis=1, keepdims=True))
+        expected = rows[range(len(reply)), reply]
+        assert outcome.logprobs == pytest.approx(expected.tolist(), abs=TOLERANCE)
+        if job.sampling.temperature == 0:
+            assert (rows.max(axis=1) - expected).max() < TOLERANCE
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._context.close()
+        self._model.close()
+
+
+class Rig:
+    def __init__(self, model, **settings):
+        self._stack = ExitStack()
+        self.parts = load(Settings(**DEFAULTS | settings), model, self._stack)
+        self.loop = Loop(self.parts)
+        self.prefixes = self.loop.prefixes
+        self.outcomes = defaultdict(Outcome)
+        self._ids = count(1)
+
+    def submit(self, job):
+        self.loop.submit(id := next(self._ids), job)
+        return id
+
+    def step(self):
+        worked = self.loop.step()
+        if not worked:
+            time.sleep(0.001)
+        for id, event in self.loop.events:
+            outcome = self.outcomes[id]
+            assert outcome.end is None, "an event came after the end"
+            outcome.events.append(event)
+            if isinstance(event, Token):
+                outcome.tokens.append(event.id)
+                outcome.logprobs.append(event.logprob)
+            elif isinstance(event, Started):
+                outcome.started = event
+            elif isinstance(event, Finished | Failed):
+                outcome.end = event
+        self.loop.events.clear()
+        return worked
+
+    def settle(self):
+        while self.step() or self.loop.is_busy or self.prefixes.store.is_writing:
+            pass
+
+    def together(self, jobs):
+        ids = [self.submit(job) for job in jobs]
+        self.settle()
+        return [self.outcomes[id] for id in ids]
+
+    def run(self, job):
+        return self.together([job])[0]
+
+    def slot(self, action, slot, path=b""):
+        chore = Slots(self.loop).perform(SlotAction(next(self._ids), action, slot, bytes(path)))
+        try:
+            while True:
+                next(chore)
+                self.step()
+        except StopIteration as done:
+            return done.value
+        except RequestError as error:
+            return error
+
+    @property
+    def stats(self):
+        return self.loop.stats()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        """Shut down as the worker does."""
+        self.loop.cancel_all()
+        self.prefixes.save_all(time.monotonic() + 30)
+        self._stack.close()
