@@ -82,6 +82,12 @@ def test_an_effort_that_the_template_refuses_becomes_a_budget(decide):
     assert ("reasoning_effort:high" in text, budget) == (True, 500)
 
 
+def test_a_level_of_the_templates_own_is_taken_and_a_typo_is_not(decide):
+    assert "reasoning_effort:no_think" in decide("tencent-Hy3", {}, {"effort": "no_think"})[0]
+    with pytest.raises(RequestError, match="must be one of"):
+        decide("deepseek-ai-DeepSeek-V4", {}, {"effort": "hihg"})
+
+
 @pytest.mark.parametrize(
     "template, ending",
     [

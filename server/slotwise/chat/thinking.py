@@ -63,11 +63,10 @@ class Reasoner:
             ),
             {},
         )
-        rendered = {level: probe(_effort(level)) for level in ("none", *SHARES, "unheard of")}
-        self._refused = {level for level, text in rendered.items() if not text}
-        # A template that makes the same of a level as of nonsense does not know that level.
-        ignored = ("", rendered.pop("unheard of"))
-        self.levels = [level for level, text in rendered.items() if text not in ignored]
+        self._history = history
+        self._nonsense = probe(_effort("unheard of"))
+        self._refused = {level for level in SHARES if not probe(_effort(level))}
+        self.levels = [level for level in ("none", *SHARES) if self._knows(level)]
         self._preserve = settings.reasoning_preserve is not False
         self._defaults = settings.chat_template_kwargs
         enabled = {"on": True, "off": False}.get(settings.reasoning)
@@ -95,6 +94,10 @@ class Reasoner:
                 return Decision(variables, share=SHARES.get(effort))
         return Decision(variables)
 
+    def _knows(self, effort: str) -> bool:
+        """A template that makes the same of a level as of nonsense does not know that level."""
+        return self._history.probe("U", _effort(effort)) not in ("", self._nonsense)
+
     def _wish(self, wish: Wish, kwargs: Json) -> Wish:
         """Fills a wish in from the template variables that mean the same, and checks it."""
         enabled, effort = kwargs.get("enable_thinking"), kwargs.get("reasoning_effort")
@@ -103,7 +106,7 @@ class Reasoner:
                 "enable_thinking must be true or false", param="chat_template_kwargs"
             )
         effort = wish.effort or (effort if isinstance(effort, str) else None)
-        if effort and effort not in ("none", *SHARES) and not self.levels:
+        if effort and effort not in ("none", *SHARES) and not self._knows(effort):
             raise RequestError(
                 f"reasoning_effort must be one of none, {', '.join(SHARES)}",
                 param="reasoning_effort",
