@@ -125,6 +125,13 @@ class Vocabulary:
             piece = self._pieces[token] = buffer.raw
         return piece
 
+    def pieces(self) -> list[bytes]:
+        """Of every token, several times faster than one by one."""
+        buffer = ctypes.create_string_buffer(256)
+        spell, view = llama_cpp.llama_token_to_piece, memoryview(buffer)
+        sizes = (spell(self.pointer, token, buffer, 256, 0, True) for token in range(self.size))
+        return [bytes(view[:n]) if n >= 0 else self.piece(token) for token, n in enumerate(sizes)]
+
     def detokenize(self, tokens: Iterable[int]) -> str:
         """The pieces joined, as llama-server does: llama_detokenize would tidy their spaces."""
         return b"".join(map(self.piece, tokens)).decode(errors="replace")

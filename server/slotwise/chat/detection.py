@@ -33,9 +33,8 @@ _RESULT = Message("tool", "resultmark", call_id=_CALL.id)
 def detect(render: Render, source: str, asked: str | None) -> Format:
     """`asked` is the name of a format, which is then taken on trust."""
     if asked and asked not in FORMATS:
-        raise StartupError(
-            f"--chat-format: no format is called {asked!r}; give one of {', '.join(sorted(FORMATS))}"
-        )
+        names = ", ".join(sorted(FORMATS))
+        raise StartupError(f"--chat-format: no format is called {asked!r}; give one of {names}")
     prompt = _rendered(render, _QUESTION)
     format = FORMATS[asked] if asked else _best(render, prompt, source + prompt)
     known = [span for span in THOUGHTS if span.close in source + prompt]

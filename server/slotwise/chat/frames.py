@@ -67,6 +67,11 @@ class Calls(Struct, frozen=True):
         """Each way to write a group, up to the end of its first call."""
         return tuple(self.before + frame for frame in self.frames)
 
+    @property
+    def end(self) -> str:
+        """The marker that follows tagged arguments. Other syntaxes show where they end."""
+        return first_word(around_arguments(self.frames[0])[1]) * isinstance(self.syntax, Tags)
+
 
 THINK = Span("<think>", "</think>")
 

@@ -156,7 +156,7 @@ class Parser:
     def _thought(self) -> Wait[None]:
         scan, closer = self._scan, self._format.thought.close
         markers = Markers((closer, *self._openers))
-        prose, begun = _Prose(), False
+        prose, begun = _Prose(), self._last != "\n"
         self._enter(Region.THOUGHT)
         while True:
             text, marker = yield from scan.until(markers)
@@ -170,7 +170,7 @@ class Parser:
             if over:
                 break
         self._echo(scan.take(len(marker)))
-        self._trim = True
+        self._trim, self._last = True, "\n"
         self._may_think &= not self._spec.verbatim
         self._enter(Region.LEAD)
 
@@ -241,7 +241,7 @@ class Parser:
 
     def _head(self, frame: Frame, start: int | None) -> Wait[str]:
         """Read a call up to its arguments, and return its name."""
-        scan, (head, tail) = self._scan, around_arguments(frame)
+        scan, calls, head = self._scan, self._format.calls, around_arguments(frame)[0]
         name = ""
         if Slot.SURE in head:
             at = head.index(Slot.SURE)
@@ -252,10 +252,10 @@ class Parser:
         elif start is not None and self._last != "\n":
             raise Mismatch
         name = (yield from scan.read(head, self._spec.tools)) or name
-        syntax = self._format.calls.syntax
+        syntax = calls.syntax
         yield from scan.run(SPACE)
         bracket = "(" if syntax == "python" else "{"
-        starts = (syntax.open, first_word(tail)) if isinstance(syntax, Tags) else (bracket,)
+        starts = (syntax.open, calls.end) if isinstance(syntax, Tags) else (bracket,)
         if not (yield from scan.ahead(starts)):
             raise Mismatch
         return name
@@ -273,7 +273,8 @@ class Parser:
 
         try:
             if isinstance(syntax, Tags):
-                yield from read_tagged(scan, syntax, first_word(tail), self._spec.tools[name], emit)
+                end, types = self._format.calls.end, self._spec.tools[name]
+                yield from read_tagged(scan, syntax, end, types, emit)
             else:
                 yield from read_literal(scan, emit)
         except Mismatch:

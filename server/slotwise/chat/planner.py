@@ -41,7 +41,7 @@ def _starting(format: Format, opening: str, prefill: Message) -> ReplySpec:
     if prefill.content:
         return ReplySpec((), format, Region.ANSWER, preceding=prefill.content[-1])
     if prefill.reasoning:
-        return ReplySpec((), format, Region.THOUGHT)
+        return ReplySpec((), format, Region.THOUGHT, preceding=prefill.reasoning[-1])
     opened, closed = opening.rfind(format.thought.open), opening.rfind(format.thought.close)
     if opened > closed:
         return ReplySpec((), format, Region.THOUGHT, opened_with=opening[opened:])

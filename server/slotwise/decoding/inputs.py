@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from llguidance import LLMatcher
 
-from slotwise.chat.frames import GEMMA_QUOTE, Syntax, Tags
+from slotwise.chat.frames import GEMMA_QUOTE, Calls, Tags
 from slotwise.chat.grammars.lark import BYTES, LIMITS
 
 _ESCAPES = dict(zip(b"\"'\\/bfnrt", b"\"'\\/\b\f\n\r\t", strict=True))
@@ -18,43 +18,44 @@ _QUOTES = (b'"', b"'")
 
 class _Reading(NamedTuple):
     text: bytes = b""  # surely part of the input
-    held: bytes = b""  # the start of an escape, or of what may be the closer
+    held: bytes = b""  # what comes before or after it, or may: half an escape, or half a closer
     closer: bytes = b""  # empty before the input starts
     over: bool = False
 
 
 class Input:
-    """Made as the call's arguments open, and fed every token from there on."""
+    """Made as the call's arguments open, and fed every token until they close."""
 
-    def __init__(self, grammar: str, syntax: Syntax | Tags) -> None:
+    def __init__(self, grammar: str, calls: Calls) -> None:
         self._matcher = LLMatcher(BYTES, grammar, log_level=0, limits=LIMITS)
         self._reading = _Reading()
+        self._end = calls.end.encode()
         self._pad = b""
         self._closer = b""  # if it is not the opening quote
         opener = f"[:=]\\s*({re.escape(GEMMA_QUOTE)}|[\"'])"
-        if isinstance(syntax, Tags):
-            opener = f"({re.escape(str(syntax.middle[-1]).split()[-1] + syntax.pad)})"
-            self._pad, self._closer = syntax.pad.encode(), syntax.close.encode()
+        if isinstance(tags := calls.syntax, Tags):
+            opener = f"({re.escape(str(tags.middle[-1]).split()[-1] + tags.pad)})"
+            self._pad, self._closer = tags.pad.encode(), tags.close.encode()
         self._opener = re.compile(opener.encode())
 
     def allows(self, piece: bytes) -> bool:
-        if self._reading.over:
-            return True
         if (reading := self._read(piece)) is None:
             return False
-        if reading.over or not reading.closer:
-            return not reading.closer or self._fits(reading.text, whole=True)
-        if reading.closer in _QUOTES:
-            endings = [bytes([byte]) for byte in _ESCAPES.values()] if reading.held else [b""]
-            return any(self._fits(reading.text + ending) for ending in endings)
-        return self._fits(reading.text + reading.held) or (
-            bool(reading.held) and self._fits(reading.text, whole=True)
-        )
+        text, held, closer, over = reading
+        if not closer:
+            return True
+        if over:
+            # The parser takes a closing tag for text unless the end of the call follows it.
+            ends = self._end.startswith(held.removeprefix(b"\n")[: len(self._end)])
+            return ends and self._fits(text, whole=True)
+        if closer in _QUOTES:
+            endings = [bytes([byte]) for byte in _ESCAPES.values()] if held else [b""]
+            return any(self._fits(text + ending) for ending in endings)
+        return self._fits(text + held) or (bool(held) and self._fits(text, whole=True))
 
     def accept(self, piece: bytes) -> None:
-        if not self._reading.over:
-            self._reading = self._read(piece) or _Reading(over=True)
-            self._matcher.try_consume_tokens(list(self._reading.text))
+        self._reading = self._read(piece) or self._reading
+        self._matcher.try_consume_tokens(list(self._reading.text))
 
     def _fits(self, text: bytes, *, whole: bool = False) -> bool:
         if self._matcher.is_stopped():
@@ -64,6 +65,8 @@ class Input:
 
     def _read(self, piece: bytes) -> _Reading | None:
         data, closer = self._reading.held + piece, self._reading.closer
+        if self._reading.over:
+            return _Reading(b"", data, closer, over=True)
         if not closer:
             if not (opened := self._opener.search(data)):
                 return _Reading(held=data)
@@ -71,9 +74,9 @@ class Input:
         return _unescaped(data, closer) if closer in _QUOTES else self._raw(data, closer)
 
     def _raw(self, data: bytes, closer: bytes) -> _Reading:
-        text, found, _ = data.partition(closer)
+        text, found, rest = data.partition(closer)
         if found and self._fits(text.removesuffix(self._pad), whole=True):
-            return _Reading(text.removesuffix(self._pad), b"", closer, over=True)
+            return _Reading(text.removesuffix(self._pad), rest, closer, over=True)
         endings = (self._pad + closer[:-1], closer[:-1])
         tails = range(max(0, len(data) - len(endings[0])), len(data) + 1)
         at = next(at for at in tails if any(each.startswith(data[at:]) for each in endings))

@@ -78,6 +78,9 @@ class Matchers:
     def prepare(self, spelling: Spelling) -> None:
         self._thread.submit(self._tokenizer, spelling)
 
+    def wait(self) -> None:
+        self._thread.submit(lambda: None).result()
+
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
@@ -98,6 +101,8 @@ class Matchers:
 
 def vet(spec: ReplySpec, vocabulary: Vocabulary) -> None:
     """The web side's last word on an answer's grammar, since GBNF needs llama.cpp to read it."""
+    if spec.grammars and not vocabulary.end_tokens:
+        raise RequestError("this model has no end token, so it cannot follow a grammar")
     if not (grammar := spec.grammars.get(Region.ANSWER)):
         return
     if grammar.root:

@@ -46,6 +46,10 @@ class Replies:
         compiled = {r: self._matchers.compile(each, spelling) for r, each in spec.grammars.items()}
         return Reply(spec, spelling, Steering(spec, spelling, compiled) if compiled else None)
 
+    def wait(self) -> None:
+        """Until the vocabulary is indexed for grammars, which would slow the first replies."""
+        self._matchers.wait()
+
     def close(self) -> None:
         self._matchers.close()
 

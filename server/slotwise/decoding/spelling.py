@@ -3,8 +3,8 @@
 import functools
 import re
 
+from slotwise.backend.vocabulary import Vocabulary
 from slotwise.chat.frames import Format, literals
-from slotwise.core.vocabulary import Vocabulary
 
 
 def markers_of(vocabulary: Vocabulary, format: Format | None) -> frozenset[int]:
@@ -38,7 +38,7 @@ class Spelling:
 
     @functools.cached_property
     def pieces(self) -> list[bytes]:
-        return list(map(self.vocabulary.piece, range(self.vocabulary.size)))
+        return self.vocabulary.pieces()
 
     @functools.cached_property
     def bytes_(self) -> dict[int, int]:

@@ -6,7 +6,7 @@ until a call opens. Before a bound reply has shown what it is, several run side 
 
 from collections.abc import Mapping
 from concurrent.futures import Future
-from os.path import commonprefix
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,7 +48,10 @@ class Steering:
 
     def forced(self) -> list[int]:
         runs = [matcher.forced() for matcher in self.live.values()]
-        return list(commonprefix(runs)) if runs else []
+        if len(runs) == 1:
+            return runs[0]
+        agreed = takewhile(lambda tokens: len(set(tokens)) == 1, zip(*runs, strict=False))
+        return [tokens[0] for tokens in agreed]
 
     def allows(self, token: int) -> bool:
         if self._input and not self._input.allows(self._spelling.vocabulary.piece(token)):
@@ -58,7 +61,7 @@ class Steering:
         return token in self._spelling.vocabulary.end_tokens and self._is_adrift()
 
     def _is_adrift(self) -> bool:
-        """Whether the model is in a raw value. Refused the end there, it would write on for ever."""
+        """Whether the model is in a raw value. Refused the end there, it would never stop."""
         nul = self._spelling.bytes_.get(0)
         return not self._spec.bound and nul is not None and self.allows(nul)
 
@@ -68,6 +71,8 @@ class Steering:
             if not allowed.any():  # a dead end, which `accept` will report
                 allowed[list(self._spelling.vocabulary.end_tokens)] = True
             np.putmask(logits, ~allowed, -np.inf)
+            if logits.max() == -np.inf:  # the grammar outranks a bias
+                logits[allowed] = 0
         if self._input:
             likeliest = np.argpartition(-logits, min(_TRIED, len(logits) - 1))[:_TRIED].tolist()
             pieces, tokens = self._spelling.pieces, {*likeliest, *self._spelling.bytes_.values()}
@@ -131,4 +136,4 @@ class Steering:
         if self._spec.strict and not self._live:
             raise RequestError(_STRAYED, status=500)
         if self._live and self._spec.format and name in self._spec.inputs:
-            self._input = Input(self._spec.inputs[name], self._spec.format.calls.syntax)
+            self._input = Input(self._spec.inputs[name], self._spec.format.calls)

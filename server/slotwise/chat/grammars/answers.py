@@ -21,6 +21,7 @@ from slotwise.core.messages import Constraint, Json
 
 _BLANK_LINES = r"\n{0,2}"
 _ROOT = "slotwise-root"
+_POINTERS = {"anyOf", "oneOf", "$ref"}
 _KEYS = {"properties", "required", "items", "minProperties"}
 
 
@@ -40,10 +41,10 @@ def answer_grammar(
             json.dumps(s, ensure_ascii=False) for s in (format.resume, format.text.open)
         )
         rule = f'{_ROOT} ::= "\\n"{{0,2}} ({resume} | "") {opener} root'
-        return Grammar(f"{constraint.gbnf}\n{rule}\n", root=_ROOT)
+        return Grammar(f"{rule}\n{constraint.gbnf}", root=_ROOT)
     schema = Schema(constraint.schema)
     schema.check(constraint.param)
-    # With no choice of whitespace, each key is forced whole, and costs one pass and not one a token.
+    # With no choice of whitespace, each key is forced whole, and read in one pass.
     lark, closed = Lark(), _closed(schema.root)
     spaces = [GAP] if prefill else [" ", ""]
     value = lark.rule(*(lark.rule(json_value(closed, space=space)) for space in spaces))
@@ -83,13 +84,9 @@ def _closed(root: Json) -> Json:
 
     Not where schemas are combined, since each would then forbid the properties of the others.
     """
-    nodes = list(descendants(root))
-    if any(
-        node.keys() & {"allOf", "oneOf"}
-        or (node.keys() & {"anyOf", "$ref"} and node.keys() & _KEYS)
-        for node in nodes
-    ):
-        return root
+    for node in descendants(root):
+        if "allOf" in node or len(node.keys() & _POINTERS) + bool(node.keys() & _KEYS) > 1:
+            return root
 
     def close(node: Json) -> Json:
         declared = keyword(node, "properties", dict)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from slotwise.chat.frames import Format, Frame, Slot, Tags, around_arguments, first_word
-from slotwise.chat.grammars.lark import GAP, Lark, either, fault, lexeme, markup
+from slotwise.chat.frames import Format, Frame, Slot, Tags, around_arguments
+from slotwise.chat.grammars.lark import GAP, Lark, either, exactly, fault, lexeme, markup
 from slotwise.chat.grammars.schemas import Schema
 from slotwise.chat.grammars.tagged import Tagged
 from slotwise.chat.grammars.values import Values
@@ -47,10 +47,10 @@ class _Writer:
         self._any_arguments = ""
         tail = around_arguments(format.calls.frames[0])[1]
         # Tagged arguments take the tail's first word with them: only it shows where a value ends.
-        self._end = first_word(tail) if isinstance(format.calls.syntax, Tags) else ""
+        self._end = format.calls.end
         if self._end:
             tail = (str(tail[0]).removeprefix(self._end), *tail[1:])
-        self._tail = lexeme(GAP * (tail[-1:] == ("}",)) + markup(tail) + GAP)
+        self._tail = lexeme(markup(tail).replace(exactly("}"), GAP + exactly("}")) + GAP)
 
     def write(self, tools: Sequence[Tool], several: bool, whole: bool) -> CallGrammar:
         format, calls = self._format, self._format.calls

@@ -101,9 +101,12 @@ def json_value(schema: Json, *, space: str = GAP) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": options})
 
 
-@functools.lru_cache(32)  # an agent sends the same tools with every request
 def fault(grammar: str, prefix: str = "") -> str:
     """Why nothing that starts with `prefix` can follow the grammar. Empty if something can."""
+    return (_few_faults if len(grammar) + len(prefix) > 2000 else _many_faults)(grammar, prefix)
+
+
+def _fault(grammar: str, prefix: str) -> str:
     matcher = LLMatcher(BYTES, grammar, log_level=0, limits=LIMITS)
     if matcher.consume_tokens(list(prefix.encode(errors="replace"))):
         matcher.compute_bitmask()
@@ -112,9 +115,14 @@ def fault(grammar: str, prefix: str = "") -> str:
     return "nothing fits it" if matcher.is_stopped() and not matcher.is_accepting() else ""
 
 
+# An agent sends the same tools with every request.
+_many_faults = functools.lru_cache(4096)(_fault)
+_few_faults = functools.lru_cache(32)(_fault)
+
+
 def schema_fault(schema: Json) -> str:
     try:
-        return fault.__wrapped__(f"start: {json_value(schema)}")
+        return fault(f"start: {json_value(schema)}")
     except RecursionError:
         return "it is nested too deeply"
 

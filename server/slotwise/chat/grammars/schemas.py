@@ -169,7 +169,8 @@ class Schema:
         """Refuses a schema that cannot be enforced, and names the innermost part at fault."""
         if not (cause := schema_fault(self.root)):
             return
-        node, path = self.root, []
+        node = self.root
+        path: list[str] = []
         while len(path) < MOST_PARTS and (inner := self._faulty_child(node, cause)):
             path.append(inner[0])
             node = inner[1]

@@ -1,8 +1,8 @@
 """Rules for arguments written as tags, from the first tag through the word that ends the call."""
 
-from os.path import commonprefix
 from typing import Any
 
+from slotwise.chat.boundaries import common_start
 from slotwise.chat.frames import QUOTED, Tags
 from slotwise.chat.grammars.lark import ANY, GAP, Lark, either, exactly, lexeme, markup
 from slotwise.chat.grammars.schemas import Schema, own_types
@@ -62,7 +62,7 @@ class Tagged:
         taught counts as soon as any other tag begins after it.
         """
         lark, tags = self._lark, self._tags
-        shared = commonprefix([tags.open, end])
+        shared = common_start(tags.open, end)
         taught = exactly(tags.pad + tags.close) + (r"\n" if tags.pad else r"\n?") + exactly(shared)
         steered = lark.name()
         rests = (lexeme(exactly(word.removeprefix(shared))) for word in (tags.open, end))
@@ -73,7 +73,7 @@ class Tagged:
         self._choice(name, fields, member, endings[0], endings[1], early)
 
     def _middle(self, name: str) -> str:
-        if self._tags.string_kind and self.types.get(name) == {"string"}:
+        if self._tags.string_kind and self.types.get(name) == frozenset({"string"}):
             return markup(self._tags.middle, kind=self._tags.string_kind)
         return markup(self._tags.middle)
 

@@ -1,0 +1,172 @@
+"""No schema fails a tool that is not strict. One that must be enforced is, or is refused."""
+
+import contextlib
+import functools
+import json
+
+import jsonschema
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from slotwise.backend.vocabulary import Vocabulary
+from slotwise.chat.formats import FORMATS
+from slotwise.chat.grammars.calls import call_grammar
+from slotwise.chat.planner import plan_completion
+from slotwise.core.errors import RequestError
+from slotwise.core.messages import Constraint, Tool, ToolChoice
+from slotwise.decoding.reply import Replies
+from tests.chat.test_parsing import CODER, HERMES, call
+from tests.chat.test_steering import hermes, taken
+from tests.support.replies import Run, tool
+
+TEXT = {"type": "string"}
+ODD = {
+    "a": True,
+    "b": {"anyOf": [{"not": {}}, TEXT]},
+    "c": {"description": "anything"},
+    "d": {"$ref": "#/$defs/Gone"},
+}
+PATTERNS = {
+    name: TEXT | {"pattern": pattern}
+    for name, pattern in {"a": "[a-z]", "b": r"^v\d+$", "c": "^(?!_).+$"}.items()
+}
+MANY = {f"p{n}": TEXT for n in range(120)}
+
+
+def bounded(length):
+    return {"q": {"type": "array", "maxItems": 50, "items": TEXT | {"maxLength": length}}}
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else TEXT
+
+
+@pytest.mark.parametrize(
+    "properties, arguments",
+    [
+        (PATTERNS, {"c": "_x", "a": "1a1", "b": "v12"}),
+        *((bounded(length), {"q": ["a", "b"]}) for length in (1999, 2000, 50_000)),
+        (MANY, {"p119": "a", "p7": "b", "p70": "c"}),
+        (ODD, {"d": [1], "c": {"x": None}, "b": "a", "a": 2}),
+        ({"a": {"type": "integer", "minimum": 3, "maximum": 1}}, {"a": 2}),
+        ({"a": {"$ref": "#/properties/a"}, "b": {"$ref": "#"}}, {"a": 1, "b": {"b": {}}}),
+        (
+            {"a": {"type": "dict"}, "b": 7, "c": {"type": ["array"], "items": 1}},
+            {"c": [1], "a": {}},
+        ),
+        ({"a": {"type": "array", "uniqueItems": True, "items": TEXT}}, {"a": ["x", "y"]}),
+        ({"a/b [é]": TEXT, "$ref": TEXT}, {"$ref": "x", "a/b [é]": "y"}),
+        ({"a": nested(60)}, {"a": [[[]]]}),
+        ({"a": {"properties": {"x": TEXT, "y": TEXT}}}, {"a": {"y": "1", "x": "2"}}),
+    ],
+)
+def test_odd_and_large_tools_can_be_called(talker, properties, arguments):
+    tagged = {key: v if isinstance(v, str) else json.dumps(v) for key, v in arguments.items()}
+    texts = {
+        CODER: call("f", **tagged),
+        HERMES: hermes("f", json.dumps(arguments, ensure_ascii=False)),
+    }
+    for template, text in texts.items():
+        run = talker(template).start(tools=(tool(properties),), tool_choice=ToolChoice("required"))
+        assert run.write(text).end().said.calls == (("f", arguments),)
+
+
+def test_only_what_cannot_be_compiled_is_relaxed(talker):
+    run = talker(HERMES).start(tools=(tool(PATTERNS),))
+    assert taken(run, hermes("f", '{"c": "_", "b": "vx"}')).endswith('"b": "v')
+
+
+def test_a_catalogue_of_hundreds_is_enforced(talker):
+    tools = tuple(Tool(f"tool_{n}", "", tool({f"key{n}": TEXT}).parameters) for n in range(400))
+    run = talker(HERMES).start(tools=tools)
+    assert taken(run, hermes("tool_399", '{"key398": "a"}')).endswith('"key39')
+
+
+KEYWORDS = st.sampled_from(
+    [
+        *("type", "properties", "required", "items", "enum", "const", "anyOf", "oneOf", "allOf"),
+        *("not", "$ref", "$defs", "pattern", "format", "additionalProperties", "patternProperties"),
+        *("minimum", "maxItems", "minLength", "nullable", "a"),
+    ]
+)
+LEAVES = st.sampled_from(
+    [None, True, False, -1, 2, 1e300, "", "a", "(", "#", "#/$defs/a", "object", "string", "array"]
+)
+ANYTHING = st.recursive(
+    LEAVES, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYWORDS, inner, max_size=4)
+)
+
+
+@settings(max_examples=80, derandomize=True, database=None, deadline=None)
+@given(st.dictionaries(KEYWORDS, ANYTHING, max_size=4), st.booleans())
+def test_any_json_will_do_for_a_tool_and_elsewhere_is_enforced_or_refused(schema, wrapped):
+    schema = tool({"a": schema}).parameters if wrapped else schema
+    for name in ("qwen-xml", "hermes"):
+        write = functools.partial(call_grammar, FORMATS[name], several=True, whole=False)
+        assert "f" in write([Tool("f", "", schema)]).types
+        with contextlib.suppress(RequestError):
+            write([Tool("f", "", schema, strict=True)])
+    with contextlib.suppress(RequestError):
+        plan_completion(Constraint(schema), ())
+
+
+@pytest.mark.parametrize(
+    "schema, place",
+    [
+        ({"properties": ODD}, "at properties.d: Pointer '/$defs/Gone' does not exist"),
+        ({"properties": PATTERNS}, "at properties.c: regex parse error"),
+        ({"items": {"anyOf": [TEXT, {"uniqueItems": True}]}}, "at items.anyOf[1]: Unimplemented"),
+        (
+            {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"not": TEXT}}},
+            'at $defs.A: Unimplemented keys: ["not"]',
+        ),
+        ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "as a whole: oneOf"),
+        ({"type": "integer", "minimum": 3, "maximum": 1}, "as a whole: Unsatisfiable"),
+        ({"$ref": "#"}, "as a whole"),
+        ({"not": TEXT, "x-guidance": {"lenient": True}}, "as a whole: Unimplemented"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_by_place(talker, schema, place):
+    with pytest.raises(RequestError) as refusal:
+        plan_completion(Constraint(schema, param="json_schema"), ())
+    assert f"json_schema: the schema cannot be enforced {place}" in refusal.value.message
+    with pytest.raises(RequestError) as refusal:
+        talker(CODER).plan(tools=(Tool("f", "", schema, strict=True),))
+    assert f"tools.f.parameters: the schema cannot be enforced {place}" in refusal.value.message
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "object"},
+        {"type": "object", "required": ["a"], "properties": {"b": TEXT}},
+        {"allOf": [{"properties": {k: TEXT}, "required": [k], "type": "object"} for k in "ab"]},
+        {"type": "object", "propertyNames": TEXT, "additionalProperties": {"type": "boolean"}},
+        {"type": "array", "uniqueItems": False, "items": TEXT | {"format": "path"}, "minItems": 1},
+        {"enum": ["<|im_end|>", "<|im_start|>"]},
+    ],
+)
+def test_whatever_a_response_grammar_allows_is_valid(talker, schema):
+    model = talker(CODER)
+    for seed in range(5):
+        run = model.run(plan_completion(Constraint(schema), ())).babble(seed)
+        jsonschema.validate(json.loads(run.said.text), schema)
+        assert not any(map(model.vocabulary.is_control, run.tokens[:-1]))
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
+def test_keys_are_forced_as_the_tokenizer_would_write_them(llama_source, name):
+    vocabulary = Vocabulary.load(llama_source / "models" / f"ggml-vocab-{name}.gguf")
+    value = {"customer_full_name": "Maria", "has_accepted_marketing_emails": True, "née": 3}
+    types = dict(zip(value, ("string", "boolean", "integer"), strict=True))
+    schema = {"properties": {k: {"type": v} for k, v in types.items()}, "required": list(value)}
+    tokens = vocabulary.tokenize("\n" + json.dumps(value, ensure_ascii=False))
+    tokens = tokens[len(vocabulary.tokenize("\n")) :]
+    run = Run(Replies(vocabulary).start(plan_completion(Constraint(schema), ())), vocabulary).obey()
+    sampled = 0
+    while not run.reply.reason:
+        run.accept(tokens[len(run.tokens)]).obey()
+        sampled += 1
+    assert run.tokens == [*tokens, vocabulary.eos]
+    assert sampled <= len(tokens) / 3
