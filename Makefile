@@ -45,7 +45,7 @@ lock:
 # Builds llama-server, which takes minutes, so it is not part of `make test`.
 .PHONY: test-parity
 test-parity: setup
-	$(BIN)/pytest -s tests/parity/check_prompts.py $(ARGS)
+	$(BIN)/pytest -s tests/parity/check_*.py $(ARGS)
 
 .PHONY: install test-vulkan test-gpu
 install:
@@ -76,3 +76,11 @@ test-cluster: setup .venv/routers/.ready
 
 soak: setup
 	$(BIN)/python -m tests.soak $(ARGS)
+
+# Installs real coding agents and benchmarks (1 GB), and leaves them no network but loopback.
+.PHONY: test-agents
+test-agents: setup
+	$(BIN)/python -m tests.agents.install
+	$(BIN)/python scripts/backend.py source > /dev/null
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
+		$(BIN)/pytest -s tests/agents/check_*.py $(ARGS)
