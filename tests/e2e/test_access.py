@@ -8,6 +8,7 @@ import subprocess
 import httpx
 import pytest
 
+from tests.support.command import refusal
 from tests.support.server import Server, wait_for
 
 TEXT = "/v1/completions"
@@ -104,3 +105,10 @@ def test_another_website_cannot_drive_an_open_server(hybrid):
     assert response.status_code == 403 and "--cors-origins" in response.text
     assert hybrid.metrics()["llamacpp:n_decode_total"] == before
     assert hybrid.http.post(TEXT, json=ASK, headers={"origin": hybrid.url}).status_code == 200
+
+
+def test_a_certificate_that_is_none_stops_the_start(dense_model, tmp_path):
+    pem = tmp_path / "bad.pem"
+    pem.write_text("hello")
+    flags = ("--port", 0, "--ssl-key-file", pem, "--ssl-cert-file", pem)
+    assert "bad.pem" in refusal("-m", dense_model, *flags)

@@ -5,9 +5,12 @@ For a longer search: FUZZ_SEED=1 FUZZ_BODIES=2000 pytest tests/e2e/test_any_body
 
 import os
 import random
+import re
 
 import pytest
+from msgspec import structs
 
+from slotwise.core.sampling import Sampling
 from slotwise.core.settings import Settings
 from slotwise.web.routes import table
 from tests.support.bodies import Bodies
@@ -38,16 +41,16 @@ def embedder(dense_model):
 
 
 def outcome(server, path, body):
-    """The status. An error that ends a stream shows in the log."""
+    """The status, and the field blamed. An error that ends a stream shows in the log."""
     with server.http.stream("POST", path, content=body) as response:
         if response.headers["content-type"] != "text/event-stream":
             response.read()
-            assert response.is_success or response.json()["error"]["message"]
-            return response.status_code
+            error = {} if response.is_success else response.json()["error"]
+            return response.status_code, error.get("param") or error.get("message")
         for _ in events(response):
             if response.num_bytes_downloaded > READ_BYTES:
                 break
-        return 200
+        return 200, None
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -56,13 +59,29 @@ def test_any_body_gets_an_answer_or_a_refusal(request, path):
     spec, worker = server.http.get("/openapi.json").json(), server.worker
     schema = spec["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
     chance = random.Random(f"{SEED}{path}")
-    bodies, statuses = Bodies(chance, spec["components"]["schemas"]), set()
+    bodies, statuses, blamed = Bodies(chance, schema, spec["components"]["schemas"]), set(), None
     for _ in range(COUNT):
         action = chance.choice(["save", "restore", "erase"])
-        url, body = path.replace("{id_slot}", f"0?action={action}"), bodies.body(schema)
+        url, body = path.replace("{id_slot}", f"0?action={action}"), bodies.next(blamed)
         logged = len(server.log)
-        status = outcome(server, url, body)
+        status, blamed = outcome(server, url, body)
         statuses.add(status)
         assert status in (200, 400, 404), (body, server.log[logged:])
         assert " error" not in server.log[logged:], (body, server.log[logged:])
     assert 200 in statuses and server.worker == worker
+
+
+@pytest.mark.parametrize("chain", [{}, {"mirostat": 1}, {"mirostat": 2}], ids=str)
+def test_every_sampling_number_at_its_extremes_still_gives_tokens(hybrid, chain):
+    active = {"dry_multiplier": 1, "dynatemp_range": 0.5, "xtc_probability": 0.5, "top_k": 0}
+    body = {"prompt": "ababab " * 3, "max_tokens": 3, "n_probs": 2, "post_sampling_probs": True}
+    failures = []
+    for field in structs.fields(Sampling):
+        extremes = {float: (-1e9, 1e-300, 1e-38, 1e9), int: (-1, 2**31 - 1)}.get(field.type, ())
+        for value in extremes if not chain or re.search("miro|temp", field.name) else ():
+            response = hybrid.http.post(
+                "/v1/completions", json=body | active | chain | {field.name: value}
+            )
+            if not response.is_success and response.json()["error"]["param"] != field.name:
+                failures.append((field.name, value, response.text))
+    assert not failures

@@ -5,14 +5,14 @@ and samplers. A few do not, and the strings and numbers are those that tend to b
 """
 
 import json
+import re
 
 TEXTS = [
     *("", " ", "a", "f", "Hi there", "\n\n", "\0", "é🦙", "\ud83e", "\ue000", "\u2028", "a" * 300),
     *("<|im_end|>", "<think>", "</think>", "<tool_call>", "{{ 7*7 }}", "%s{0}", "../x", "\\", '"'),
     *("{}", '{"a": 1}', '{"a": "\\ud83e"}', '{"a', "[]", "null", "0", "65", "nan", "1e999", "²"),
-    *("text", "function", "custom", "message", "function_call", "function_call_output", "auto"),
-    *("input_text", "reasoning", "tool_use", "tool_result", "thinking", "image", "json_schema"),
-    *("user", "assistant", "system", "none", "low", "high", "top_k", "kt", "base64", "namespace"),
+    *("auto", "any", "tool", "thinking", "image", "json_schema", "enabled"),
+    *("user", "assistant", "system", "none", "low", "high", "top_k", "kt", "base64"),
     *('root ::= "a"', 'root ::= [a-z]+ "."', "root ::= root", 'root ::= "a"{9999}', 'start: "a"'),
 ]
 INTEGERS = [0, 1, 1, 2, 2, 3, 5, 64, 100, -1, -2, 2**31 - 1, 2**31, 2**32, 2**64, -(2**63)]
@@ -23,6 +23,11 @@ KEYWORDS = [
     *("$ref", "$defs", "pattern", "format", "minimum", "maximum", "minLength", "maxLength"),
     *("minItems", "maxItems", "additionalProperties", "description", "default", "multipleOf"),
     *("enable_thinking", "reasoning_effort", "messages", "tools", "bos_token"),
+]
+ITEM_KEYS = ["name", "content", "text", "arguments", "call_id", "id", "output", "input", "thinking"]
+ITEM_TYPES = [
+    *("message", "function_call", "function_call_output", "custom_tool_call", "reasoning"),
+    *("function", "custom", "namespace", "text", "input_text", "tool_use", "tool_result"),
 ]
 DAMAGE = [b"", b'"', b"\\", b"{", b"]", b",", b"\xff", b"\0", b"\\u", b"\\ud83e", b"NaN", b"-"]
 COSTLY = {"n", "n_cmpl", "n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens"}
@@ -38,13 +43,22 @@ def _shorten(value):
 
 
 class Bodies:
-    def __init__(self, random, components):
+    def __init__(self, random, schema, components):
         self._random = random
         self._components = components
+        self._schema = schema
+        self._last = None
 
-    def body(self, schema):
-        """The bytes of one request; now and then they are not even JSON."""
-        data = json.dumps(self._value(schema, 0)).encode()
+    def next(self, blamed=None):
+        """The bytes of a request; now and then they are not even JSON.
+
+        Where the last one was refused for the field `blamed`, only that field is drawn anew.
+        """
+        name = re.match(r"\w*", blamed or "")[0]
+        fresh = self._value(self._schema, 0)
+        if isinstance(self._last, dict) and name in self._last and isinstance(fresh, dict):
+            fresh = self._last | {name: fresh.get(name)}
+        self._last, data = fresh, json.dumps(fresh).encode()
         if self._random.random() < 0.05:
             at, choice = self._random.randrange(len(data)), self._random.choice
             data = data[:at] + choice(DAMAGE) + data[at + choice([0, 1, 10_000]) :]
@@ -70,14 +84,14 @@ class Bodies:
                 items = schema.get("prefixItems") or [schema.get("items", {}) for _ in self._few()]
                 return [self._value(item, depth + 1) for item in items]
             case "string":
-                return random.choice(TEXTS)
+                return random.choice(TEXTS if random.random() < 0.9 else ITEM_TYPES)
             case "boolean":
                 return random.random() < 0.5
             case "integer" | "number" as kind:
                 low, high = schema.get("minimum", -1e400), schema.get("maximum", 1e400)
                 numbers = INTEGERS if kind == "integer" else NUMBERS
                 return random.choice([number for number in numbers if low <= number <= high])
-        return self._json_schema(3) if random.random() < 0.8 else self._anything(3)
+        return random.choice([self._json_schema, self._item, self._item, self._anything])(3)
 
     def _record(self, schema, depth):
         fields, required = schema["properties"], schema.get("required", ())
@@ -91,6 +105,13 @@ class Bodies:
         return {
             name: _shorten(value) if name in COSTLY else value for name, value in record.items()
         }
+
+    def _item(self, depth):
+        """An object that is told apart by its `type`, which OpenAPI shows as any object."""
+        random = self._random
+        item = {key: random.choice(TEXTS) for key in ITEM_KEYS if random.random() < 0.9}
+        item |= {"type": random.choice(ITEM_TYPES), "role": random.choice(["user", "assistant"])}
+        return item | {random.choice(["parameters", "input_schema"]): self._json_schema(depth)}
 
     def _json_schema(self, depth):
         """A schema as clients send for tools and answers, with an odd keyword here and there."""

@@ -36,7 +36,8 @@ class Meter:
             case Started():
                 self._metrics.queue.observe(event.queue_seconds)
             case Failed():
-                self._entry.outcome = "error"
+                if event.status >= 500:  # a 503 from here is a fault, not a polite refusal
+                    self._entry.outcome = "error"
                 raise RequestError(event.message, status=event.status)
             case Finished():
                 self._metrics.finish(event)
