@@ -52,8 +52,8 @@ def run(words: list[str]) -> int:
     if not (tests := every_test(flags.n_prompt, flags.n_gen, flags.n_depth)):
         raise StartupError("-p, -n and -d leave nothing to measure")
     given = Settings.of(flags).model_copy(update={"embeddings": False})
-    choices = [tuple(names.split("/")) for names in flags.device or ()] or [None]
-    contenders = [given.model_copy(update={"device": names}) for names in choices]
+    choices = [tuple(names.split("/")) for names in flags.device or ()]
+    contenders = [given.model_copy(update={"device": names}) for names in choices] or [given]
     rows = speed_table.rows(models.locate(given), contenders, tests, flags.repetitions)
     if flags.output == "json":
         print(json.dumps(list(rows), indent=2))

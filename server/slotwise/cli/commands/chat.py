@@ -62,7 +62,7 @@ class Flags(Talk, Source, Devices, Context, Rope, Cache, Speculation, Samplers, 
 
 def run(words: list[str]) -> int:
     flags = arguments.read(Flags, words, "chat")
-    texts = [flags.prompt, flags.file and read_text(flags.file)]
+    texts = [flags.prompt, read_text(flags.file) if flags.file else None]
     once = [text for text in texts if text is not None]
     with _remote(flags, flags.url) if flags.url else _local(flags) as http:
         conversation = Conversation(http, flags.system_prompt, _options(flags) if flags.url else {})
