@@ -39,7 +39,7 @@ _WATCH = 0.25  # seconds between looks at the worker
 
 @dataclass(slots=True)
 class _Ticket:
-    job: m.Job
+    order: bytes
     stream: Stream
     index: int
     started: bool = False
@@ -54,7 +54,7 @@ class Engine:
         self._settings, self._path = settings, model_path
         self._ids = count(1)
         self._tickets: dict[int, _Ticket] = {}
-        self._questions: dict[int, tuple[m.Command, asyncio.Future[m.Answer]]] = {}
+        self._questions: dict[int, tuple[bytes, asyncio.Future[m.Answer]]] = {}
         self._process: Process | None = None
         self._loaded, self._wanted = asyncio.Event(), asyncio.Event()
         self._before, self._latest = Stats(), Stats()  # of earlier workers, and of this one
@@ -96,9 +96,10 @@ class Engine:
         self._require(embeddings=False)
         ids = [next(self._ids) for _ in jobs]
         stream = Stream(len(jobs), lambda: self._cancel(ids))
-        for index, (id, job) in enumerate(zip(ids, jobs, strict=True)):
-            self._tickets[id] = _Ticket(job, stream, index)
-        self._send(*(m.Submit(id, job) for id, job in zip(ids, jobs, strict=True)))
+        orders = [m.frame(m.Submit(id, job)) for id, job in zip(ids, jobs, strict=True)]
+        for index, (id, order) in enumerate(zip(ids, orders, strict=True)):
+            self._tickets[id] = _Ticket(order, stream, index)
+        self._send(*orders)
         return stream
 
     async def save_slot(self, slot: int, path: Path) -> SlotReport:
@@ -122,9 +123,9 @@ class Engine:
         return answer.report
 
     async def _ask(self, question: m.SlotAction | m.Embed) -> m.Answer:
-        future = asyncio.get_running_loop().create_future()
-        self._questions[question.id] = question, future
-        self._send(question)
+        order, future = m.frame(question), asyncio.get_running_loop().create_future()
+        self._questions[question.id] = order, future
+        self._send(order)
         answer: m.Answer = await asyncio.shield(future)
         if answer.failure:
             raise RequestError(answer.failure.message, status=answer.failure.status)
@@ -138,18 +139,18 @@ class Engine:
         if self._settings.embeddings and not embeddings:
             raise RequestError("a server started with --embeddings generates no text", status=501)
 
-    def _send(self, *commands: m.Command) -> None:
+    def _send(self, *orders: bytes) -> None:
         """If there is no worker, the next one gets whatever is pending then."""
         if self.state == "ready" and self._process:
-            if self.pending <= len(commands):  # its silence so far was no hang
+            if self.pending <= len(orders):  # its silence so far was no hang
                 self._process.heard = time.monotonic()
-            self._process.send(*commands)
+            self._process.send(*orders)
         self._wanted.set()
 
     def _cancel(self, ids: list[int]) -> None:
-        commands = [m.Cancel(id) for id in ids if self._tickets.pop(id, None)]
+        orders = [m.frame(m.Cancel(id)) for id in ids if self._tickets.pop(id, None)]
         if self.state == "ready" and self._process:
-            self._process.send(*commands)
+            self._process.send(*orders)
 
     def _hear(self, report: m.Report) -> None:
         if isinstance(report, m.Update):
@@ -171,7 +172,7 @@ class Engine:
         """Start a worker and hand it what is pending. If that fails, returns the cause."""
         self._loaded.clear()
         self._process = process = await Process.start(self._hear)
-        process.send(m.Load(self._settings.model_dump_json(), os.fsencode(self._path)))
+        process.send(m.frame(m.Load(self._settings.model_dump_json(), os.fsencode(self._path))))
         waits = [asyncio.create_task(event.wait()) for event in (self._loaded, process.closed)]
         try:
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
@@ -182,8 +183,8 @@ class Engine:
             return await process.ended()
         self.state, self._last_busy = "ready", time.monotonic()
         self._send(
-            *(m.Submit(id, ticket.job) for id, ticket in self._tickets.items()),
-            *(question for question, _ in self._questions.values()),
+            *(ticket.order for ticket in self._tickets.values()),
+            *(order for order, _ in self._questions.values()),
         )
         return None
 
@@ -235,7 +236,7 @@ class Engine:
 
     async def _retire(self) -> None:
         if process := self._process:
-            process.send(m.Stop())
+            process.send(m.frame(m.Stop()))
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(process.closed.wait(), m.SAVING_SECONDS + 5)
             process.kill()

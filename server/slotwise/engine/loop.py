@@ -143,6 +143,7 @@ class Loop:
             youngest = next(each for each in reversed(running) if not (each.held and not each.gap))
             self.admission.pause(youngest)
             self._totals.pauses_total += 1
+            self._may_admit = True
             ready = [each for each in ready if each is not youngest]
 
     def _run(self, call: Call[Sequence]) -> None:

@@ -44,9 +44,9 @@ class Process(asyncio.Protocol):
         await asyncio.get_running_loop().create_unix_connection(lambda: process, sock=ours)
         return process
 
-    def send(self, *commands: m.Command) -> None:
+    def send(self, *frames: bytes) -> None:
         if not self._transport.is_closing():
-            self._transport.write(b"".join(map(m.frame, commands)))
+            self._transport.write(b"".join(frames))
 
     def kill(self, cause: str | None = None) -> None:
         self._cause = self._cause or cause

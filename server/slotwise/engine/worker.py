@@ -73,10 +73,9 @@ class Generating:
             worked = self._do_chores()
             if loop.step() or worked:
                 patience, self._last_busy = 0.0, time.monotonic()
-                self._before_call(0 if loop.is_busy else _LONGEST_HOLD)
             else:
-                self._report()
                 patience = self._rest()
+            self._before_call(patience if loop.is_busy else _LONGEST_HOLD)
         loop.cancel_all()
         loop.prefixes.save_all(time.monotonic() + m.SAVING_SECONDS)
 
