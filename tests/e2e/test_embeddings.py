@@ -1,11 +1,12 @@
 import json
 
+import httpx
 import numpy as np
 import openai
 import pytest
 
 from tests.support.minilm import REFERENCE, write_minilm
-from tests.support.server import Server
+from tests.support.server import Server, wait_for
 from tests.support.weather import openai_client
 
 CASES = json.loads(REFERENCE.read_text())
@@ -80,6 +81,12 @@ def test_a_refusal_names_its_field(minilm, body, param):
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
 
 
+def test_work_stops_when_the_client_hangs_up(minilm):
+    with pytest.raises(httpx.ReadTimeout):
+        minilm.http.post("/embeddings", json={"input": ["word " * 500] * 200}, timeout=0.3)
+    wait_for(lambda: "POST /embeddings 499 cancelled" in minilm.log)
+
+
 def test_an_encoder_refuses_to_generate(minilm):
     reply = minilm.http.post("/completion", json={"prompt": "Hello"})
     assert reply.status_code == 501
@@ -97,4 +104,6 @@ def test_without_pooling_only_the_native_route_answers(dense_model):
         body = {"input": [[1, 2, 3], [4]]}
         assert "--pooling" in server.http.post("/v1/embeddings", json=body).text
         reply = server.http.post("/embeddings", json=body).json()
+        crowded = server.http.post("/embeddings", json={"input": ["a" * 250] * 1000})
+        assert "tokens in one request" in crowded.json()["error"]["message"]
     assert [len(each["embedding"]) for each in reply] == [3, 1]

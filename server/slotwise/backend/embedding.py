@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from slotwise.backend import library
 from slotwise.backend.context import Shape, parameters
 from slotwise.backend.model import Model
+from slotwise.core.embedding import POOLINGS
 from slotwise.core.errors import StartupError
-from slotwise.core.pooling import POOLINGS
 from slotwise.core.settings import Settings
 
 Rows = NDArray[np.float32]

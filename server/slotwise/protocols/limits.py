@@ -17,6 +17,7 @@ DRY_BREAKERS = 64
 RESPONSE_FIELDS = 256
 EMBEDDING_INPUTS = 2_048
 EMBEDDING_TOKENS = 300_000  # in all inputs of a request
+EMBEDDING_VALUES = 8_000_000  # in a reply that has a vector for each token
 TOKENIZE_BYTES = 4 << 20  # the tokenizer needs about 70 bytes for each byte of text
 
 QUEUE = 1_024  # replies running or waiting

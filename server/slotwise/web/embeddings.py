@@ -1,7 +1,9 @@
 """The routes of --embeddings."""
 
+from starlette.requests import ClientDisconnect
+
+from slotwise.core.embedding import packed, pooling
 from slotwise.core.errors import ContextOverflow, RequestError
-from slotwise.core.pooling import pooling
 from slotwise.protocols import limits
 from slotwise.protocols.embeddings import EmbeddingsBody, Rows
 from slotwise.web.replies import JsonReply
@@ -48,12 +50,21 @@ def _is_pooled(call: Call[EmbeddingsBody]) -> bool:
 
 
 async def _embed(call: Call[EmbeddingsBody]) -> tuple[list[Rows], int]:
-    inputs = await call.service.in_thread(_tokenize, call)
-    return await call.service.engine.embed(inputs), sum(map(len, inputs))
+    """A pass at a time: requests take turns, and a long one does not look like a hung worker."""
+    service = call.service
+    inputs = await service.in_thread(_tokenize, call)
+    results: list[Rows] = []
+    for run in packed(inputs, service.settings.ubatch_size, len(inputs)):
+        if await call.request.is_disconnected():
+            raise ClientDisconnect
+        results += await service.engine.embed(run)
+    return results, sum(map(len, inputs))
 
 
 def _tokenize(call: Call[EmbeddingsBody]) -> list[list[int]]:
-    n_ctx = call.service.engine.served.n_ctx
+    served = call.service.engine.served
+    n_ctx = served.n_ctx
+    most = limits.EMBEDDING_TOKENS if _is_pooled(call) else limits.EMBEDDING_VALUES // served.n_embd
     inputs, total = [], 0
     for index, prompt in enumerate(call.body.inputs()):
         param = f"input[{index}]"
@@ -64,7 +75,6 @@ def _tokenize(call: Call[EmbeddingsBody]) -> list[list[int]]:
             error.param = param
             raise error from None
         total += len(inputs[-1])
-        if total > limits.EMBEDDING_TOKENS:
-            message = f"input: over {limits.EMBEDDING_TOKENS} tokens in one request"
-            raise RequestError(message, param="input")
+        if total > most:
+            raise RequestError(f"input: over {most} tokens in one request", param="input")
     return inputs
