@@ -156,6 +156,7 @@ def test_overflow_has_the_code_that_codex_knows(api):
         ({"input": [{"role": "robot", "content": "Hi"}]}, "input[0].role"),
         ({"input": [{"type": "function_call", "call_id": "a"}]}, "input[0].name"),
         ({"input": [{"type": "compaction", "encrypted_content": "?"}]}, "input[0]"),
+        ({"input": [{"type": "input_text", "text": "Hi"}]}, "input[0]"),
         ({"input": []}, "input"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools[0].name"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice"),

@@ -78,8 +78,8 @@ def _implied_role(item: Json) -> str:
 
 
 def _read(item: Json, at: str, newest: bool) -> Message | None:
-    match item.get("type") or "message":
-        case "message":
+    match "message" if "role" in item and "content" in item else item.get("type"):
+        case "message" | None:
             said = convert(item, Said, at)
             return Message(said.role, _text(said.content, newest, f"{at}.content"))
         case "reasoning":
@@ -94,6 +94,9 @@ def _read(item: Json, at: str, newest: bool) -> Message | None:
             return Message("tool", _text(result.output), call_id=result.call_id)
         case "compaction":
             message = f"{at}: only the server that compacted this history can read it"
+            raise RequestError(message, param=at)
+        case "input_text" | "input_image" | "input_file" | "output_text" | "text":
+            message = f"{at}: this part belongs in the content of a message"
             raise RequestError(message, param=at)
     return None  # the record of a hosted tool, or a client's own bookkeeping
 
