@@ -168,6 +168,7 @@ def test_an_offer_to_upgrade_to_http2_does_not_lose_the_body(hybrid):
 
 
 def test_a_full_queue_says_when_to_come_back(hybrid):
+    wait_for(lambda: not hybrid.busy_slots())
     worker, many = hybrid.worker, {"prompt": "x", "n": limits.CHOICES}
     worker.suspend()
     try:

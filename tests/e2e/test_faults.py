@@ -29,7 +29,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fragile(model):
-    with Server(model, "-np", 2, "-c", 32768, "--hang-seconds", 3, "--timeout", 2) as server:
+    with Server(model, "-np", 2, "-c", 32768, "--hang-seconds", 3) as server:
         server.usual = text(server)
         yield server
 
@@ -109,19 +109,15 @@ def test_a_client_that_stops_reading_slows_nobody_and_is_dropped(hybrid):
     wait_for(lambda: f"POST {TEXT} 200 refused" in hybrid.log)
 
 
-@pytest.mark.parametrize(
-    ("sent", "answer"),
-    [
-        (b"", b""),
-        (b"GET /health HTTP/1.1\r\nx", b""),
-        (b"POST /tokenize HTTP/1.1\r\ncontent-length: 9\r\n\r\n{", b"HTTP/1.1 408"),
-    ],
-    ids=["nothing", "half a head", "half a body"],
-)
-def test_a_client_that_stops_sending_is_dropped(fragile, sent, answer):
-    with fragile.connect() as sock:
-        sock.sendall(sent)
-        assert sock.recv(12) == answer
+def test_clients_that_neither_send_nor_read_are_dropped(model):
+    halves = [b"", b"GET / HTTP/1.1\r\nx", b"POST /tokenize HTTP/1.1\r\ncontent-length: 9\r\n\r\n{"]
+    with Server(model, "-c", 2048, "--timeout", 1) as server, contextlib.ExitStack() as stack:
+        stack.enter_context(server.send(TEXT, **ENDLESS, stream=True, logprobs=100))
+        socks = [stack.enter_context(server.connect()) for _ in halves]
+        for sock, half in zip(socks, halves, strict=True):
+            sock.sendall(half)
+        assert [sock.recv(12) for sock in socks] == [b"", b"", b"HTTP/1.1 408"]
+        wait_for(lambda: f"POST {TEXT} 200 cancelled" in server.log, 20)
 
 
 def test_a_crash_loop_ends_the_process_with_the_cause(tmp_path):

@@ -11,6 +11,12 @@ CANCELLED = f"slotwise:requests_total{{outcome=cancelled,route={TEXT}}}"
 streamed_or_not = pytest.mark.parametrize("stream", [True, False])
 
 
+@pytest.fixture(autouse=True)
+def idle(smol):
+    """Whoever hung up last may still be counted."""
+    wait_for(lambda: not smol.busy_slots())
+
+
 def long_prompt(number):
     return [1000 + number, *range(2000, 5900)]
 
@@ -59,7 +65,6 @@ def test_a_queued_stream_gets_headers_and_real_events(smol):
             opening, *pings = (next(got)["choices"][0] for _ in range(3))
     assert opening["delta"]["role"] == "assistant"
     assert pings == [{"index": 0, "delta": {}, "finish_reason": None}] * 2
-    wait_for(lambda: not smol.busy_slots())
 
 
 def test_prompt_progress_comes_on_request(hybrid):

@@ -69,16 +69,17 @@ class Endpoint:
         try:
             if not route.public:
                 service.require_loaded()
-            body = await self._decode(request, entry, route.body) if route.body else None
-            reply = await route.handler(Call(service, request, body, entry, route.wording))
+            raw = await self._read(request, entry) if route.body else b""
+            async with service.turn_for(len(raw)):
+                body = await self._decode(raw, route.body) if route.body else None
+                reply = await route.handler(Call(service, request, body, entry, route.wording))
             return reply if isinstance(reply, Response) else JsonReply(reply)
         except ClientDisconnect:
             raise
         except Exception as error:
             return refusal(explain(error, entry), route.wording, entry)
 
-    async def _decode(self, request: Request, entry: Entry, shape: type[Body]) -> Body:
-        raw = await self._read(request, entry)
+    async def _decode(self, raw: bytes, shape: type) -> Any:
         if len(raw) < _SMALL_BODY:
             return decode(raw or b"{}", shape)
         return await self._service.in_thread(decode, raw, shape)

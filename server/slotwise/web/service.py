@@ -1,11 +1,13 @@
 """What every route works with."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
+from slotwise.backend import heap
 from slotwise.core.errors import RequestError
 from slotwise.core.settings import Settings
 from slotwise.engine.client import Engine
@@ -14,6 +16,8 @@ from slotwise.web.model import Model
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
+
+_HEAVY_BODY = 1 << 20
 
 
 class Service:
@@ -25,7 +29,7 @@ class Service:
         self.queued_tokens = 0  # in their prompts
         self._model_path = model_path
         self._model: Model | None = None
-        # Few threads, because each may be tokenizing megabytes.
+        self._heavy_turn = asyncio.Lock()
         self._threads = ThreadPoolExecutor(4, thread_name_prefix="prepare")
 
     async def load(self) -> None:
@@ -44,6 +48,18 @@ class Service:
     def require_loaded(self) -> None:
         if self._model is None:
             raise RequestError("Loading model", status=503)
+
+    @asynccontextmanager
+    async def turn_for(self, body_bytes: int) -> AsyncIterator[None]:
+        """Megabytes of text take hundreds to tokenize, so such bodies are prepared one by one."""
+        if body_bytes < _HEAVY_BODY:
+            yield
+            return
+        async with self._heavy_turn:
+            try:
+                yield
+            finally:
+                await self.in_thread(heap.release)
 
     async def in_thread(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         """Run blocking work where it cannot hold up the streams."""
