@@ -7,7 +7,7 @@
 exec smg launch \
     --host 127.0.0.1 --prometheus-host 127.0.0.1 \
     --policy cache_aware \
-    --balance-abs-threshold 4 \
+    --balance-abs-threshold 2 \
     --health-check-interval-secs 5 \
     --worker-startup-check-interval 1 \
     --disable-tokenizer-autoload \

@@ -1,6 +1,7 @@
 """Two real replicas behind each router that docs/cluster.md recommends."""
 
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -9,7 +10,7 @@ import pytest
 
 from tests.cluster.routers import router
 from tests.support.random_models import WORDS
-from tests.support.server import Server, wait_for
+from tests.support.server import Server
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 CONVERSATIONS, TURNS, SLOTS = 8, 6, 4
@@ -61,13 +62,46 @@ def converse(http, path, number, system):
     return turns
 
 
+def converse_together(http, path, system):
+    with ThreadPoolExecutor(CONVERSATIONS) as clients:
+        return list(clients.map(lambda n: converse(http, path, n, system), range(CONVERSATIONS)))
+
+
 def served(replica):
-    return sum(value for name, value in replica.metrics().items() if "replies_total" in name)
+    return sum(int(value) for name, value in replica.metrics().items() if "replies_total" in name)
 
 
-def accepted(replica):
-    metrics = replica.metrics()
-    return int(metrics["llamacpp:requests_processing"] + metrics["llamacpp:requests_deferred"])
+def report(title, talks, replicas):
+    """The turns after the first, their cached share, and each replica's count of replies."""
+    later = [turn for turns in talks for turn in turns[1:]]
+    share = sum(cached for _, cached in later) / sum(prompt for prompt, _ in later)
+    split = [served(replica) for replica in replicas]
+    print(f"\n{title}: {share:.1%} of later prompts from the cache, replies {split}")
+    return later, share, split
+
+
+def stream_on(replica, http):
+    """The lines of a long reply that has begun on `replica`. Others are tried and dropped."""
+    begun = "slotwise:queue_seconds_count"
+    before = replica.metrics()[begun]
+    for number in range(64):
+        session = f"{replica.url} {number}"
+        messages = [{"role": "user", "content": words(random.Random(session), 50)}]
+        body = COMMON | {"messages": messages, "stream": True, "max_tokens": 4000}
+        request = http.build_request("POST", CHAT, json=body, headers={"x-session-id": session})
+        response = http.send(request, stream=True)
+        lines = response.iter_lines()
+        next(line for line in lines if re.search('"content":"[^"]', line))
+        if replica.metrics()[begun] > before:
+            return lines
+        response.close()
+    pytest.fail("the router never chose this replica")
+
+
+def reaches_its_end(lines):
+    with suppress(httpx.TransportError):
+        return any('"finish_reason":"length"' in line for line in lines)
+    return False
 
 
 @pytest.mark.parametrize(
@@ -76,45 +110,35 @@ def accepted(replica):
 )
 def test_conversations_stay_on_their_replica(replicas, script, path):
     system = words(random.Random("system"), 60)
-    with router(script, replicas) as http, ThreadPoolExecutor(CONVERSATIONS) as clients:
-        talks = list(clients.map(lambda n: converse(http, path, n, system), range(CONVERSATIONS)))
-    later = [turn for turns in talks for turn in turns[1:]]
-    share = sum(cached for _, cached in later) / sum(prompt for prompt, _ in later)
-    split = [served(replica) for replica in replicas]
-    print(f"\n{script} {path}: {share:.1%} of later prompts from the cache, replies {split}")
+    with router(script, replicas) as http:
+        talks = converse_together(http, path, system)
+    later, share, split = report(f"{script} {path}", talks, replicas)
     # A replica that has not seen a conversation holds only its system prompt.
     assert all(cached > 500 for _, cached in later)
     assert share > 0.9
-    assert all(split)
+    assert all(split) or script == "sessions.sh"  # a hash of random ports may be one-sided
+
+
+def test_smg_spreads_conversations_that_share_a_long_system_prompt(replicas):
+    """As those of coding agents do. Each of them matches the replica that was asked first."""
+    with router("smg.sh", replicas) as http:
+        talks = converse_together(http, CHAT, words(random.Random("system"), 2000))
+    _, share, split = report("smg.sh, long system prompt", talks, replicas)
+    assert share > 0.9
+    assert min(split) >= TURNS
 
 
 @pytest.mark.parametrize("script", ["smg.sh", "sessions.sh"])
 def test_killing_a_replica_loses_only_what_it_was_running(replicas, script):
     victim, survivor = replicas
-    length = 3000
-
-    def stream(number):
-        """Whether the reply reached its end."""
-        messages = [{"role": "user", "content": words(random.Random(number), 50)}]
-        body = COMMON | {"messages": messages, "stream": True, "max_tokens": length}
-        headers = {"x-session-id": f"session-{number}"}
-        with suppress(httpx.TransportError):
-            return '"finish_reason":"length"' in http.post(CHAT, json=body, headers=headers).text
-        return False
-
-    with router(script, replicas) as http, ThreadPoolExecutor(2 * SLOTS) as clients:
-        streams = []
-        while not all(map(accepted, replicas)):
-            streams.append(clients.submit(stream, len(streams)))
-            wait_for(lambda: sum(map(accepted, replicas)) == len(streams))
-        doomed = accepted(victim)
+    with router(script, replicas) as http:
+        spared, doomed = stream_on(survivor, http), stream_on(victim, http)
         victim.close()
-        # At once, before any health check; the router has sent some of these to the victim before.
-        talks = list(clients.map(lambda n: converse(http, CHAT, n, "Go on."), range(CONVERSATIONS)))
-        lost = [each.result() for each in streams].count(False)
-    print(f"\n{script}: lost {lost} of {len(streams)} streams, and none of the later requests")
-    assert lost == doomed
-    assert served(survivor) == len(streams) - lost + sum(map(len, talks))
+        # At once, before any health check has failed. Each of these asserts its own success.
+        talks = converse_together(http, CHAT, "Go on.")
+        assert not reaches_its_end(doomed)
+        assert reaches_its_end(spared)
+    assert served(survivor) >= 1 + sum(map(len, talks))
 
 
 def test_smg_still_refuses_what_responses_clients_send(replicas):
