@@ -84,7 +84,7 @@ def test_html_stays_text_whoever_wrote_it(visit, thinker):
 
 def test_a_conversation_survives_a_reload_and_comes_from_the_cache(visit, thinker):
     page = visit(thinker)
-    ask(page, "17*23?")
+    ask(page, "Take your time, and check the result twice. 17*23?")
     page.reload()
     expect(page.locator("article")).to_have_count(2)
     expect(ask(page, "Again, 17*23?")).to_contain_text(re.compile(r", [1-9]\d* cached"))

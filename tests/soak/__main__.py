@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -20,14 +21,20 @@ import psutil
 
 from tests.soak.catalogue import catalogue
 from tests.soak.client import send
-from tests.support import random_models
+from tests.support.random_models import write_dense, write_hybrid, write_sliding
 from tests.support.server import Server, wait_for
 
-N_CTX, SLOTS = 3072, 8
+N_CTX, SLOTS = 1536, 8
+SIZE = {"layers": 2, "embd": 64, "ff": 64, "heads": 1, "kv_heads": 1, "head_dim": 32}
+MODELS = {
+    "hybrid": partial(write_hybrid, attn_every=2),
+    "dense": write_dense,
+    "sliding": write_sliding,
+}
 # With an F16 cache, the shape of a batch now and then tips a near tie between two tokens.
 EXACT = ("-c", N_CTX, "-ctk", "f32", "-ctv", "f32", "-fa", "off")
 ALONE = ("-np", 1, "--no-cache-prompt", "--spec-type", "none")
-CROWDED = ("-np", SLOTS, "--cache-ram", 32, "--cache-disk", 64)
+CROWDED = ("-np", SLOTS, "--cache-ram", 8, "--cache-disk", 16)
 ENDLESS = {"max_tokens": 1000, "max_output_tokens": 1000}  # still running when its client leaves
 GROWTH = 1.05  # allowed from the end of the warm-up on, by when the caches are full
 WARM_UP = 0.3
@@ -47,9 +54,9 @@ def options():
     parser = argparse.ArgumentParser("make soak ARGS=", description=__doc__)
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--model", choices=("hybrid", "dense", "sliding"), default="hybrid")
+    parser.add_argument("--model", choices=MODELS, default="hybrid")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--minutes", type=float, default=30, help="give up after this long")
+    parser.add_argument("--minutes", type=float, default=60, help="give up after this long")
     parser.add_argument("flags", nargs="*", help="for the server, after --")
     return parser.parse_args()
 
@@ -64,8 +71,8 @@ def attempt(http, case, right, rng, hang_up):
     elif case.body["stream"] and rng.random() < 0.7:
         cut = rng.randint(1, 4)
         reply = send(http, case, extra | ENDLESS, characters=cut)
-        got = (reply.status, reply.errors, reply.text[:cut])
-        assert got == (200, [], right.text[:cut]), f"got {reply}, not the start of {right}"
+        got = (reply.status, reply.errors, reply.text.startswith(right.text[:cut]))
+        assert got == (200, [], True), f"got {reply}, not the start of {right}"
     else:
         # At any point: while it is prepared, queued, read or written.
         try:
@@ -119,7 +126,11 @@ def leaks(server):
     metrics = server.metrics()
     zero = (*held, "slotwise:engine_restarts_total", *(n for n in metrics if "outcome=error" in n))
     yield from (f"{name} is {metrics[name]:.0f}" for name in zero if metrics[name])
-    # The counters might lie, so use every slot, and then every cell of the pool.
+    yield from use_everything(server)  # the counters might lie
+
+
+def use_everything(server):
+    """Every slot, and then every cell of the pool. Yields what was refused."""
     probes = [{"prompt": "a", "id_slot": slot} for slot in range(SLOTS)]
     for probe in [*probes, {"prompt": [ord("a")] * (N_CTX - 2)}]:
         response = server.http.post("/v1/completions", json=probe | {"max_tokens": 1})
@@ -133,13 +144,12 @@ def soak(model, args):
     with Server(model, *EXACT, *ALONE) as server:
         rights = [send(server.http, case) for case in cases]
     for case, right in zip(cases, rights, strict=True):
-        assert (right.status, bool(right.errors)) == (case.status, case.status != 200), (
-            case,
-            right,
-        )
+        assert (right.status, bool(right.errors)) == (case.status, case.status != 200), right
 
     outcomes, memory = Counter(), []
     with Server(model, *EXACT, *CROWDED, *args.flags) as server:
+        # Buffers are not resident until first used, which would look like growth.
+        assert not list(use_everything(server))
         print("requests  seconds  web MiB  worker MiB")
         start = time.monotonic()
         for done, outcome in enumerate(load(server, cases, rights, args), 1):
@@ -165,8 +175,7 @@ def soak(model, args):
 def main():
     args = options()
     with tempfile.TemporaryDirectory() as folder:
-        write = getattr(random_models, f"write_{args.model}")
-        faults = soak(write(Path(folder) / "soak.gguf"), args)
+        faults = soak(MODELS[args.model](Path(folder) / "soak.gguf", **SIZE), args)
     sys.exit("Failed: " + "; ".join(faults) if faults else print("Passed."))
 
 

@@ -30,7 +30,7 @@ class Reply:
                 self.absorb(inner, key)
         elif isinstance(value, str) and key in _SAID:
             self.text += value
-        elif value and key in _ENDED:
+        elif key in _ENDED and value not in (None, "in_progress"):  # that one is a keep-alive
             self.ends.append(value)
 
 
