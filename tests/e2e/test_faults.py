@@ -83,17 +83,20 @@ def test_a_hung_worker_is_replaced(fragile):
 
 
 @pytest.mark.parametrize(
-    "doomed",
-    [{"prompt": [70, POISON, 71]}, {"grammar": 'root ::= "a"', "logit_bias": {"a": False}}],
+    ("doomed", "cause"),
+    [
+        ({"prompt": [70, POISON, 71]}, "not finite"),
+        ({"grammar": "root ::= [#$]", "logit_bias": {"#$": False}}, "no token is allowed"),
+    ],
     ids=["nan", "dead end"],
 )
-def test_one_requests_failure_spares_its_neighbour(fragile, doomed):
+def test_one_requests_failure_spares_its_neighbour(fragile, doomed, cause):
     worker, long = fragile.worker, SHORT | {"max_tokens": 600, "cache_prompt": False}
     with fragile.stream(TEXT, **long) as events:
         first = next(events)
         failed = fragile.http.post(TEXT, json=SHORT | doomed)
         *rest, done = events
-    assert failed.json()["error"]["message"] and done == "[DONE]"
+    assert cause in failed.json()["error"]["message"] and done == "[DONE]"
     assert "".join(chunk["choices"][0]["text"] for chunk in (first, *rest)) == text(fragile, **long)
     assert fragile.worker == worker
 
