@@ -36,7 +36,7 @@ class Process(asyncio.Protocol):
                 [*command, str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # out of the way of Ctrl-C
+                process_group=0,  # out of the way of Ctrl-C
                 # numpy's idle threads would spin on the cores that llama.cpp needs.
                 env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
             )
