@@ -28,7 +28,8 @@ groups:
           description: The log has each one under its request id.
 
       - alert: SlotwiseQueueIsLong
-        expr: min_over_time(llamacpp:requests_deferred[10m]) > slotwise:slots
+        expr: llamacpp:requests_deferred > slotwise:slots
+        for: 10m
         labels: {severity: warning}
         annotations:
           summary: "For 10 minutes, {{ $labels.instance }} has had more requests waiting than slots."
