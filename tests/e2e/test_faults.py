@@ -86,7 +86,7 @@ def test_a_hung_worker_is_replaced(fragile):
     ("doomed", "cause"),
     [
         ({"prompt": [70, POISON, 71]}, "not finite"),
-        ({"grammar": "root ::= [#$]", "logit_bias": {"#$": False}}, "no token is allowed"),
+        ({"grammar": 'root ::= "a" [b-a]'}, "dead end"),
     ],
     ids=["nan", "dead end"],
 )
