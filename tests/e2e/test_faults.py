@@ -83,20 +83,20 @@ def test_a_hung_worker_is_replaced(fragile):
 
 
 @pytest.mark.parametrize(
-    ("doomed", "cause"),
+    ("doomed", "status", "cause"),
     [
-        ({"prompt": [70, POISON, 71]}, "not finite"),
-        ({"grammar": 'root ::= "a" [b-a]'}, "dead end"),
+        ({"prompt": [70, POISON, 71]}, 500, "not finite"),
+        ({"grammar": 'root ::= "a" [b-a]'}, 400, "dead end"),
     ],
     ids=["nan", "dead end"],
 )
-def test_one_requests_failure_spares_its_neighbour(fragile, doomed, cause):
+def test_one_requests_failure_spares_its_neighbour(fragile, doomed, status, cause):
     worker, long = fragile.worker, SHORT | {"max_tokens": 600, "cache_prompt": False}
     with fragile.stream(TEXT, **long) as events:
         first = next(events)
         failed = fragile.http.post(TEXT, json=SHORT | doomed)
         *rest, done = events
-    assert cause in failed.json()["error"]["message"] and done == "[DONE]"
+    assert (failed.status_code, done) == (status, "[DONE]") and cause in failed.text
     assert "".join(chunk["choices"][0]["text"] for chunk in (first, *rest)) == text(fragile, **long)
     assert fragile.worker == worker
 

@@ -89,7 +89,7 @@ class Steering:
             self._live = {region: each for region, each in self._live.items() if each.accept(token)}
             ends = token in self._spelling.vocabulary.end_tokens
             if not self._live and (self._spec.bound or (self._spec.strict and not ends)):
-                raise RequestError(_STRAYED, status=500)
+                raise RequestError(_STRAYED)
 
     def follow(self, parser: Parser, pieces: list[Piece], partial: bytes) -> None:
         """After the parser has read a token. `partial` is the start of a character."""
@@ -129,11 +129,11 @@ class Steering:
         end = min(self._spelling.vocabulary.end_tokens)
         whole = all(matcher.allows(end) for matcher in self._live.values())
         if self._spec.strict and parser.calls_started and not whole:
-            raise RequestError(_STRAYED, status=500)
+            raise RequestError(_STRAYED)
         self._live, self._input = {}, None
 
     def _begin_call(self, name: str) -> None:
         if self._spec.strict and not self._live:
-            raise RequestError(_STRAYED, status=500)
+            raise RequestError(_STRAYED)
         if self._live and self._spec.format and name in self._spec.inputs:
             self._input = Input(self._spec.inputs[name], self._spec.format.calls)
