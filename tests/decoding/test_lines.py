@@ -8,7 +8,8 @@ from slotwise.decoding import lines
     ("text", "kept"),
     [
         ("a\n  b\n c\n  d", "a\n  b\n "),
-        ("a\n\n\t\tb\r\n\r\n  c", None),  # empty lines have no indentation to judge
+        ("a\n  b\n\n  c", "a\n  b\n"),
+        ("a\n\t\tb\r\n  \n  c", None),
         ("first line", None),
     ],
 )

@@ -1,6 +1,6 @@
 """How tokens are chosen, and how many. Names and defaults are llama-server's."""
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 SAMPLERS = (
     "penalties",
@@ -43,6 +43,10 @@ class Sampling(Struct, frozen=True):
     samplers: tuple[str, ...] = SAMPLERS
     logit_bias: tuple[tuple[int, float], ...] = ()  # token id, bias; -inf bans the token
     ignore_eos: bool = False
+
+    def nth(self, n: int) -> "Sampling":
+        """For one of several replies to a prompt, which a seed must not make all alike."""
+        return self if self.seed is None else structs.replace(self, seed=(self.seed + n) % 2**32)
 
     @property
     def stages(self) -> list[str]:

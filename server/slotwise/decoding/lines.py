@@ -21,18 +21,14 @@ class LineLimits:
         self._first_text = self._first_text or now
         late = self._seconds is not None and now - self._first_text > self._seconds
         for position, char in enumerate(text):
-            if char == "\n" and late:
+            if self._indent is not None and char in " \t":
+                self._indent += 1
+            elif self._indent is not None and self._indent < self._min_indent:
+                self.reached = True  # at an empty line too, as in llama-server
+                return text[:position]
+            elif char == "\n" and late:
                 self.reached = True
                 return text[: position + 1]
-            if char == "\n":
-                self._indent = 0
-            elif self._indent is None or char == "\r":
-                continue
-            elif char in " \t":
-                self._indent += 1
-            elif self._indent < self._min_indent:
-                self.reached = True
-                return text[:position]
             else:
-                self._indent = None
+                self._indent = 0 if char == "\n" else None
         return text

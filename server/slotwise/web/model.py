@@ -60,10 +60,7 @@ class Model:
             options = structs.replace(options, cache_salt=salt)
         prompts, reply = self._prompts(structs.replace(generation, options=options), served.n_ctx)
         vet(reply, self.vocabulary)
-        samplings = [
-            sampling if sampling.seed is None else structs.replace(sampling, seed=seed % 2**32)
-            for seed in range(sampling.seed or 0, (sampling.seed or 0) + generation.n)
-        ]
+        samplings = [sampling.nth(n) for n in range(generation.n)]
         return [Job(prompt, each, options, reply) for prompt in prompts for each in samplings]
 
     def _prompts(self, generation: Generation, n_ctx: int) -> tuple[list[Prompt], ReplySpec]:

@@ -141,7 +141,8 @@ class Completion:
 
     def _final(self, index: int, started: Started, finished: Finished, new_line: bool) -> Json:
         generation, usage = self.generation, finished.usage
-        settings = reports.generation_settings(generation.sampling, generation.options) | {
+        sampling = generation.sampling.nth(index % generation.n)
+        settings = reports.generation_settings(sampling, generation.options) | {
             "stop": generation.request.stop,
             "grammar": generation.request.constraint.gbnf or "",
             "stream": generation.stream,
