@@ -12,21 +12,26 @@ from slotwise.chat.parser import Parser
 from slotwise.core.events import CallArguments, CallEnd, CallStart
 from slotwise.core.messages import Thinking
 from tests.support.chats import assistant, user
-from tests.support.replies import Said, parse, split, tool
-
-QWEN, CODER, GLM, OSS = "Qwen3.5-4B", "Qwen3-Coder", "GLM-4.7-Flash", "openai-gpt-oss-120b"
-NEMOTRON, HERMES = "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "Qwen-Qwen2.5-7B-Instruct"
-LLAMA, MISTRAL = "meta-llama-Llama-3.1-8B-Instruct", "mistralai-Ministral-3-14B-Reasoning-2512"
-OFF = Thinking(enabled=False)
-
-
-def call(name="read", **values):
-    tags = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
-    return f"<tool_call>\n<function={name}>\n{tags}</function>\n</tool_call>"
-
-
-A, B = call(path="a.py"), call(path="b.py")
-READ_A, READ_B = ("read", {"path": "a.py"}), ("read", {"path": "b.py"})
+from tests.support.replies import (
+    CODER,
+    GLM,
+    HERMES,
+    LLAMA,
+    MISTRAL,
+    NEMOTRON,
+    OFF,
+    OSS,
+    QWEN,
+    READ_A,
+    READ_B,
+    A,
+    B,
+    Said,
+    call,
+    parse,
+    split,
+    tool,
+)
 
 
 @pytest.fixture
@@ -125,6 +130,13 @@ def test_a_string_is_kept_exactly(emits, text):
     assert emits(GLM, glm, thinking=OFF).calls == expected
 
 
+def test_a_closer_before_a_tag_is_text_unless_it_is_laid_out_as_taught(emits):
+    text = "<a><parameter>x</parameter></a>"
+    invoke = f'<invoke name="write">\n<parameter name="text">{text}</parameter>\n</invoke>'
+    said = emits("MiniMax-M2", f"</think><minimax:tool_call>\n{invoke}\n</minimax:tool_call>")
+    assert said.calls == (("write", {"text": text}),)
+
+
 def test_a_closer_needs_no_newline(emits):
     text = A.replace("a.py\n", "a.py") + "\n" + B
     assert emits(QWEN, text, thinking=OFF).calls == (READ_A, READ_B)
@@ -201,6 +213,7 @@ def test_the_prompt_says_whether_a_thought_is_open(emits, template):
     assert emits(template, "7", thinking=OFF) == Said("", "7")
     assert emits(template, " 7", user(), assistant("In short,")) == Said("", " 7")
     assert emits(template, " more</think>7", user(), assistant("", "Hm,")) == Said(" more", "7")
+    assert emits(template, "7", user(), assistant("<think>Hm.</think>")) == Said("", "7")
 
 
 @pytest.mark.parametrize("format, reasoning", [("none", ""), ("deepseek-legacy", "Sum.")])

@@ -16,9 +16,15 @@ from slotwise.chat.planner import plan_completion
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Constraint, Tool, ToolChoice
 from slotwise.decoding.reply import Replies
-from tests.chat.test_parsing import CODER, HERMES, call
-from tests.chat.test_steering import hermes, taken
-from tests.support.replies import Run, tool
+from tests.support.replies import (
+    CODER,
+    HERMES,
+    Run,
+    call,
+    hermes,
+    taken,
+    tool,
+)
 
 TEXT = {"type": "string"}
 ODD = {
@@ -36,6 +42,11 @@ MANY = {f"p{n}": TEXT for n in range(120)}
 
 def bounded(length):
     return {"q": {"type": "array", "maxItems": 50, "items": TEXT | {"maxLength": length}}}
+
+
+def chain(length):
+    links = {str(n): {"properties": {"a": {"$ref": f"#/$defs/{n + 1}"}}} for n in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): TEXT}}
 
 
 def nested(depth):
@@ -124,6 +135,7 @@ def test_any_json_will_do_for_a_tool_and_elsewhere_is_enforced_or_refused(schema
         ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "as a whole: oneOf"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "as a whole: Unsatisfiable"),
         ({"$ref": "#"}, "as a whole"),
+        (chain(3000), "as a whole: it is nested too deeply"),
         ({"not": TEXT, "x-guidance": {"lenient": True}}, "as a whole: Unimplemented"),
     ],
 )

@@ -8,24 +8,27 @@ import pytest
 
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Constraint, Thinking, Tool, ToolChoice
-from tests.chat.test_parsing import CODER, GLM, HERMES, OFF, OSS, QWEN, READ_A, A, call
 from tests.support.chats import assistant, user
-from tests.support.replies import Refused, Said, tool
+from tests.support.replies import (
+    CODER,
+    GLM,
+    HERMES,
+    OFF,
+    OSS,
+    QWEN,
+    READ_A,
+    A,
+    Refused,
+    Said,
+    call,
+    hermes,
+    taken,
+    tool,
+)
 
 QWEN_3 = "Qwen-Qwen3-0.6B"
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
-
-
-def hermes(name, arguments):
-    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
-
-
-def taken(run, text):
-    """The text that a reply takes before it refuses."""
-    with pytest.raises(Refused) as refusal:
-        run.write(text).end()
-    return refusal.value.args[0]
 
 
 def wanting(run, token):
@@ -240,9 +243,17 @@ def test_a_custom_tools_input_follows_its_grammar(talker, template):
     assert run.said.calls[0][1]["input"] in (GOOD, GOOD + "\n")
 
 
-def test_a_custom_tools_bad_grammar_is_refused(talker):
-    with pytest.raises(RequestError, match=r"tools\.patch: its grammar cannot be used: .*gone"):
-        talker(CODER).plan(tools=(Tool("patch", input_grammar="start: gone"),))
+@pytest.mark.parametrize(
+    "grammar, cause",
+    [
+        ("start: gone", "gone"),
+        ("start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(5000)), "1000 rules"),
+    ],
+    ids=["unknown", "deep"],
+)
+def test_a_custom_tools_bad_grammar_is_refused(talker, grammar, cause):
+    with pytest.raises(RequestError, match=rf"tools\.patch: its grammar cannot be used: .*{cause}"):
+        talker(CODER).plan(tools=(Tool("patch", input_grammar=grammar),))
 
 
 STRICT = {

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import pytest
 
 from slotwise.chat.parser import Parser
 from slotwise.chat.reply import ReplySpec
 from slotwise.core.events import CallEnd, CallStart
-from slotwise.core.messages import Tool
+from slotwise.core.messages import Thinking, Tool
 from slotwise.decoding.matchers import vet
 from slotwise.decoding.reply import Replies
 from slotwise.protocols.turn import Turn
@@ -20,6 +21,25 @@ from tests.support.chats import READ, user
 WRITE = Tool("write", "Writes.", {"type": "object", "properties": {"text": {"type": "string"}}})
 NOW = Tool("now", "Tells the time.", {"type": "object", "properties": {}})
 TOOLS = (READ, WRITE, NOW)
+
+
+QWEN, CODER, GLM, OSS = "Qwen3.5-4B", "Qwen3-Coder", "GLM-4.7-Flash", "openai-gpt-oss-120b"
+NEMOTRON, HERMES = "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "Qwen-Qwen2.5-7B-Instruct"
+LLAMA, MISTRAL = "meta-llama-Llama-3.1-8B-Instruct", "mistralai-Ministral-3-14B-Reasoning-2512"
+OFF = Thinking(enabled=False)
+
+
+def call(name="read", **values):
+    tags = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{tags}</function>\n</tool_call>"
+
+
+A, B = call(path="a.py"), call(path="b.py")
+READ_A, READ_B = ("read", {"path": "a.py"}), ("read", {"path": "b.py"})
+
+
+def hermes(name, arguments):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
 def tool(properties, *, strict=False, **more):
@@ -60,6 +80,13 @@ def split(text, cuts):
 
 class Refused(Exception):
     """The reply would not take the next token. Holds the text that it took."""
+
+
+def taken(run, text):
+    """The text that a reply takes before it refuses."""
+    with pytest.raises(Refused) as refusal:
+        run.write(text).end()
+    return refusal.value.args[0]
 
 
 class Run:

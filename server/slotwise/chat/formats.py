@@ -22,7 +22,7 @@ def _xml(wrapper: str, pad: str) -> Calls:
 
 def _glm(tag: str = "{}", *, section: bool = False, after_name: Frame = ()) -> Calls:
     call, key, value, calls = map(tag.format, ("tool_call", "arg_key", "arg_value", "tool_calls"))
-    tags = Tags(f"<{key}>", (f"</{key}>\n<{value}>",), f"</{value}>")
+    tags = Tags(f"<{key}>", (f"</{key}>\n<{value}>",), f"</{value}>", inline=True)
     rest: Frame = (NAME, *after_name, ARGUMENTS, f"</{call}>")
     if not section:
         return Calls(((f"<{call}>", SURE, *rest),), tags)
@@ -131,6 +131,7 @@ _TABLE = (
                 '<|open|>argument key="',
                 ('" type="', KIND, '"<|sep|>'),
                 "<|close|>argument<|sep|>",
+                inline=True,
                 string_kind="string",
             ),
             before=("<|open|>tools<|sep|>", SURE),
@@ -162,7 +163,7 @@ _TABLE = (
         "minicpm-5",
         Calls(
             (('<function name="', SURE, NAME, '">', ARGUMENTS, "</function>"),),
-            Tags('<param name="', ('">',), "</param>", wrapper=("<![CDATA[", "]]>")),
+            Tags('<param name="', ('">',), "</param>", inline=True, wrapper=("<![CDATA[", "]]>")),
         ),
     ),
     Format(

@@ -49,6 +49,7 @@ class Tags(Struct, frozen=True):
     middle: Frame
     close: str
     pad: str = ""  # on each side of a value, and not part of it
+    inline: bool = False  # the next tag need not start a line
     string_kind: str = ""  # what `Slot.KIND` says of a string
     wrapper: tuple[str, str] | None = None  # around some values, and not part of them
 

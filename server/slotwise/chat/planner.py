@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from slotwise.chat.frames import Format
 from slotwise.chat.grammars.answers import answer_grammar, prose_grammar, thought_grammar
 from slotwise.chat.grammars.calls import call_grammar
-from slotwise.chat.grammars.lark import fault
+from slotwise.chat.grammars.lark import input_fault
 from slotwise.chat.reply import Grammar, Region, ReplySpec
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import ChatRequest, Constraint, Message, Tool
@@ -40,7 +40,7 @@ def _is_set(constraint: Constraint) -> bool:
 def _starting(format: Format, opening: str, prefill: Message) -> ReplySpec:
     if prefill.content:
         return ReplySpec((), format, Region.ANSWER, preceding=prefill.content[-1])
-    if prefill.reasoning:
+    if prefill.reasoning and opening.rstrip().endswith(prefill.reasoning.rstrip()):
         return ReplySpec((), format, Region.THOUGHT, preceding=prefill.reasoning[-1])
     opened, closed = opening.rfind(format.thought.open), opening.rfind(format.thought.close)
     if opened > closed:
@@ -104,6 +104,6 @@ def _callable(request: ChatRequest) -> list[Tool]:
 def _inputs(tools: Sequence[Tool]) -> dict[str, str]:
     grammars = {tool.name: tool.input_grammar for tool in tools if tool.input_grammar is not None}
     for name, grammar in grammars.items():
-        if cause := fault(grammar):
+        if cause := input_fault(grammar):
             raise RequestError(f"tools.{name}: its grammar cannot be used: {cause}", param="tools")
     return grammars

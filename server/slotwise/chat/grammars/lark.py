@@ -19,6 +19,9 @@ GAP = r"( |\n{1,3}[ \t]{0,32})?"  # bounded, so that a weak model cannot loop on
 
 # Room for catalogues of some thousand tools. The errors are for clients.
 LIMITS = LLParserLimits(max_items_in_row=20_000, initial_lexer_fuel=10**7, verbose_errors=False)
+# llguidance recurses through references without a limit, and overflows the stack of its process at
+# about twice this many levels.
+DEEPEST = 1000
 BYTES = LLTokenizer("byte")
 
 _WORD = r"[0-9A-Za-z_.\-]{0,32}"
@@ -106,6 +109,13 @@ def fault(grammar: str, prefix: str = "") -> str:
     return (_few_faults if len(grammar) + len(prefix) > 2000 else _many_faults)(grammar, prefix)
 
 
+def input_fault(grammar: str) -> str:
+    """The same for a client's own Lark text."""
+    if sum(map(grammar.count, ":([{")) > DEEPEST:
+        return f"it has more than {DEEPEST} rules and brackets"
+    return fault(grammar)
+
+
 def _fault(grammar: str, prefix: str) -> str:
     matcher = LLMatcher(BYTES, grammar, log_level=0, limits=LIMITS)
     if matcher.consume_tokens(list(prefix.encode(errors="replace"))):
@@ -118,13 +128,6 @@ def _fault(grammar: str, prefix: str) -> str:
 # An agent sends the same tools with every request.
 _many_faults = functools.lru_cache(4096)(_fault)
 _few_faults = functools.lru_cache(32)(_fault)
-
-
-def schema_fault(schema: Json) -> str:
-    try:
-        return fault(f"start: {json_value(schema)}")
-    except RecursionError:
-        return "it is nested too deeply"
 
 
 def _cause(error: str) -> str:

@@ -1,11 +1,13 @@
 """Reading JSON Schemas as clients send them: any value may stand anywhere."""
 
+import contextlib
+import graphlib
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from slotwise.chat.grammars.lark import schema_fault
+from slotwise.chat.grammars.lark import DEEPEST, fault, json_value
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json
 
@@ -20,6 +22,7 @@ TYPE_NAMES = {
 }
 MOST_PARTS = 64  # that one schema is taken to be made of, through references and combinators
 
+_TOO_DEEP = "it is nested too deeply"
 _NAMED = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
 _NESTED = (
@@ -91,6 +94,48 @@ def _simplified(node: Json) -> Json:
     return node
 
 
+def _target(node: Any, reference: Any) -> Any:
+    """What a JSON pointer points to, or None."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(node, list):
+            node = {str(at): child for at, child in enumerate(node)}
+        node = keyword(node, step.replace("~1", "/").replace("~0", "~"), object)
+    return node if isinstance(node, dict | bool) else None
+
+
+def schema_fault(schema: Json) -> str:
+    """Why llguidance cannot enforce a schema. Empty if it can."""
+    with contextlib.suppress(RecursionError):
+        if _depth(schema) <= DEEPEST:
+            return fault(f"start: {json_value(schema)}")
+    return _TOO_DEEP
+
+
+def _depth(root: Json) -> int:
+    """No path through a schema and its references is longer than this."""
+    inside: dict[int, list[int]] = {}
+    nodes: list[Any] = [root]
+    traceable = True
+    for node in nodes:
+        values = node.values() if isinstance(node, dict) else node
+        inner = [each for each in values if isinstance(each, dict | list)]
+        nodes += inner
+        if reference := keyword(node, "$ref", str):
+            inner.append(_target(root, reference))
+        traceable &= None not in inner and (node is root or not keyword(node, "$id", str))
+        if inner:
+            inside[id(node)] = list(map(id, inner))
+    if traceable and len(inside) > DEEPEST:
+        with contextlib.suppress(graphlib.CycleError):
+            depths: dict[int, int] = {}
+            for key in graphlib.TopologicalSorter(inside).static_order():
+                depths[key] = 1 + max((depths[each] for each in inside.get(key, ())), default=0)
+            return depths[id(root)]
+    return len(inside)
+
+
 class Schema:
     """A whole schema, which gives meaning to the references in its parts."""
 
@@ -101,15 +146,7 @@ class Schema:
             self.root = root
 
     def target(self, reference: Any) -> Any:
-        """What a reference points to, or None."""
-        if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-            return None
-        node: Any = self.root
-        for step in unquote(reference).split("/")[1:]:
-            if isinstance(node, list):
-                node = {str(at): child for at, child in enumerate(node)}
-            node = keyword(node, step.replace("~1", "/").replace("~0", "~"), object)
-        return node if isinstance(node, dict | bool) else None
+        return _target(self.root, reference)
 
     def parts(self, node: Any, through: tuple[str, ...] = _COMBINATORS) -> list[Json]:
         """A schema and those that it is made of."""
@@ -171,7 +208,7 @@ class Schema:
             return
         node = self.root
         path: list[str] = []
-        while len(path) < MOST_PARTS and (inner := self._faulty_child(node, cause)):
+        while cause != _TOO_DEEP and len(path) < 16 and (inner := self._faulty_child(node, cause)):
             path.append(inner[0])
             node = inner[1]
         place = f"at {'.'.join(path)}" if path else "as a whole"

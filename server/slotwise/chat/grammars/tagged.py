@@ -8,7 +8,7 @@ from slotwise.chat.grammars.lark import ANY, GAP, Lark, either, exactly, lexeme,
 from slotwise.chat.grammars.schemas import Schema, own_types
 from slotwise.chat.grammars.values import Fields, Values
 
-_ANY_KEY = r'[^\s<>"]{1,64}'
+_ANY_KEY = r'[^\s<>"\x00-\x1f]{1,64}'
 _NULL = "null|None"
 _CONTAINERS = ({"object"}, {"array"}, {"object", "array"})
 
@@ -63,7 +63,8 @@ class Tagged:
         """
         lark, tags = self._lark, self._tags
         shared = common_start(tags.open, end)
-        taught = exactly(tags.pad + tags.close) + (r"\n" if tags.pad else r"\n?") + exactly(shared)
+        newline = r"\n?" if tags.inline else r"\n"
+        taught = exactly(tags.pad + tags.close) + newline + exactly(shared)
         steered = lark.name()
         rests = (lexeme(exactly(word.removeprefix(shared))) for word in (tags.open, end))
         self._choice(steered, fields, member, *rests)

@@ -18,14 +18,14 @@ from slotwise.chat.grammars.lark import (
     exactly,
     json_value,
     lexeme,
-    schema_fault,
 )
 from slotwise.chat.grammars.schemas import Schema, compact, constants, keyword, own_types
 from slotwise.core.messages import Json
 
 TRACKED = 63  # keys of one object: a rule's parameter has 64 bits, and the first is always set
 _DEEPEST = 24
-_MOST_NODES = 5000
+_MOST_NODES = 5000  # of one tool, after which its values are relaxed
+_NODES_A_COMPILE = 10
 
 _HEX = "[0-9a-fA-F]"
 # Half of a surrogate pair is no character, and many JSON readers refuse it.
@@ -174,7 +174,8 @@ class Values:
             schema = self._schema.standalone(node)
         except RecursionError:
             return ""
-        return "" if schema_fault(schema) else self._lark.rule(json_value(schema))
+        self._nodes += sum(1 for _ in schemas.descendants(schema)) + _NODES_A_COMPILE
+        return "" if schemas.schema_fault(schema) else self._lark.rule(json_value(schema))
 
     def _typed(self, node: Json, name: str, depth: int) -> str:
         if name == "object":
