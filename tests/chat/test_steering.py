@@ -101,6 +101,11 @@ def test_without_parallel_calls_the_first_ends_the_reply(talker):
     assert run.end().said == Said("", "Well.", (READ_A,))
 
 
+def test_prose_after_a_required_call_ends_the_reply(talker):
+    run = talker(CODER).start(tool_choice=ToolChoice("required")).write(A + "\n")
+    assert (wanting(run, ord("T")).reply.reason, run.said.calls) == ("tool_calls", (READ_A,))
+
+
 def test_no_call_opens_when_the_choice_is_none(talker):
     none = ToolChoice("none")
     assert taken(talker(CODER).start(tool_choice=none), "Well.\n" + A) == "Well.\n"

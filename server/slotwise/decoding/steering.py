@@ -68,8 +68,12 @@ class Steering:
     def mask(self, logits: NDArray[np.float32]) -> None:
         if self.live:
             allowed = np.logical_or.reduce([matcher.allowed() for matcher in self._live.values()])
-            if not allowed.any():  # a dead end, which `accept` will report
-                allowed[list(self._spelling.vocabulary.end_tokens)] = True
+            ends = list(self._spelling.vocabulary.end_tokens)
+            # A model that turns to prose after its calls is done: a mask would make it call again.
+            done = Region.ANSWER not in self._live and allowed[ends].any()
+            if done or not allowed.any():  # or at a dead end, which `accept` will report
+                allowed[:] = False
+                allowed[ends] = True
             np.putmask(logits, ~allowed, -np.inf)
             if logits.max() == -np.inf:  # the grammar outranks a bias
                 logits[allowed] = 0
