@@ -62,6 +62,7 @@ def emits(talker):
             f"The format uses <tool_call> tags. I could send\n{A}\nbut need not.\n</think>\n\nNo.",
             Said(f"The format uses <tool_call> tags. I could send\n{A}\nbut need not.", "No."),
         ),
+        (MISTRAL, "[THINK][TOOL_CALLS]read[ARGS]{,}", Said("[TOOL_CALLS]read[ARGS]{,}")),
         (MISTRAL, '[THINK]Go.[TOOL_CALLS]read[ARGS]{"path":"a.py"}', Said("Go.", "", (READ_A,))),
     ],
 )

@@ -4,6 +4,7 @@ How the text is split into pieces never changes the result. Text that looks like
 not parse is passed on as text.
 """
 
+import json
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -267,8 +268,11 @@ class Parser:
         self.calls_started += 1
         self._out.append(CallStart(index, name))
 
+        texts: list[str] = []
+
         def emit(text: str) -> None:
             if text:
+                texts.append(text)
                 self._out.append(CallArguments(index, text))
 
         try:
@@ -277,7 +281,8 @@ class Parser:
                 yield from read_tagged(scan, syntax, end, types, emit)
             else:
                 yield from read_literal(scan, emit)
-        except Mismatch:
+            json.loads("".join(texts))  # no grammar has seen a call inside a thought
+        except (Mismatch, ValueError, RecursionError):
             return False
         self._out.append(CallEnd(index))
         self.calls_ended += 1
