@@ -27,7 +27,7 @@ def env():
         "SLOTWISE_BACKEND_PATH": module,
         "VK_DRIVER_FILES": str(driver),
         "GGML_VK_VISIBLE_DEVICES": "0",  # or a software device is passed over
-        "GGML_VK_DISABLE_COOPMAT": "1",  # with them, batches come out wrong on Mesa 26.2's lavapipe
+        "GGML_VK_DISABLE_COOPMAT": "1",  # with them, F32 batches are wrong on lavapipe 26.2
     }
 
 
