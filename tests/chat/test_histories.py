@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from slotwise.chat.history import History
 from slotwise.chat.template import Template
-from slotwise.core.messages import Message, Tool, ToolCall
+from slotwise.core.messages import Message, Parts, Tool, ToolCall
 from tests.support.chats import (
     GLM,
     NEM,
@@ -195,6 +195,12 @@ def test_replayed_reasoning_reaches_the_model(speakers, name):
     assert "Looking." in expected
     assert text(text="<think>\nPlan X\n</think>\n\nLooking.") == expected
     assert text(text="<think>Plan X</think>Looking.", reasoning="Plan X") == expected
+
+
+@pytest.mark.parametrize("name, expected", [(Q35, "One.Two."), (QC, "One.\nTwo.")])
+def test_parts_are_joined_as_the_template_joins_them(speakers, name, expected):
+    parts = Parts("One.", "Two.")
+    assert speakers[name].text(user(parts), assistant(parts)).count(expected) == 2
 
 
 def test_no_user_turn_gets_an_empty_one(speakers):

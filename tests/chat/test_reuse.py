@@ -2,7 +2,7 @@
 
 import pytest
 
-from slotwise.core.messages import Message
+from slotwise.core.messages import Message, Parts
 from tests.support.chats import GLM, NEM, OSS, Q35, QC, assistant, calling, result, system, user
 
 
@@ -12,6 +12,7 @@ def test_a_changing_billing_line_changes_nothing(everywhere, end):
         line = "x-anthropic-billing-header: cc_version=1.0; cch=00001;"
         expected = speaker.text(system("Be brief; x=1;"), user())
         assert speaker.text(system(f"{line}{end}Be brief; x=1;"), user()) == expected
+        assert speaker.text(system(Parts(line, "Be brief; x=1;")), user()) == expected
         assert speaker.text(system(line), system("Be brief; x=1;"), user()) == expected
 
     everywhere(check)

@@ -78,6 +78,10 @@ def test_a_missing_or_broken_template_is_replaced_with_a_warning(vocabulary, cap
     assert "using chatml" in caplog.text
 
 
+def test_no_real_template_is_replaced(speakers):
+    assert {speaker.chat.template_name for speaker in speakers.values()} == {"from the model"}
+
+
 def test_the_replacement_thinks_if_the_vocabulary_can(tmp_path):
     vocabulary = vocabulary_for("<|im_end|><think><tool_call>", tmp_path / "v.gguf")
     assert Speaker(vocabulary, "").chat.template_name == "chatml-thinking"

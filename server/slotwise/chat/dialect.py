@@ -13,7 +13,7 @@ from slotwise.chat.planner import plan_chat
 from slotwise.chat.quoting import unquote
 from slotwise.chat.reply import ReplySpec
 from slotwise.chat.thinking import Decision, Reasoner
-from slotwise.chat.tidying import Said, said, tidy
+from slotwise.chat.tidying import Said, as_text, said, tidy
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.messages import ChatRequest, Json, Message, Prompt, Thinking, Tool
 from slotwise.core.settings import Settings
@@ -91,7 +91,8 @@ class Chat:
         """The request with a tidy history, and apart from that, the start of the reply."""
         if not request.messages:
             raise RequestError("messages must not be empty", param="messages")
-        *earlier, last = messages = list(request.messages)
+        between = self._history.between_parts
+        *earlier, last = messages = [as_text(m, between) for m in request.messages]
         prefill = None
         if last.calls and request.add_generation_prompt:  # no model writes two turns running
             messages += [Message("tool", call_id=call.id) for call in last.calls]

@@ -35,7 +35,8 @@ REPAIRS: tuple[tuple[Repair, tuple[str, ...]], ...] = (
     (repairs.call_text_into_result, ("UWT",)),
     (repairs.call_text_apart, ("UWT",)),
     (repairs.one_call_a_turn, ("UPTT",)),
-    (repairs.system_into_user, ("SU", "SUCT")),
+    (repairs.system_into_user, ("SU",)),
+    (repairs.system_into_last_user, ("SUCT",)),
     (repairs.supply_user, ("S", "CT")),
     (repairs.open_with_user, ("AU", "SAU")),
     (repairs.attach_user_to_result, ("UCTU",)),
@@ -94,6 +95,7 @@ class History:
         self.shows_calls = "value10" in round_
         self.shows_results = "mark20" in round_
         self.shows_reasoning = self._shows_thought()
+        self.between_parts = self._between_parts()
 
     def render(
         self,
@@ -123,7 +125,8 @@ class History:
     ) -> str:
         declared = [declaration(tool) for tool in tools]
         if "functions" in self.template.variables:  # the older name, which holds text
-            variables = {"functions": json.dumps(declared, ensure_ascii=False), **(variables or {})}
+            functions = json.dumps(declared, ensure_ascii=False) if declared else ""
+            variables = {"functions": functions, **(variables or {})}
         shaped = [self.shape.message(message) for message in messages]
         return self.template.render(shaped, declared, variables, add_generation_prompt=opened)
 
@@ -159,6 +162,15 @@ class History:
             if works():
                 return
         self.shape = present
+
+    def _between_parts(self) -> str:
+        """What the template puts between two parts of a message, if that is no markup."""
+        parts = [{"type": "text", "text": text} for text in ("mark00", "mark01")]
+        with suppress(TemplateError):
+            text = self.template.render([{"role": "user", "content": parts}])
+            if found := re.search(r"mark00(\s*)mark01", text):
+                return found[1]
+        return "\n"
 
     def _shows_thought(self) -> bool:
         text = self.probe("UDT") + self.probe("UR", closed=True)

@@ -177,6 +177,16 @@ def system_into_user(messages: Messages) -> Messages:
     return [replace(system, role="user"), *rest]
 
 
+def system_into_last_user(messages: Messages) -> Messages:
+    """For templates that do this themselves, but only while that message is the last of all."""
+    if messages[0].role != "system" or messages[-1].role == "user":
+        return messages
+    messages = supply_user(messages)
+    at = max(at for at, message in enumerate(messages) if message.role == "user")
+    moved = replace(messages[at], content=joined(messages[0].content, messages[at].content))
+    return [*messages[1:at], moved, *messages[at + 1 :]]
+
+
 def open_with_user(messages: Messages) -> Messages:
     first = next((message.role for message in messages if message.role != "system"), None)
     return messages if first == "user" else _with_empty_user(messages)

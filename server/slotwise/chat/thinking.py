@@ -63,6 +63,10 @@ class Reasoner:
             ),
             {},
         )
+        # A switch that changes only the system prompt, in a template that has no place for
+        # thoughts, is an option of a model that does not usually think. It keeps its default.
+        on, off = (probe({"enable_thinking": value}).partition("mark00") for value in (True, False))
+        self._thinks_unasked = history.shows_reasoning or on[0] == off[0] or on[2] != off[2]
         self._history = history
         self._nonsense = probe(_effort("unheard of"))
         self._refused = {level for level in SHARES if not probe(_effort(level))}
@@ -123,7 +127,8 @@ class Reasoner:
         if thinks is not None:
             variables |= self._switch.get(thinks, {})
         variables |= kwargs
-        variables["enable_thinking"] = thinks is not False
+        if thinks is not None or self._thinks_unasked:
+            variables["enable_thinking"] = thinks is not False
         if isinstance(variables.get("reasoning_effort"), str):
             del variables["reasoning_effort"]
         if effort and (level := self._level(effort)):

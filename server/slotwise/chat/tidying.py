@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from slotwise.chat.repairs import joined, rounds
-from slotwise.core.messages import Message
+from slotwise.core.messages import Message, Parts
 
 # Claude Code opens its system prompt with a line that is new in every request, so that no prompt
 # would share anything with the last. The fields are meant for a billing service, not the model.
@@ -21,6 +21,15 @@ class Said(NamedTuple):
 
     reasoning: str
     answer: str | None  # None: the thought has not ended
+
+
+def as_text(message: Message, between_parts: str) -> Message:
+    content = message.content
+    parts = content.parts if isinstance(content, Parts) else (content,)
+    if message.role not in ("system", "developer"):
+        return replace(message, content=between_parts.join(parts))
+    kept = filter(None, (NONCE.sub("", part) for part in parts))
+    return replace(message, role="system", content=between_parts.join(kept))
 
 
 def tidy(messages: Sequence[Message], thought: tuple[str, str]) -> list[Message]:
@@ -63,8 +72,6 @@ def _in_order(turn: Message, results: list[Message], position: int) -> list[Mess
 
 
 def _tidy(message: Message, thought: tuple[str, str]) -> Message:
-    if message.role in ("system", "developer"):
-        return replace(message, role="system", content=NONCE.sub("", message.content))
     if message.role != "assistant":
         return message
     reasoning, answer = said(message, thought)

@@ -1,11 +1,22 @@
 """A conversation and what is asked of its next turn, free of any wire format."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from msgspec import Struct
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Json = dict[str, Any]
+
+
+class Parts(str):
+    """Content that came in several parts: one on each line, unless a template joins them itself."""
+
+    parts: tuple[str, ...]
+
+    def __new__(cls, *parts: str) -> Self:
+        joined = super().__new__(cls, "\n".join(parts))
+        joined.parts = parts
+        return joined
 
 
 class ToolCall(Struct, frozen=True):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from slotwise.core.errors import RequestError
+from slotwise.core.messages import Parts
 
 
 class Media(Struct, frozen=True):
@@ -34,4 +35,4 @@ def join(parts: Iterable[str | Media], *, newest: bool, param: str) -> str:
             raise RequestError(message, param=param)
         else:
             texts.append(f"[{part.kind} omitted: this model reads text only]")
-    return "\n".join(texts)
+    return Parts(*texts) if len(texts) > 1 else "".join(texts)
