@@ -49,7 +49,7 @@ def test_cells_are_counted_once_however_they_are_shared():
             cells[lane] = cells[source][:length]
         cells[lane] += [object() for _ in range(rng.randrange(9))]
         lane.length = len(cells[lane])
-        lanes.occupy(lane, pack(), "") if rng.random() < 0.5 else lanes.release(lane, 0)
+        lanes.occupy(lane, pack(), "", 0) if rng.random() < 0.5 else lanes.release(lane, 0)
         assert lanes.used == len({cell for lane in lanes for cell in cells[lane]})
         assert lanes.active == len({cell for lane in lanes if lane.busy for cell in cells[lane]})
 
@@ -57,8 +57,19 @@ def test_cells_are_counted_once_however_they_are_shared():
 def test_marks_fall_where_prompts_part():
     roles = ["system", "user", *["assistant", "tool"] * 5]
     prompt = Prompt([0] * 6005, tuple((500 * i, role) for i, role in enumerate(roles)), 6000)
-    lasting, passing = {500, 2500, 5000}, {1000, 5500, 6000}
+    lasting, passing = {500}, {1000, 2500, 5000, 5500, 6000}
     assert marks.choose(prompt, 2048, None) == {at: at in lasting for at in lasting | passing}
     assert set(marks.choose(prompt, 2048, 2)) == {6000, 500}
     assert marks.choose(prompt, 2048, 0) == {}
     assert set(marks.choose(Prompt([0] * 20_000), 2048, None)) == {8192, 16384, 19_996}
+
+
+def test_routine_marks_thin_out_behind_a_growing_conversation():
+    def routine(messages):
+        starts = tuple((2048 * i, "tool") for i in range(messages))
+        return set(marks.choose(Prompt([0] * 2048 * messages, starts), 2048, None)) & {
+            *dict(starts)
+        }
+
+    assert len(routine(50)) < 12
+    assert all(routine(n + 1) - routine(n) == {2048 * n} for n in range(3, 50))

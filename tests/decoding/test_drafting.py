@@ -23,8 +23,8 @@ def test_a_lookup_prefers_the_longer_match_and_goes_round_loops():
     assert following([1, 2, 3], [4, 5, 6]).length == 0
 
 
-def test_a_match_must_be_of_whole_tokens():
-    assert following([256, 256, 256, 0, 7], [1, 1, 1]).length == 0
+def test_a_collision_of_hashes_is_no_match():
+    assert following([1, 2, 3 + 2**14, 7], [1, 2, 3]).length == 0
 
 
 def test_a_lookup_learns_how_often_it_is_right():
@@ -58,6 +58,17 @@ def test_costs_follow_a_machine_that_slows_down():
     for _ in range(100):
         costs.observe(1, 3 * gpu(1))
     assert costs(64) == pytest.approx(3 * gpu(64), rel=0.1)
+
+
+def test_a_width_that_was_once_slow_is_tried_again():
+    costs = measured(gpu)
+    for _ in range(20):
+        costs.observe(1, gpu(1))
+        costs.observe(256, 20 * gpu(256))  # deep in a long prompt
+    for _ in range(20):
+        costs.observe(1, gpu(1))
+        costs.observe(128, gpu(128))
+    assert costs(256) == pytest.approx(gpu(256), rel=0.1)
 
 
 def test_a_good_head_drafts_until_the_batch_is_wide():

@@ -55,7 +55,7 @@ def test_nothing_is_written_until_it_has_to_be(start, tmp_path):
     with start() as rig:
         rig.run(JOB)
         assert not list((tmp_path / "cache").iterdir())
-        while rig.prefixes.save_some():  # as after a long time idle
+        for _ in rig.prefixes.save_slowly():  # as after a long time idle
             rig.settle()
         assert list((tmp_path / "cache").iterdir())
 
@@ -120,6 +120,14 @@ def test_the_budget_holds_and_the_newest_stay(start, tmp_path):
         assert rig.run(jobs[0]).cached < 5
 
 
+def test_a_long_prompt_pushes_others_to_disk_and_not_out(start):
+    jobs = [job(text(rng, 300), 1) for _ in range(6)]
+    with start(cache_ram=4, ctx_size=3072, parallel=1) as rig:
+        for made in [*jobs, job(text(rng, 3000), 1)]:
+            rig.run(made)
+        assert all(rig.run(made).cached > 290 for made in jobs)
+
+
 def test_two_servers_share_a_folder(start, reused, tmp_path):
     with start(cache_ram=0) as one, start(cache_ram=0, batch_size=32) as other:
         assert one.run(JOB).tokens == other.run(JOB).tokens
@@ -141,6 +149,7 @@ def test_a_full_disk_fails_no_request(start, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(records, "write", full)
     with start(cache_ram=0) as rig:
         assert rig.run(JOB).tokens == rig.run(JOB).tokens
+        assert len(list(rig.prefixes.save_slowly())) < 20
         assert rig.stats.cache_disk_bytes == 0
     assert caplog.text.count("No space left") == 1
     assert not list((tmp_path / "cache").iterdir())

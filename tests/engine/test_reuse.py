@@ -1,12 +1,14 @@
 """How many tokens are computed, for the ways in which agents resend a prompt."""
 
 import logging
+import math
 import random
 
 import pytest
 
 from slotwise.cache.marks import NEAR
 from slotwise.core.events import Progress
+from slotwise.core.sampling import Sampling
 from tests.support.engine import Cold, Rig, chat, job, text
 
 rng = random.Random(0)
@@ -67,6 +69,38 @@ def test_an_edit_costs_only_what_follows_it(rig, edited):
     rig.run(job(chat(*history)))
     history[edited] = say(history[edited][0])
     assert rig.run(job(chat(*history))).cached >= length(*history[:edited])
+
+
+def test_an_edit_after_a_continued_reply_costs_only_itself(rig):
+    history = [SYSTEM, say("user")]
+    history += [("assistant", [60, 61, 62, *rig.run(job(chat(*history), 60)).tokens])]
+    rig.run(job(chat(*history, say("tool"))))
+    assert rig.run(job(chat(*history, say("tool")))).cached >= length(*history) - 1
+
+
+def test_a_prompt_too_large_for_ram_keeps_its_checkpoints(hybrid_model):
+    with Rig(hybrid_model, cache_ram=1, ctx_size=4096) as rig:
+        history = [SYSTEM, say("user", 1500)]
+        rig.run(job(chat(*history)))
+        assert rig.run(job(chat(*history, say("assistant"), say("tool")))).cached >= 1700
+
+
+def test_requests_share_what_one_of_them_loads(dense_model, draft_model):
+    with Rig(dense_model, ctx_size=1024, spec_draft_model=draft_model) as rig:
+        system = say("system", 600)
+        rig.run(job(chat(system, say("user"))))
+        rig.run(job(text(rng, 1000), 1))
+        rig.run(job(system[1][:30], 1))  # its lane goes on, with a draft model that is behind
+        outcomes = rig.together([job(chat(system, say("user"))) for _ in range(4)])
+        assert all(outcome.cached >= 600 for outcome in outcomes)
+        assert rig.stats.reused_tokens_total["ram"] <= 602
+
+
+def test_a_refused_reply_keeps_its_prompt(rig):
+    banned = Sampling(logit_bias=tuple((token, -math.inf) for token in range(422)))
+    prompt = chat(SYSTEM, say("user"))
+    assert rig.run(job(prompt, sampling=banned)).end.status == 400
+    assert rig.run(job(prompt)).cached >= 240
 
 
 def test_dropped_thoughts_cost_only_the_last_turn(rig):

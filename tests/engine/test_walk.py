@@ -12,15 +12,22 @@ import pytest
 from slotwise.core.events import Finished
 from slotwise.core.sampling import Sampling
 from tests.support.engine import Cold, Rig, chat, job, text
+from tests.support.random_models import write_sliding
 
 WALKS = {
     "hybrid": ("hybrid_model", {"spec_type": ("draft-mtp", "ngram-simple")}),
     "hybrid, replaying": ("moe_model", {"spec_type": ("draft-simple", "ngram-simple")}),
     "hybrid, governed": ("hybrid_model", {"cache_ram": 0}),
     "sliding window": ("swa_model", {"spec_type": ("draft-simple", "ngram-simple")}),
+    "windows that crowd the pool": ("wide_window_model", {"spec_type": ("ngram-simple",)}),
     "dense": ("dense_model", {"spec_type": ("ngram-simple",)}),
     "dense, crowded": ("dense_model", {"flash_attn": "off", "spec_type": ("draft-simple",)}),
 }
+
+
+@pytest.fixture
+def wide_window_model(tmp_path):
+    return write_sliding(tmp_path / "wide.gguf", window=256)
 
 
 class Walker:

@@ -139,7 +139,7 @@ def _is_sound(label: Label, path: Path) -> bool:
 def _adopt(chunk: Chunk, label: Label, file: File) -> Item | None:
     if chunk.tokens.tobytes() != label.tokens or (chunk.cells and not label.is_state):
         return None  # another server stored the same prompt in other chunks
-    item = Item(chunk, label.end, label.is_state, file.size, file.modified)
+    item = Item(chunk, label.end, label.is_state, file.size, file.modified, lasting=True)
     if label.is_state:
         chunk.states[label.end] = item
     else:

@@ -21,12 +21,13 @@ class Lane:
     busy: bool = False
     whole: bool = True  # false while it is being filled, when it has cells but no state
     used: float = 0.0
-    backed_up: bool = True
+    offered: int = 0  # tokens that the RAM tier has taken or refused
 
 
 class Lanes:
-    def __init__(self, count: int, cells: int) -> None:
-        self.cells = cells
+    def __init__(self, count: int, cells: int, sharing: bool = True) -> None:
+        """Without `sharing`, a fork counts as a copy."""
+        self.cells, self._sharing = cells, sharing
         self._lanes = [Lane(id) for id in range(count)]
         self._shared = np.zeros((count, count), np.int64)
         self._overlap = self._busy_overlap = 0
@@ -50,12 +51,12 @@ class Lanes:
 
     def active_share(self, lane: Lane) -> int:
         """How many of a lane's cells belong to running requests."""
-        if lane.busy:
+        if lane.busy and self._sharing:
             return lane.length
         return max((int(self._shared[lane.id, it.id]) for it in self if it.busy), default=0)
 
-    def occupy(self, lane: Lane, tokens: Tokens, salt: str) -> None:
-        lane.tokens, lane.salt, lane.busy, lane.backed_up = tokens, salt, True, False
+    def occupy(self, lane: Lane, tokens: Tokens, salt: str, now: float) -> None:
+        lane.tokens, lane.salt, lane.busy, lane.used, lane.offered = tokens, salt, True, now, 0
         self._recount()
 
     def release(self, lane: Lane, now: float) -> None:
@@ -65,7 +66,7 @@ class Lanes:
     def fork(self, source: Lane, lane: Lane, length: int) -> None:
         shared = np.minimum(self._shared[source.id], length)
         shared[source.id], shared[lane.id] = length, 0
-        self._shared[lane.id] = self._shared[:, lane.id] = shared
+        self._shared[lane.id] = self._shared[:, lane.id] = shared * self._sharing
         lane.length = length
         self._recount()
 

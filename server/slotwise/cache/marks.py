@@ -22,9 +22,9 @@ def choose(prompt: Prompt, spacing: int, most: int | None) -> Marks:
     users = [index for index, (_, role) in enumerate(prompt.messages) if role == "user"]
     # Templates drop the thoughts that followed the last user turn as soon as there is a new one.
     last_user = starts[users[-1] : users[-1] + 2] if users else []
-    lasting = [*spoken[:1], *reversed(_routine(starts, end, spacing))]
-    by_value = [end, *spoken[:1], *reversed(last_user), *reversed(starts[-2:]), *lasting]
-    marks = {at: at in lasting for at in by_value if NEAR <= at < length}
+    routine = _thinned(_routine(starts, end, spacing))
+    by_value = [end, *spoken[:1], *reversed(last_user), *reversed(starts[-2:]), *reversed(routine)]
+    marks = {at: at in spoken[:1] for at in by_value if NEAR <= at < length}
     return dict(islice(marks.items(), most))
 
 
@@ -36,6 +36,12 @@ def _routine(starts: list[int], end: int, spacing: int) -> list[int]:
         if start - found[-1] >= max(spacing, 1) and start != end:
             found.append(start)
     return found[1:]
+
+
+def _thinned(marks: list[int]) -> list[int]:
+    """The further from the end, the further apart. A longer prompt keeps a subset of them."""
+    strides = (1 << (behind // 2 + 1).bit_length() - 1 for behind in reversed(range(len(marks))))
+    return [at for n, (at, step) in enumerate(zip(marks, strides, strict=True), 1) if n % step == 0]
 
 
 def parting(prompt: Prompt, known: int) -> Marks:

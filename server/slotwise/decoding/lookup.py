@@ -6,8 +6,10 @@ The guess is scored on every token, drafted or not, so its chances are known at 
 from array import array
 from collections.abc import Sequence
 
-SHORTEST, _LONGER = 3, 8  # tokens of a match
-_WIDTH = array("i").itemsize
+import numpy as np
+
+_SHORT, _LONG = 3, 8  # tokens that are looked up
+_FACTOR = 0x9E3779B1
 
 # The chance that a match goes on, by the bit length of its own length, before any evidence.
 _PRIOR = (0.0, 0.0, 0.4, 0.6, 0.8, 0.92, 0.97)
@@ -20,7 +22,7 @@ class Lookup:
     def __init__(self, tokens: Sequence[int]) -> None:
         """`tokens` is the request's own array, which grows."""
         self._tokens = tokens
-        self._text = bytearray(array("i", tokens))  # for its fast search
+        self._short, self._long = _Index(tokens, _SHORT), _Index(tokens, _LONG)
         self._next = 0  # where the match goes on
         self.length = 0  # of the match; 0 when there is none
         self._hits = [_PRIOR_WEIGHT * chance for chance in _PRIOR]
@@ -28,7 +30,7 @@ class Lookup:
 
     def follow(self, token: int) -> None:
         """Note the token that has just been appended."""
-        self._text += token.to_bytes(_WIDTH, "little")
+        short, long = self._short.advance(), self._long.advance()
         if self.length:
             hit, level = self._tokens[self._next] == token, self.length.bit_length()
             self._hits[level] = _MEMORY * self._hits[level] + hit
@@ -36,7 +38,11 @@ class Lookup:
             if hit:
                 self._next, self.length = self._next + 1, min(self.length + 1, _LONGEST)
                 return
-        self._search()
+        self.length = 0
+        for end in (long, short):
+            if end and (length := self._matching(end)) >= _SHORT:
+                self._next, self.length = end, length
+                return
 
     def chance(self, ahead: int) -> float:
         """That the draft's token at this index is right, if those before it are."""
@@ -48,18 +54,33 @@ class Lookup:
         period = list(self._tokens[self._next : self._next + count])
         return (period * -(-count // len(period)))[:count]
 
-    def _search(self) -> None:
-        tokens, self.length = self._tokens, 0
-        if end := self._find(SHORTEST):
-            self._next = end = self._find(_LONGER) or end
-            most = min(end, _LONGEST)
-            differing = (n for n in range(most) if tokens[end - 1 - n] != tokens[-1 - n])
-            self.length = next(differing, most)
+    def _matching(self, end: int) -> int:
+        tokens, length, most = self._tokens, 0, min(end, _LONGEST)
+        while length < most and tokens[end - 1 - length] == tokens[-1 - length]:
+            length += 1
+        return length
 
-    def _find(self, count: int) -> int:
-        """Where the last `count` tokens ended the time before, or 0."""
-        text = self._text
-        needle, limit = text[-count * _WIDTH :], len(text) - _WIDTH
-        while (at := text.rfind(needle, 0, limit)) > 0 and at % _WIDTH:
-            limit = at + len(needle) - 1
-        return at // _WIDTH + count if at >= 0 else 0
+
+class _Index:
+    """Where each run of `width` tokens last ended, by a rolling hash. Runs may collide."""
+
+    def __init__(self, tokens: Sequence[int], width: int) -> None:
+        self._tokens, self._width = tokens, width
+        size = 1 << (len(tokens) + 8192).bit_length()
+        self._mask, self._leaving = size - 1, pow(_FACTOR, width, size)
+        padded = np.concatenate([np.zeros(width - 1, np.int64), np.array(tokens, np.int64)])
+        hashes = np.zeros(len(tokens), np.int64)
+        for offset in range(width):
+            hashes = (hashes * _FACTOR + padded[offset : offset + len(tokens)]) & self._mask
+        ends = np.zeros(size, np.int32)
+        ends[hashes] = np.arange(1, len(tokens) + 1)
+        self._ends, self._hash = array("i", ends.tobytes()), int(hashes[-1])
+
+    def advance(self) -> int:
+        """Take in the newest token. Returns where its run ended before, or 0."""
+        tokens = self._tokens
+        length = len(tokens)
+        left = tokens[-1 - self._width] * self._leaving if length > self._width else 0
+        self._hash = key = (self._hash * _FACTOR + tokens[-1] - left) & self._mask
+        before, self._ends[key] = self._ends[key], length
+        return before

@@ -22,6 +22,7 @@ _HEADROOM = 256  # tokens for each reply to grow by, so that a newcomer is not p
 _MOST_OVERTAKEN = 8
 _LOOK_AHEAD = 64  # requests in the queue
 _LONG_MISS = 1024  # tokens
+_WORTH_SHARING = 256  # tokens that another request is loading
 
 
 @dataclass(eq=False)
@@ -44,7 +45,7 @@ class Admission:
     def enqueue(self, sequence: Sequence) -> None:
         # Those ahead may pass the end of a shared prefix before this one gets a slot.
         ahead = [*self.running, *self.waiting[:_LOOK_AHEAD]]
-        if self._prefixes.stateful and (found := self._leader(sequence, ahead, 0)):
+        if self._prefixes.stateful and (found := self._leader(sequence, ahead, Match())):
             self._mark(*found)
         insort(self.waiting, sequence, key=_age)
 
@@ -60,7 +61,7 @@ class Admission:
             found = Match()
             if not sequence.source:
                 found = self._prefixes.match(sequence.tokens, sequence.salt, sequence.reusable)
-                if leader := self._leader(sequence, self.running, found.length):
+                if leader := self._leader(sequence, self.running, found):
                     self._mark(*leader)
                     continue
             if not self._fits(sequence, found):
@@ -96,15 +97,20 @@ class Admission:
         return max(free, key=claim, default=None)
 
     def _leader(
-        self, sequence: Sequence, others: list[Sequence], cached: int
+        self, sequence: Sequence, others: list[Sequence], found: Match
     ) -> tuple[Sequence, int] | None:
-        """The request that has yet to compute the most of this one's prompt, and how much."""
-        leader, best = None, cached + marks.NEAR - 1
+        """The request that has yet to compute or load the most of this one's prompt, and how much."""
+        leader, best = None, 0
         for other in others:
             if other.salt == sequence.salt:
                 shared = min(common(other.tokens, sequence.tokens), sequence.reusable)
-                passed = other.slot >= 0 and other.lane.whole and other.lane.length >= shared
-                if shared > best and not passed:
+                running = other.slot >= 0
+                computes = shared >= found.length + marks.NEAR
+                if running and not other.lane.whole:
+                    awaited = computes or shared >= found.shared + _WORTH_SHARING
+                else:
+                    awaited = computes and not (running and other.lane.length >= shared)
+                if awaited and shared > best:
                     leader, best = other, shared
         return (leader, best) if leader else None
 
@@ -137,6 +143,7 @@ class Admission:
         if sequence.cached is None and not sequence.held:
             sequence.admitted = time.monotonic()
             _explain_miss(sequence, found)
+        sequence.lane = lane = prefixes.open(sequence.tokens, sequence.salt, found)
         most = self._settings.ctx_checkpoints
         if prefixes.stateful and sequence.job.options.cache_prompt and not sequence.held:
             wanted = marks.choose(prompt, self._settings.checkpoint_min_step, most)
@@ -144,7 +151,6 @@ class Admission:
                 wanted |= marks.parting(prompt, found.known)
             sequence.marks = wanted | sequence.marks
             prefixes.review(found, sequence.marks)
-        sequence.lane = lane = prefixes.open(sequence.tokens, sequence.salt, found)
         sequence.filling = sequence.source(lane) if sequence.source else prefixes.fill(lane, found)
 
     def _stop(self, sequence: Sequence) -> None:

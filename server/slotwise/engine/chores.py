@@ -3,6 +3,7 @@
 A chore is a generator. It yields True after doing something and False while it only waits.
 """
 
+import time
 from collections.abc import Generator
 from concurrent.futures import Future
 from typing import TypeVar
@@ -16,3 +17,16 @@ def result(future: Future[T]) -> Chore[T]:
     while not future.done():
         yield False
     return future.result()
+
+
+def advance(chore: Chore[T], deadline: float) -> T | None:
+    """Its result, if it ends before time.perf_counter() reaches the deadline."""
+    try:
+        while True:
+            if not next(chore):
+                time.sleep(0.0002)
+            if time.perf_counter() >= deadline:
+                return None
+    except StopIteration as done:
+        value: T = done.value
+        return value

@@ -14,7 +14,7 @@ from slotwise.cache import budgets
 from slotwise.cache.disk import Disk
 from slotwise.cache.lanes import Lanes
 from slotwise.cache.store import Store
-from slotwise.cache.tree import Tree
+from slotwise.cache.tree import CHUNK, Tree
 from slotwise.core.errors import StartupError
 from slotwise.core.files import cache_home
 from slotwise.core.settings import Settings
@@ -71,9 +71,12 @@ def load(settings: Settings, path: Path, stack: ExitStack) -> Parts:
     disk, disk_bytes = _disk(settings, name)
     store = Store(Tree(name), ram, disk, disk_bytes)
     stack.callback(store.close)
-    lanes = Lanes(shapes.main.sequences - 1, context.n_ctx)
     memories = Memories(Memory(context), follower)
-    prefixes = Prefixes(memories, lanes, store, _is_crowded(context, settings))
+    cells = context.n_ctx - memories.windowed  # moving cells takes one for a blank window
+    lanes = Lanes(shapes.main.sequences - 1, cells, sharing=not memories.cramped)
+    # Without flash attention the values are transposed, and scattered ones are slow to copy.
+    stride = CHUNK if context.flash_attention else CHUNK // 8
+    prefixes = Prefixes(memories, lanes, store, _is_crowded(context, settings), stride)
     served = structs.replace(
         describe(model, _longest_request(settings, model, n_ctx, shapes.slots)),
         pool_tokens=context.n_ctx,

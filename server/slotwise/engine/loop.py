@@ -17,6 +17,7 @@ from slotwise.core.stats import SlotStats, Stats
 from slotwise.decoding.costs import Costs
 from slotwise.engine import scheduler
 from slotwise.engine.admission import Admission
+from slotwise.engine.chores import advance
 from slotwise.engine.drafts import Drafts
 from slotwise.engine.loading import Parts
 from slotwise.engine.messages import Job
@@ -82,7 +83,8 @@ class Loop:
             self._may_admit = False
             self.admission.admit()
         for sequence in [each for each in self.admission.running if each.filling]:
-            worked |= self._fill(sequence)
+            worked = True
+            self._fill(sequence, started + scheduler.PACED)
         calls = self._plan()
         streams = sum([each.generated > 0 for each in self.admission.running])
         for call in calls:
@@ -103,13 +105,18 @@ class Loop:
         stats.cache_disk_bytes = prefixes.store.disk_bytes
         return stats
 
-    def _fill(self, sequence: Sequence) -> bool:
+    def _fill(self, sequence: Sequence, deadline: float) -> None:
+        """Load its cached prefix, for as long as a chunk of prompt may take."""
         assert sequence.filling is not None
-        try:
-            return next(sequence.filling)
-        except StopIteration as done:
-            sequence.filling, reused = None, done.value
-        length = sequence.lane.length
+        if not sequence.lane.whole:
+            self._before_call(scheduler.PACED)
+        if (reused := advance(sequence.filling, deadline)) is None:
+            return
+        sequence.filling, length = None, sequence.lane.length
+        # A lane that simply goes on has no checkpoint here, to stand in for marks close by.
+        near = [lasting for at, lasting in sequence.marks.items() if 0 <= at - length < marks.NEAR]
+        if near and length:
+            self._checkpoint(sequence, any(near))
         sequence.marks = marks.ahead(sequence.marks, length)
         self._may_admit = True
         if sequence.cached is None and not sequence.held:
@@ -122,7 +129,6 @@ class Loop:
             self.events.append((sequence.id, started))
             self._report_progress(sequence)
             self._end_if_over(sequence)
-        return True
 
     def _plan(self) -> list[Call[Sequence]]:
         """The calls of this step, with room in the pool for all of them."""
@@ -132,7 +138,9 @@ class Loop:
             self._drafts.propose(streams, self.prefixes)
         oldest_first = next(self._oldest_first)
         while True:
-            calls = scheduler.plan(ready, self._limits, self._costs, oldest_first)
+            calls = scheduler.plan(
+                ready, self._limits, self._costs, oldest_first, len(ready) < len(running)
+            )
             cells = sum([count + len(each.draft) for call in calls for each, count in call])
             if self.prefixes.make_room(cells):
                 return calls
@@ -227,19 +235,22 @@ class Loop:
         lane = sequence.lane
         if failure:
             self.events.append((sequence.id, failure))
-            self.prefixes.empty(lane)  # what gave no token is not worth reusing
+            if failure.status >= 500:  # its cells may be what is wrong
+                self.prefixes.empty(lane)
             self.cancel(sequence.id)
             return
         if sequence.marks and lane.length in sequence.marks:
-            lasting = sequence.marks.pop(lane.length)
-            if self.parts.settings.ctx_checkpoints != 0:
-                self.prefixes.checkpoint(lane, lasting, time.time())
+            self._checkpoint(sequence, sequence.marks.pop(lane.length))
             self._may_admit = True
         if sequence.awaited and lane.length >= sequence.awaited:
             sequence.awaited, self._may_admit = 0, True
         if not sequence.generated:
             self._report_progress(sequence)
         self._end_if_over(sequence)
+
+    def _checkpoint(self, sequence: Sequence, lasting: bool) -> None:
+        if self.parts.settings.ctx_checkpoints != 0:
+            self.prefixes.checkpoint(sequence.lane, lasting, time.time())
 
     def _end_if_over(self, sequence: Sequence) -> None:
         read = sequence.generated or sequence.lane.length == sequence.n_prompt

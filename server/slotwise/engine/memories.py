@@ -11,6 +11,8 @@ class Memories:
         self._follower = follower
         self._all = [main, follower.memory] if follower else [main]
         self.stateful = any(memory.stateful for memory in self._all)
+        self.windowed = any(memory.windowed for memory in self._all)
+        self.cramped = any(memory.cramped for memory in self._all)
 
     def clear(self, lane: int) -> None:
         if self._follower:
@@ -29,7 +31,7 @@ class Memories:
         return sum(memory.cells_size(lane, start, end) for memory in self._current(lane))
 
     def add_cells(self, lane: int, blob: Blob, start: int, end: int) -> None:
-        for memory, part in zip(self._all, blob, strict=True):
+        for memory, part in zip(self._current(lane), blob, strict=True):
             memory.add_cells(lane, part, start, end)
 
     def state(self, lane: int) -> Blob:

@@ -7,34 +7,44 @@ usually costs nothing.
 import logging
 import time
 from collections import Counter
+from collections.abc import Iterator
 
 from slotwise.cache import marks, match
 from slotwise.cache.lanes import Lane, Lanes
 from slotwise.cache.match import Match
 from slotwise.cache.store import Store
 from slotwise.cache.tokens import Tokens, common
-from slotwise.cache.tree import CHUNK, Blob, Item, Path
+from slotwise.cache.tree import Blob, Item, Path
 from slotwise.core.stats import Tier
 from slotwise.engine.chores import Chore, result
 from slotwise.engine.memories import Memories
 
 log = logging.getLogger(__name__)
 
+_NEARLY_FULL = 0.75
+
 
 class Prefixes:
-    def __init__(self, memories: Memories, lanes: Lanes, store: Store, crowded: bool) -> None:
-        """`crowded`: attention is slowed by idle cells, so they leave when work arrives."""
+    def __init__(
+        self, memories: Memories, lanes: Lanes, store: Store, crowded: bool, stride: int
+    ) -> None:
+        """`crowded`: attention is slowed by idle cells, so they leave when work arrives.
+        `stride`: the most cells to copy at a time.
+        """
         self.memories, self.lanes, self.store = memories, lanes, store
         self.stateful = memories.stateful
         self._crowded = crowded and store.ram_budget > 0
+        self._stride = stride
 
     def match(self, tokens: Tokens, salt: str, most: int) -> Match:
         return match.find(tokens, salt, most, self.lanes, self.store.tree, self.stateful)
 
     def open(self, tokens: Tokens, salt: str, found: Match) -> Lane:
         """A lane with the part of the match that the pool holds. `fill` adds the rest."""
-        self.store.touch(found.path, time.time())
-        source = found.lane
+        now, source, state = time.time(), found.lane, None
+        self.store.touch(found.path, now)
+        if found.state:
+            self.store.renew(found.state, now)
         if source and not source.busy and source.length == found.shared:
             lane = source
         else:
@@ -44,11 +54,14 @@ class Prefixes:
                 self.memories.share(source.id, lane.id, found.shared)
                 self.lanes.fork(source, lane, found.shared)
                 if self.stateful and found.state is None:
-                    self.memories.set_state(lane.id, self.memories.state(source.id))
+                    state = self.memories.state(source.id)
         lane.whole = not (found.chunks or found.state)
-        self.lanes.occupy(lane, tokens, salt)
+        self.lanes.occupy(lane, tokens, salt, now)
         for idle in self.lanes.idle() if self._crowded else ():
             self._evict(idle)
+        self.make_room(0)  # a fork's sliding window is a copy
+        if state:
+            self.memories.set_state(lane.id, state)
         return lane
 
     def fill(self, lane: Lane, found: Match) -> Chore[Counter[Tier]]:
@@ -116,7 +129,12 @@ class Prefixes:
     def release(self, lane: Lane) -> None:
         if not lane.whole:
             self.empty(lane)
+        opened = lane.used
         self.lanes.release(lane, time.time())
+        if self.stateful:  # or the copy of its cells, being newer, would evict its checkpoints
+            for item in self.states(self.store.tree.find(lane.tokens, lane.salt)):
+                if item.used >= opened:
+                    self.store.renew(item, lane.used)
 
     def empty(self, lane: Lane) -> None:
         self.memories.clear(lane.id)
@@ -148,19 +166,23 @@ class Prefixes:
     def tend(self) -> bool:
         """Do a little of the copying that is due. Returns whether anything was done."""
         self.store.tend()
+        if self.store.is_writing:  # more would evict what has yet to be written
+            return False
         for lane in self.lanes:
-            if not (lane.backed_up or lane.busy):
+            due = lane.length - lane.offered
+            if due > 0 and (not lane.busy or (due >= self._stride and self._may_pause(lane))):
                 if self._back_up(lane):
                     return True
-                # A write that is under way may yet free the room.
-                lane.backed_up = not self.store.is_writing
+                lane.offered = lane.length
         return False
 
-    def save_some(self) -> bool:
-        """Start writing one more item to disk, unless all are there."""
+    def save_slowly(self) -> Iterator[None]:
+        """Put everything on disk, the newest first, one item at a time."""
         for lane in self.lanes.idle():
             self._checkpoint_end(lane)
-        return self.store.write_newest()
+            yield
+        while self.store.write_newest():
+            yield
 
     def save_all(self, deadline: float) -> None:
         """Put everything on disk, the newest first, until time.monotonic() reaches the deadline."""
@@ -170,6 +192,11 @@ class Prefixes:
             if self.store.wait(deadline):
                 self._evict(lane)
         self.store.flush(deadline)
+
+    def _may_pause(self, lane: Lane) -> bool:
+        """Copying all of a paused request in one step would stall the others."""
+        active = self.lanes.active
+        return lane.whole and active > max(lane.length, _NEARLY_FULL * self.lanes.cells)
 
     def _evict(self, lane: Lane) -> None:
         if lane.length:
@@ -202,7 +229,8 @@ class Prefixes:
             if chunk.cells is None or chunk.cells.end < end:
                 return chunk.start, end
         start = path[-1][1] if path else 0
-        return (start, min(start + CHUNK, lane.length)) if start < lane.length else None
+        end = min(start + self._stride, lane.length)
+        return (start, end) if end - start >= (self._stride if lane.busy else 1) else None
 
     def _give_up(self, lane: Lane, reused: Counter[Tier]) -> Counter[Tier]:
         if self.stateful:  # cells are of no use without the state

@@ -46,9 +46,16 @@ class Limits(NamedTuple):
 
 
 def plan(
-    demands: Sequence[D], limits: Limits, costs: Callable[[int], float], oldest_first: bool
+    demands: Sequence[D],
+    limits: Limits,
+    costs: Callable[[int], float],
+    oldest_first: bool,
+    paced: bool = False,
 ) -> list[Call[D]]:
-    """Callers alternate `oldest_first`: short prompts get through, and long ones never starve."""
+    """Callers alternate `oldest_first`: short prompts get through, and long ones never starve.
+
+    `paced` keeps the step short even if no stream is in it.
+    """
     streams: Call[D] = []
     prompts: list[D] = []
     for demand in demands:
@@ -59,7 +66,7 @@ def plan(
             prompts.append(demand)
     if not prompts:
         return _pack(streams, limits)
-    budget = chunk(limits, costs, paced=bool(streams))
+    budget = chunk(limits, costs, paced or bool(streams))
     prompts.sort(key=lambda demand: (0 if oldest_first else demand.urgency, demand.id))
     pieces: Call[D] = []
     for demand in prompts:

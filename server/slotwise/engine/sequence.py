@@ -36,8 +36,8 @@ class Sequence:
     ) -> None:
         options, prompt = job.options, job.prompt.tokens
         vocabulary.check(prompt)
-        if not 0 < len(prompt) <= n_ctx:
-            raise ValueError(f"a prompt has from 1 to {n_ctx} tokens, got {len(prompt)}")
+        if not 0 < len(prompt) < n_ctx:
+            raise ValueError(f"a prompt has from 1 to {n_ctx - 1} tokens, got {len(prompt)}")
         self.id, self.job, self.reply = id, job, reply
         self.tokens = pack(prompt)
         self.n_prompt = len(prompt)

@@ -124,7 +124,7 @@ class Slots:
         n_ctx = self._loop.parts.served.n_ctx
         if header.vocabulary != identity.of_vocabulary(self._vocabulary):
             raise records.Damaged("it was saved with a model that has another vocabulary")
-        if len(header.tokens) > n_ctx:
+        if len(header.tokens) >= n_ctx:
             raise records.Damaged(f"it has {len(header.tokens)} tokens, and the context {n_ctx}")
         if not all(0 <= token < self._vocabulary.size for token in header.tokens):
             raise records.Damaged("it has a token that the model does not")

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -65,6 +66,7 @@ class Generating:
         self._loop = Loop(parts, self._before_call)
         self._slots = Slots(self._loop)
         self._chores: dict[int, Chore[SlotReport]] = {}
+        self._saving: Iterator[None] | None = None
         self._sent = self._last_busy = time.monotonic()
 
     def run(self) -> None:
@@ -72,7 +74,7 @@ class Generating:
         while self._obey(patience):
             worked = self._do_chores()
             if loop.step() or worked:
-                patience, self._last_busy = 0.0, time.monotonic()
+                patience, self._last_busy, self._saving = 0.0, time.monotonic(), None
             else:
                 patience = self._rest()
             self._before_call(patience if loop.is_busy else _LONGEST_HOLD)
@@ -116,8 +118,11 @@ class Generating:
             return _POLL
         if prefixes.store.is_writing:
             return 10 * _POLL
-        if time.monotonic() - self._last_busy >= _LONG_IDLE and prefixes.save_some():
-            return 0.0
+        if time.monotonic() - self._last_busy >= _LONG_IDLE:
+            self._saving = self._saving or prefixes.save_slowly()
+            for _ in self._saving:
+                return 0.0
+        self._saving = None
         return _LONG_IDLE
 
     def _before_call(self, seconds: float) -> None:
