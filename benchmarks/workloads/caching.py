@@ -90,7 +90,9 @@ def agent_session() -> Iterator[list[Json]]:
     """The requests of a coding agent. Those in one list are sent at once."""
 
     def step(*messages: Json) -> Json:
-        return exactly(16, *messages, tools=[{"type": "function", "function": READ_FILE}])
+        # llama-server refuses ignore_eos beside tools. This model never ends a reply anyway.
+        tools = [{"type": "function", "function": READ_FILE}]
+        return exactly(16, *messages, tools=tools, ignore_eos=False)
 
     history = [message("system", manual(0, 3000)), message("user", "Find the bug.")]
     for number in range(1, 21):

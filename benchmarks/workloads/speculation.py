@@ -59,14 +59,20 @@ CUSTOMERS = (
     tuned=["--spec-default", "--spec-type ngram-simple"],
 )
 def reprint(server):
-    """The model prints a Python function again under a new name. The reply is cut at 256 tokens
-    and must mostly repeat the function. Timed from the first token to the last.
+    """The model prints a Python function again with a parameter renamed. Its reply is begun for
+    it with the new signature, since a model this small otherwise forgets the rename. The next 256
+    tokens must be the renamed function. Timed from the first token to the last.
     """
-    task = "Rename this function to rank_customers and print all of it, with no other change."
-    prompt = message("user", f"{task}\n\n```python\n{FUNCTION}```")
-    reply = server.chat({"messages": [prompt], "temperature": 0, "max_tokens": 256})
-    if difflib.SequenceMatcher(None, reply.text, FUNCTION, autojunk=False).ratio() < 0.8:
-        raise RunFailed(f"the reply is not a reprint: {reply.text!r}")
+    task = "Repeat this code exactly, but rename discount_codes to coupons."
+    signature, body = FUNCTION.replace("discount_codes", "coupons").split("\n", 1)
+    messages = [
+        message("user", f"```python\n{FUNCTION}```\n\n{task}"),
+        message("assistant", f"```python\n{signature}"),
+    ]
+    reply = server.chat({"messages": messages, "temperature": 0, "max_tokens": 256})
+    likeness = difflib.SequenceMatcher(None, reply.text, body, autojunk=False).ratio()
+    if likeness < 0.9 or "coupons[code]" not in reply.text:
+        raise RunFailed(f"the reply is not the renamed function: {reply.text!r}")
     return [reply.ended - reply.first_token]
 
 
