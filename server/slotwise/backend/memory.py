@@ -33,7 +33,7 @@ class Memory:
         self.recurrent = context.model.is_recurrent and not context.mtp
         self.windowed = context.model.n_swa > 0 and not context.mtp
         self.stateful = self.recurrent or self.windowed
-        # The windows' own cache is no larger than the pool, and may not hold one for every sequence.
+        # The windows' own cache is no larger than the pool, so it may not fit one each.
         windows = context.model.n_swa * context.sequences + context.n_ubatch
         self.cramped = self.windowed and windows > context.n_ctx
         self._empty_size = self._size(self._scratch, _WHOLE)

@@ -99,7 +99,7 @@ class Admission:
     def _leader(
         self, sequence: Sequence, others: list[Sequence], found: Match
     ) -> tuple[Sequence, int] | None:
-        """The request that has yet to compute or load the most of this one's prompt, and how much."""
+        """The request that has yet to compute or load most of this one's prompt, and how much."""
         leader, best = None, 0
         for other in others:
             if other.salt == sequence.salt:
