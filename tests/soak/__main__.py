@@ -55,6 +55,7 @@ def options():
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--model", choices=MODELS, default="hybrid")
+    parser.add_argument("--longest", type=int, default=32, help="reply; 400 makes many pause")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--minutes", type=float, default=60, help="give up after this long")
     parser.add_argument("flags", nargs="*", help="for the server, after --")
@@ -139,7 +140,7 @@ def use_everything(server):
 
 
 def soak(model, args):
-    cases = catalogue(args.seed, max(args.requests // 250, 4), N_CTX)
+    cases = catalogue(args.seed, max(args.requests // 250, 4), N_CTX, args.longest)
     print(f"Asking a quiet server for {len(cases)} right replies.")
     with Server(model, *EXACT, *ALONE) as server:
         rights = [send(server.http, case) for case in cases]

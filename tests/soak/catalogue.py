@@ -26,7 +26,7 @@ class Case(NamedTuple):
         return self.status == 200 and "stream" in (self.body or {})
 
 
-def catalogue(seed: int, conversations: int, n_ctx: int) -> list[Case]:
+def catalogue(seed: int, conversations: int, n_ctx: int, longest: int) -> list[Case]:
     """Conversations share system prompts and grow turn by turn, so prompts part at all depths."""
     rng = random.Random(seed)
     systems = [_words(rng, length) for length in (5, 30, 80, 500)]
@@ -35,7 +35,7 @@ def catalogue(seed: int, conversations: int, n_ctx: int) -> list[Case]:
         system, messages = rng.choices(systems, (8, 8, 4, 1))[0], []
         for _ in range(4):
             messages = [*messages, {"role": "user", "content": _words(rng, rng.randint(2, 24))}]
-            cases += rng.sample(list(_replies(rng, system, messages)), 3)
+            cases += rng.sample(list(_replies(rng, system, messages, longest)), 3)
             messages = [*messages, {"role": "assistant", "content": _words(rng, 10)}]
         cases += rng.sample(list(_others(rng, n_ctx)), 2)
     return cases
@@ -45,8 +45,8 @@ def _words(rng: random.Random, count: int) -> str:
     return " ".join(rng.choices(WORDS.split(), k=count))
 
 
-def _replies(rng: random.Random, system: str, messages: list[dict]) -> Iterator[Case]:
-    length = rng.randint(8, 32)
+def _replies(rng: random.Random, system: str, messages: list[dict], longest: int) -> Iterator[Case]:
+    length = rng.randint(8, longest)
     common = {"model": "soak", "temperature": 0, "stream": rng.random() < 0.7, "max_tokens": length}
     chat = common | {"messages": [{"role": "system", "content": system}, *messages]}
     sampled = {"temperature": 0.8, "seed": rng.randrange(2**31)}
@@ -56,7 +56,7 @@ def _replies(rng: random.Random, system: str, messages: list[dict]) -> Iterator[
     yield Case(CHAT, chat | sampled | {"n": 3, "stream": False})
     yield Case(CHAT, chat | {"stop": ["the", "q"], "logprobs": True})
     yield Case(CHAT, chat | {"json_schema": SCHEMA})
-    # Described byte by byte, a tool takes most of the pool, and so makes others pause.
+    # Described byte by byte, a tool takes most of the pool.
     calling = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 80}
     yield Case(CHAT, common | calling | {"messages": messages[-1:]})
     yield Case("/v1/completions", common | {"prompt": text})
