@@ -34,7 +34,7 @@ def as_text(message: Message, between_parts: str) -> Message:
 
 def tidy(messages: Sequence[Message], thought: tuple[str, str]) -> list[Message]:
     """At most one system message leads the result, and reasoning is in its own field."""
-    tidied = []
+    tidied: list[Message] = []
     for message, results in rounds(messages):
         tidied += _in_order(_tidy(message, thought), results, len(tidied))
     leading = list(takewhile(lambda message: message.role == "system", tidied))
