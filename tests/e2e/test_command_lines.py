@@ -9,7 +9,7 @@ from slotwise.models.source import FALLBACK, STARTER, STARTER_FILE
 from tests.cli.test_parse import MODEL_CARD_LINES
 from tests.models.checkpoints import write_checkpoint
 from tests.models.splitting import split_model
-from tests.support.command import refusal
+from tests.support.command import refusal, slotwise
 from tests.support.random_models import CHATML, write_hybrid
 from tests.support.server import Server
 
@@ -142,6 +142,12 @@ def test_a_busy_port_is_found_before_any_download(hub):
 
 def test_a_misspelt_command():
     assert refusal("chta") == "unknown command chta; did you mean chat?"
+
+
+def test_ctrl_c_during_the_imports_is_quiet(tmp_path):
+    (tmp_path / "pydantic.py").write_text("raise KeyboardInterrupt")
+    done = slotwise("--version", env={"PYTHONPATH": str(tmp_path)})
+    assert (done.returncode, done.stderr) == (130, "")
 
 
 def test_a_schema_from_a_flag_shapes_answers_that_ask_for_no_other(dense_model, tmp_path):

@@ -4,8 +4,6 @@ import os
 import signal
 import sys
 
-from slotwise.cli import commands
-from slotwise.cli.options import suggestion
 from slotwise.core.errors import StartupError
 
 
@@ -21,6 +19,9 @@ def main() -> None:
 
 
 def _run(words: list[str]) -> int:
+    from slotwise.cli import commands  # here, so that Ctrl-C during slow imports is caught too
+    from slotwise.cli.options import suggestion
+
     name = "serve"
     if words and words[0].replace("-", "").isalpha() and not words[0].startswith("-"):
         name, *words = words
