@@ -39,6 +39,7 @@ def test_facts(hybrid_model, swa_model):
 def test_load_modes(dense_model, given, mapped):
     with Model(dense_model, ON_CPU.model_copy(update=given)) as model:
         assert model.transcript.mentions("CPU_Mapped model buffer") == mapped
+        assert model.mapped_bytes / model.size_bytes == pytest.approx(int(mapped), abs=0.01)
 
 
 def test_overrides_reach_the_model_and_not_its_draft(dense_model):

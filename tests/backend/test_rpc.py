@@ -1,7 +1,12 @@
 """Placement flags, on RPC workers in the role of GPUs."""
 
+import re
+import subprocess
+import sys
+
 import pytest
 
+from slotwise.models.header import read_header
 from tests.support.command import slotwise
 from tests.support.devices import RpcWorker, allocation_apart, assert_as_planned, closed_port
 
@@ -34,6 +39,18 @@ def test_experts_and_caches_stay_on_the_cpu(allocate):
     assert set(real["weights"]) == {"RAM", "RPC1"}
     assert real["weights"]["RAM"] > 11 * 8 * 64 * 128 * 4  # the other expert tensors
     assert set(real["KV cache"]) == set(real["recurrent state"]) == {"RAM"}
+
+
+def test_offloaded_weights_leave_the_ram_to_the_prompt_cache(workers, moe_model):
+    program = f"""
+from slotwise.backend.model import Model, Settings
+model = Model({str(moe_model)!r}, Settings(rpc={workers[0].endpoint!r}, n_cpu_moe=1), mtp=True)
+print(model.mapped_bytes)
+"""
+    mapped = subprocess.check_output([sys.executable, "-c", program])
+    tensors = read_header(moe_model).tensors
+    on_cpu = sum(t.size for t in tensors if re.match(r"token_embd|blk\.0\..*_exps", t.name))
+    assert int(mapped) == pytest.approx(on_cpu, rel=0.02)
 
 
 def test_a_worker_warns_and_holds_its_port(workers):

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import llama_cpp
 
-from slotwise.backend import devices, library
+from slotwise.backend import devices, library, sizes
 from slotwise.backend.overrides import kv_overrides
 from slotwise.backend.placement import override_array, placements
 from slotwise.backend.vocabulary import Vocabulary
@@ -77,6 +77,14 @@ class Model:
         text = ctypes.create_string_buffer(256)
         llama_cpp.llama_model_desc(self.pointer, text, len(text))
         return text.value.decode(errors="replace")
+
+    @property
+    def mapped_bytes(self) -> int:
+        """Of the weights that were not copied out of the file, an unused draft head among them."""
+        # A mapping's own size tells nothing: it spans the tensors that were copied out of it.
+        buffers = sizes.buffers(self.transcript, "model")
+        copied = sum(size for name, size in buffers.items() if not name.endswith("_Mapped"))
+        return max(self.size_bytes - copied, 0)
 
     def close(self) -> None:
         """Close its contexts first."""

@@ -66,8 +66,7 @@ def load(settings: Settings, path: Path, stack: ExitStack) -> Parts:
 
     name = identity.of_cells(settings, context, path, drafts.drafter)
     # The system counts mapped weights as free memory, but those that the CPU reads must stay.
-    on_cpu = "CPU" in model.devices or layout.experts_on_cpu(settings)
-    ram = budgets.ram(settings.cache_ram, system_memory()[0] - model.size_bytes * on_cpu)
+    ram = budgets.ram(settings.cache_ram, system_memory()[0] - model.mapped_bytes)
     disk, disk_bytes = _disk(settings, name)
     store = Store(Tree(name), ram, disk, disk_bytes)
     stack.callback(store.close)
