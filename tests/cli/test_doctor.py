@@ -44,6 +44,12 @@ def test_nan_weights_are_blamed_on_the_file(nan_model):
     assert "suspect the file" in result.stdout
 
 
+def test_flags_that_cannot_run_are_not_blamed_on_the_file(dense_model):
+    result = slotwise("doctor", "-m", dense_model, "-dev", "none", "-ctv", "q8_0", "-fa", "off")
+    assert result.returncode == 1
+    assert result.stdout.endswith("Verdict: CPU could not be tested.\n")
+
+
 def test_a_sound_device_passes_and_one_with_wrong_logits_fails(smol_model, tmp_path):
     with RpcWorker("--tensor-cache", tmp_path) as worker:
         words = ["doctor", "-m", smol_model, "-t", 1, "--rpc", worker.endpoint, "-dev", "RPC0"]
@@ -56,7 +62,7 @@ def test_a_sound_device_passes_and_one_with_wrong_logits_fails(smol_model, tmp_p
         blocks = np.memmap(head, [("scale", "<f2"), ("values", "i1", 32)])
         blocks["scale"][::3] *= 2
         blocks.flush()
-        result = slotwise(*words)
+        result = slotwise(*words, "-ngl", 0)  # a server's flags must not spare the device
     assert result.returncode == 1
     assert "FAILED: it diverges from the CPU" in result.stdout
     assert "The file is sound, and RPC0 is not" in result.stdout

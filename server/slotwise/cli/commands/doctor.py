@@ -1,6 +1,7 @@
 """Check the build and the devices, and compare each device's output with the CPU's."""
 
 import multiprocessing
+import signal
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -23,6 +24,10 @@ BATCHED, STEPPED = 64, 8  # GPUs switch to their batch kernels by 32 tokens
 SHAPE = Shape(n_ctx=256, sequences=1, outputs=BATCHED)
 
 
+class _Fault(StartupError):
+    """llama.cpp broke down. Any other StartupError is a refusal, and blames no device."""
+
+
 def run(words: list[str]) -> int:
     settings = arguments.read(Settings, words, "doctor")
     path = models.locate(settings)
@@ -37,8 +42,12 @@ def run(words: list[str]) -> int:
         try:
             reading = _isolated(_read, settings, path, name)
             sound, finding = judge(reading, reference)
-        except StartupError as error:
+        except _Fault as error:
             sound, finding = False, str(error)
+        except StartupError as error:
+            _line(name, f"NOT TESTED: {error}")
+            faults.append(f"{name} could not be tested.")
+            continue
         _line(name, f"{'ok' if sound else 'FAILED'}: {finding}")
         if name == "CPU" and sound:
             reference = reading
@@ -63,7 +72,9 @@ def judge(reading: Reading, reference: Reading | None) -> tuple[bool, str]:
 def _blame(name: str, *, cpu_is_sound: bool) -> str:
     if cpu_is_sound:
         return f"The file is sound, and {name} is not: try another driver, toolkit or backend."
-    return "The model fails on the CPU, so suspect the file: download it again."
+    if name == "CPU":
+        return "The model fails on the CPU, so suspect the file: download it again."
+    return f"It fails on {name}."
 
 
 def _line(name: str, text: str) -> None:
@@ -83,6 +94,7 @@ def _read(settings: Settings, path: Path, name: str) -> Reading:
     """On one device, with as much of the model on it as fits."""
     alone: dict[str, Any] = {"device": ("none" if name == "CPU" else name,), "main_gpu": 0}
     alone |= {"tensor_split": (), "override_tensor": (), "split_mode": "layer"}
+    alone |= {"n_gpu_layers": None, "fit": "on"}
     alone |= {"ctx_size": SHAPE.n_ctx, "parallel": 1, "spec_type": ("none",)}
     alone |= {"spec_draft_model": None}
     settings = plan.fit(settings.model_copy(update=alone), path)
@@ -92,10 +104,11 @@ def _read(settings: Settings, path: Path, name: str) -> Reading:
 
 def _isolated(work: Callable[..., T], *given: object) -> T:
     """In a process of its own, because a faulty device or driver takes its process down."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    ctrl_c_ends_it = signal.signal, (signal.SIGINT, signal.SIG_DFL)  # even in a long call
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), *ctrl_c_ends_it) as pool:
         try:
             return pool.submit(work, *given).result()
         except BrokenProcessPool:
-            raise StartupError("llama.cpp crashed") from None
+            raise _Fault("llama.cpp crashed") from None
         except RuntimeError as error:
-            raise StartupError(str(error)) from None
+            raise _Fault(str(error)) from None
