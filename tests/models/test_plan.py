@@ -131,6 +131,15 @@ def test_a_full_gpu_is_given_up_with_a_warning(hollow, pretend, caplog):
     assert "-dev none" in caplog.text
 
 
+def test_a_margin_out_of_reach_costs_a_warning_and_not_the_context(hollow, pretend, caplog):
+    pretend(machine(16))
+    fit(Settings(n_gpu_layers=99), hollow["9b"])
+    assert "stays free" not in caplog.text
+    pretend(machine(4.75))
+    assert fit(Settings(n_gpu_layers=99), hollow["9b"]).ctx_size == 4096
+    assert "MiB stays free on GPU0, less than --fit-target" in caplog.text
+
+
 def test_refusal_has_the_numbers_and_flags_that_fit(hollow, pretend):
     pretend(machine(8))
     impossible = Settings(ctx_size=262144, n_gpu_layers=-1)

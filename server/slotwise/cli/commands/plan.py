@@ -80,6 +80,8 @@ def _show(plan: Report, console: Console) -> None:
     console.print("\nAll memory by context and KV cache type (-ctk and -ctv):")
     console.print(_options(plan))
     console.print(plan.refusal or f"Best fit: {plan.flags}", soft_wrap=True)
+    for caution in plan.cautions:
+        console.print(f"Warning: {caution}", soft_wrap=True)
 
 
 def _memory(plan: Report) -> Table:

@@ -47,6 +47,5 @@ def _report(ideal: Settings, usage: Usage) -> None:
         log.warning(message, wording.flags(usage.settings))
     elif changes:
         log.info("fitted to the free memory: %s", wording.flags(usage.settings))
-    if usage.pooled > usage.machine.ram_free:
-        need, have = wording.amount(usage.pooled), wording.amount(usage.machine.ram_free)
-        log.warning("the model needs %s of RAM and %s is free, so it will be slow", need, have)
+    for caution in wording.cautions(usage):
+        log.warning("%s", caution)

@@ -31,6 +31,7 @@ class Report(msgspec.Struct):
     flags: str
     fits: bool
     refusal: str | None
+    cautions: list[str]
     memory: dict[str, dict[str, int]]  # by purpose and place
     total: dict[str, int]
     free: dict[str, int]
@@ -58,6 +59,7 @@ def report(settings: Settings, path: Path, machine: Machine) -> Report:
         flags=wording.flags(usage.settings),
         fits=not usage.shortage,
         refusal=refusal,
+        cautions=wording.cautions(usage),
         memory={name: {at: part[at] for at in free} for name, part in usage.parts.items() if part},
         total={where: usage.total[where] for where in free},
         free=free,

@@ -16,6 +16,7 @@ STEP = 1024  # between the contexts that are tried
 LONGEST = 2**20
 BEFORE_EXPERTS = 32768  # the context to keep before experts move to the CPU, which costs little
 BEFORE_LAYERS = 8192  # and before whole layers do, which costs much
+BEFORE_MARGIN = 4096  # and before a GPU's margin is eaten into, when nothing else may move
 PROMPT_CACHE = 8 * 2**30
 WITHOUT_MTP = ("auto", "ngram-simple")
 PLACEMENT: Change = {
@@ -102,7 +103,7 @@ def _retreats(settings: Settings, estimator: Estimator, longest: int) -> Iterato
         if not (settings.device or settings.rpc or settings.override_tensor):
             yield {"ctx_size": longest, "device": ("none",)}
             return
-    yield from shorten(STEP)
+    yield from shorten(BEFORE_MARGIN)
 
 
 def _contexts(settings: Settings, longest: int, floor: int) -> list[int]:
@@ -131,7 +132,7 @@ def _balanced(settings: Settings, estimator: Estimator) -> Usage:
 
 
 def _leaves_margins(usage: Usage) -> bool:
-    return all(usage.total[gpu.name] <= usage.room(gpu) for gpu in usage.gpus if gpu.total)
+    return not usage.tight
 
 
 def _leaves_ram(usage: Usage) -> bool:

@@ -33,6 +33,11 @@ class Usage:
         return gpu.free - (margins[min(self.gpus.index(gpu), len(margins) - 1)] << 20)
 
     @property
+    def tight(self) -> list[Device]:
+        """The GPUs on which less than the margin stays free."""
+        return [gpu for gpu in self.gpus if gpu.total and self.total[gpu.name] > self.room(gpu)]
+
+    @property
     def pooled(self) -> int:
         return sum(self.total[where] for where in self.machine.pool)
 

@@ -23,6 +23,19 @@ def flags(settings: Settings) -> str:
     return " ".join(words + [f"-ot '{p}={buffer}'" for p, buffer in settings.override_tensor])
 
 
+def cautions(usage: Usage) -> list[str]:
+    """What may go wrong with settings that do fit."""
+    found = [
+        f"only {amount(gpu.free - usage.total[gpu.name])} stays free on {gpu.name}, less than "
+        "--fit-target, so it may run out of memory; lower -c or leave -ngl unset"
+        for gpu in usage.tight
+    ]
+    if usage.pooled > usage.machine.ram_free:
+        need, have = amount(usage.pooled), amount(usage.machine.ram_free)
+        found.append(f"the model needs {need} of RAM and {have} is free, so it will be slow")
+    return [] if usage.shortage else found
+
+
 def refusal(usage: Usage, nearest: Usage | None) -> str:
     lacks = " and ".join(
         f"{amount(need)} in {where}, which has {amount(have)}"
