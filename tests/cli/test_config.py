@@ -105,6 +105,13 @@ def test_a_preset_is_found_by_name_and_yields_to_a_later_file(read, name):
     assert settings.ctx_size == preset.settings.ctx_size
 
 
+def test_a_flag_beats_a_file_that_says_the_same_thing_another_way(read):
+    file = "cpu-moe = true\nrope-scale = 4\nchat-template-file = 'mine.jinja'"
+    settings = read(file, "-ncmoe", "12", "--rope-freq-scale", "0.5", "--chat-template", "chatml")
+    assert (settings.cpu_moe, settings.n_cpu_moe) == (False, 12)
+    assert (settings.frequency_scale, settings.chat_template_file) == (0.5, None)
+
+
 def test_an_unknown_preset_lists_the_known_ones():
     with pytest.raises(StartupError, match=r"neither a file nor a preset .*qwen3\.6-35b-a3b-16gb"):
         parse(Settings, ["--config", "qwen"], {})

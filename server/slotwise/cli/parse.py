@@ -14,8 +14,14 @@ from slotwise.core.settings.flag import Section
 
 S = TypeVar("S", bound=Section)
 
-# A model named in one place replaces one named in a weaker place, however each is named.
-MODEL_NAMES = (("model", "hf_repo", "hf_file"), ("spec_draft_model", "spec_draft_hf"))
+# Two ways to say one thing, then their details. Either replaces them all in a weaker place.
+ALTERNATIVES = (
+    ("model", "hf_repo", "hf_file"),
+    ("spec_draft_model", "spec_draft_hf"),
+    ("cpu_moe", "n_cpu_moe"),
+    ("chat_template", "chat_template_file"),
+    ("rope_scale", "rope_freq_scale"),
+)
 ESCAPED = ("reverse_prompt", "dry_sequence_breakers")
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 
@@ -78,9 +84,9 @@ def _sort(givens: Iterable[Given], notes: list[str]) -> Uses:
 
 
 def _over(weak: Uses, strong: Uses) -> Uses:
-    for file, repo, *details in MODEL_NAMES:
-        if file in strong or repo in strong:
-            weak = {key: uses for key, uses in weak.items() if key not in (file, repo, *details)}
+    for fields in ALTERNATIVES:
+        if strong.keys() & fields[:2]:
+            weak = {field: uses for field, uses in weak.items() if field not in fields}
     return weak | strong
 
 
