@@ -136,6 +136,8 @@ def test_spellings(line, expected):
         ("--mlock yes", "unexpected 'yes'"),
         ("-c many", "-c 'many': should be a valid integer"),
         ("-c 4294967304", "-c '4294967304': should be less than"),
+        ("-c 131072000", "-c '131072000': should be less than or equal to 33554432"),
+        ("--api-prefix /{a:b}", "--api-prefix '/{a:b}'"),
         ("--temp nan", "--temp 'nan': should be a finite number"),
         ("-l 7+1nan", "-l '+1nan': should be a valid number"),
         ("-ctk q9", "-ctk 'q9': should be 'f32', 'f16'"),

@@ -59,6 +59,12 @@ def test_a_truncated_file(tmp_path, draft_model, length):
     assert "is truncated" in refusal(tmp_path / "m.gguf")
 
 
+def test_an_override_of_the_wrong_type_is_refused(dense_model):
+    assert locate(Settings(model=dense_model, override_kv="llama.context_length=int:64,a=str:b"))
+    with pytest.raises(StartupError, match=r"llama\.context_length: expected int"):
+        locate(Settings(model=dense_model, override_kv="llama.context_length=float:1e6"))
+
+
 def test_a_draft_model_is_checked_too(tmp_path, draft_model):
     assert locate_draft(Settings(spec_draft_model=draft_model)) == draft_model
     with pytest.raises(StartupError, match="No such file"):

@@ -61,3 +61,9 @@ def test_a_preflight_needs_no_key_and_allows_sending_one(settings):
 
 def test_a_strangers_preflight_fails():
     assert request({"origin": APP}, "OPTIONS").status_code == 403
+
+
+@pytest.mark.parametrize("origin", ["localhost:3000", "https://*.example", f"{APP}/chat"])
+def test_an_origin_that_no_browser_sends_is_refused(origin):
+    with pytest.raises(ValueError, match="an origin as browsers send it"):
+        Settings(cors_origins=f"{APP},{origin}")

@@ -22,10 +22,14 @@ def locate(settings: Settings) -> Path:
     if settings.hf_repo:
         if settings.model:
             log.warning("--model is ignored beside --hf-repo")
-        return checked(_fetch(settings, settings.hf_repo, settings.hf_file))
-    if settings.hf_file:
+        path = checked(_fetch(settings, settings.hf_repo, settings.hf_file))
+    elif settings.hf_file:
         raise StartupError("--hf-file needs --hf-repo")
-    return checked(settings.model or _starter(settings))
+    else:
+        path = checked(settings.model or _starter(settings))
+    if settings.override_kv:
+        _check_overrides(settings, read_header(path).metadata)
+    return path
 
 
 def locate_draft(settings: Settings) -> Path | None:
@@ -50,6 +54,14 @@ def checked(path: Path) -> Path:
         for file in files:
             read_header(file)
     return files[0].absolute()
+
+
+def _check_overrides(settings: Settings, metadata: dict[str, object]) -> None:
+    """llama.cpp passes over a value of the wrong type, and goes on with the file's."""
+    for key, value in settings.override_kv:
+        kind = type(metadata.get(key, value))
+        if kind not in (type(value), tuple):
+            raise StartupError(f"--override-kv {key}: expected {kind.__name__}, as in the model")
 
 
 def _starter(settings: Settings) -> Path:

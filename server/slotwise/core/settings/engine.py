@@ -16,6 +16,7 @@ from slotwise.core.settings.flag import (
     Section,
     Share,
     Switch,
+    meaning,
     unset_below,
 )
 from slotwise.core.settings.loading import Layers
@@ -36,12 +37,14 @@ SpecType = Literal[
 ]
 Scale = Annotated[float, Field(ge=0)]
 Threads = Annotated[Annotated[int, Field(le=512)] | None, unset_below(1)]  # ggml's maximum
+# Even planning a context takes memory for each token, so a slip of the finger could fill the RAM.
+Tokens = Annotated[Annotated[Limit, Field(le=2**25)] | None, meaning(auto=None), unset_below(1)]
 
 
 class Context(Section):
     """Context and batching"""
 
-    ctx_size: Annotated[Automatic, Flag("Tokens of context, shared by all slots.", "-c")] = None
+    ctx_size: Annotated[Tokens, Flag("Tokens of context, shared by all slots.", "-c")] = None
     parallel: Annotated[
         Automatic, Flag("Requests served at once.", "-np", env="LLAMA_ARG_N_PARALLEL")
     ] = None

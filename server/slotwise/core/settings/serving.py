@@ -1,8 +1,9 @@
 """Where the server listens, whom it lets in, and what it logs."""
 
+import re
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from slotwise.core.errors import StartupError
 from slotwise.core.files import read_text
@@ -17,7 +18,11 @@ class Http(Section):
     ] = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535), Flag("The port; 0 picks a free one.")] = 8080
     reuse_port: Annotated[bool, Flag("Let other servers listen on the same port.")] = False
-    api_prefix: Annotated[str, Flag("A path to put before every route, such as /llm.")] = ""
+    api_prefix: Annotated[
+        str,
+        Field(pattern=r"^[^\s{}?#%]*$"),
+        Flag("A path to put before every route, such as /llm."),
+    ] = ""
     ui: Annotated[bool, Flag("Serve the page at /.", "--webui", off="--no-webui")] = True
     slots: Annotated[bool, Flag("Serve /slots.", env="LLAMA_ARG_ENDPOINT_SLOTS")] = True
     metrics: Annotated[bool, Flag("Serve /metrics.", env="LLAMA_ARG_ENDPOINT_METRICS")] = True
@@ -30,6 +35,13 @@ class Http(Section):
     shutdown_grace: Annotated[
         float, Field(ge=0), Flag("Seconds that replies get to finish at exit.")
     ] = 20
+
+
+def _origin(text: str) -> str:
+    """Anything else would match no request. `localhost` is llama-server's word for the default."""
+    if not re.fullmatch(r"\*|localhost|[\w+.-]+://[^/*\s]+/?", text):
+        raise ValueError("expected * or an origin as browsers send it, like http://localhost:3000")
+    return text
 
 
 class Access(Section):
@@ -46,7 +58,8 @@ class Access(Section):
     ssl_key_file: Annotated[File | None, Flag("A PEM private key, to serve HTTPS.")] = None
     ssl_cert_file: Annotated[File | None, Flag("The PEM certificate for that key.")] = None
     cors_origins: Annotated[
-        Listed[str], Flag("Websites that may call the server from a browser, or *.", repeat=True)
+        Listed[Annotated[str, AfterValidator(_origin)]],
+        Flag("Websites that may call the server from a browser, or *.", repeat=True),
     ] = ()
     cors_methods: Annotated[str, Flag("The methods they may use.")] = "GET, POST, DELETE, OPTIONS"
     cors_headers: Annotated[str, Flag("The headers they may send.")] = "*"
