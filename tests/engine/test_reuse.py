@@ -207,3 +207,9 @@ def test_a_long_miss_is_explained(dense_model, caplog):
         rig.run(job(chat(SYSTEM, say("user"))))
         rig.run(job(chat(SYSTEM, say("user", 1100))))
     assert "in message 1 (user)" in caplog.text
+
+
+def test_a_prompt_that_waited_for_a_smaller_context_is_told_to_compact(dense_model):
+    with Rig(dense_model, ctx_size=256) as rig:
+        end = rig.run(job([65] * 300)).end
+    assert end.status == 400 and end.message.startswith("prompt is too long: 300 tokens > 256")

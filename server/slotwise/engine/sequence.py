@@ -10,6 +10,7 @@ from slotwise.backend.vocabulary import Vocabulary
 from slotwise.cache.lanes import Lane
 from slotwise.cache.marks import Marks
 from slotwise.cache.tokens import pack
+from slotwise.core.errors import ContextOverflow
 from slotwise.core.events import Event, Finished, Token, Usage
 from slotwise.core.stats import Tier
 from slotwise.decoding.lookup import Lookup
@@ -36,8 +37,10 @@ class Sequence:
     ) -> None:
         options, prompt = job.options, job.prompt.tokens
         vocabulary.check(prompt)
-        if not 0 < len(prompt) < n_ctx:
-            raise ValueError(f"a prompt has from 1 to {n_ctx - 1} tokens, got {len(prompt)}")
+        if not prompt:
+            raise ValueError("a prompt has at least one token")
+        if len(prompt) >= n_ctx:  # it was checked for an earlier worker, which found more memory
+            raise ContextOverflow(len(prompt), n_ctx)
         self.id, self.job, self.reply = id, job, reply
         self.tokens = pack(prompt)
         self.n_prompt = len(prompt)
