@@ -82,7 +82,8 @@ MODEL_CARD_LINES = {
 
 
 @pytest.mark.parametrize("line", MODEL_CARD_LINES, ids=range(4))
-def test_lines_from_model_cards_are_read_without_a_note(line):
+def test_lines_from_model_cards_are_read_without_a_note(line, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 512)
     result = parsed(line)
     assert result.settings.model_dump() == MODEL_CARD_LINES[line].model_dump()
     assert result.notes == []
@@ -188,6 +189,12 @@ def test_a_bad_variable_is_named():
 
 def test_keys_from_a_variable_and_a_flag_both_count():
     assert parsed("--api-key b,c", LLAMA_API_KEY="a").settings.api_keys() == ("a", "b", "c")
+
+
+def test_more_threads_than_cpus_are_pointed_out(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 8)
+    assert parsed("-t 8").notes == []
+    assert parsed("-t 8 -tb 64").notes == ["64 threads on 8 CPUs will be very slow; ask for fewer"]
 
 
 def test_an_empty_key_is_pointed_out():

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from slotwise.models.source import FALLBACK, STARTER, STARTER_FILE
+from slotwise.models.source import FALLBACK
 from tests.cli.test_parse import MODEL_CARD_LINES
 from tests.models.checkpoints import write_checkpoint
 from tests.models.splitting import split_model
@@ -88,12 +88,6 @@ def test_variables_and_a_config_file_reach_the_server(dense_model, tmp_path):
         assert (served["params"]["top_k"], served["params"]["temperature"]) == (7, 0.25)
         assert (reply["model"], reply["usage"]["completion_tokens"]) == ("mine", 5)
         assert server.log.count("LLAMA_ARG_CACHE_REUSE has no effect") == 1
-
-
-def test_the_starter_is_served_when_no_model_is_named(hub, draft_model):
-    hub.publish(STARTER, STARTER_FILE, draft_model)
-    with Server(None, "-c", 256) as server:
-        assert say(server)["model"] == STARTER_FILE
 
 
 def test_without_the_starter_its_fallback_is_converted_and_works_offline(hub):

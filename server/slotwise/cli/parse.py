@@ -1,5 +1,6 @@
 """Merge what the user wrote into settings. Flags beat variables, which beat config files."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -10,6 +11,7 @@ from slotwise.cli.foreign import Foreign
 from slotwise.cli.options import General, Option, flags, options, variables
 from slotwise.cli.sources import Given, from_config, from_environment, from_words
 from slotwise.core.errors import StartupError
+from slotwise.core.settings.engine import Context
 from slotwise.core.settings.flag import Section
 
 S = TypeVar("S", bound=Section)
@@ -31,7 +33,7 @@ Uses = dict[str, list[Given]]  # by field
 class Parsed(NamedTuple, Generic[S]):
     settings: S
     general: General
-    notes: list[str]  # about flags that have no effect
+    notes: list[str]  # about flags that have no effect, or a bad one
 
 
 def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) -> Parsed[S]:
@@ -60,7 +62,12 @@ def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) 
         notes.append("--no-jinja has no effect: templates are always Jinja")
     if any(not str(use.value).strip(", ") for use in uses.get("api_key", ())):
         notes.append("an empty --api-key is no key")
-    return Parsed(_validate(model, uses), general, notes)
+    settings = _validate(model, uses)
+    if isinstance(settings, Context):
+        threads, cpus = max(settings.n_threads, settings.n_threads_batch), os.cpu_count()
+        if cpus and threads > cpus:  # as in a line that was copied from a larger machine
+            notes.append(f"{threads} threads on {cpus} CPUs will be very slow; ask for fewer")
+    return Parsed(settings, general, notes)
 
 
 def unused_note(fields: Iterable[str], circumstance: str) -> str:
