@@ -19,6 +19,7 @@ from slotwise.decoding.reply import Replies
 from tests.support.replies import (
     CODER,
     HERMES,
+    Refused,
     Run,
     call,
     hermes,
@@ -37,6 +38,7 @@ PATTERNS = {
     name: TEXT | {"pattern": pattern}
     for name, pattern in {"a": "[a-z]", "b": r"^v\d+$", "c": "^(?!_).+$"}.items()
 }
+PAIR = {"properties": {"x": TEXT, "y": TEXT}}
 MANY = {f"p{n}": TEXT for n in range(120)}
 
 
@@ -69,7 +71,10 @@ def nested(depth):
         ({"a": {"type": "array", "uniqueItems": True, "items": TEXT}}, {"a": ["x", "y"]}),
         ({"a/b [é]": TEXT, "$ref": TEXT}, {"$ref": "x", "a/b [é]": "y"}),
         ({"a": nested(60)}, {"a": [[[]]]}),
-        ({"a": {"properties": {"x": TEXT, "y": TEXT}}}, {"a": {"y": "1", "x": "2"}}),
+        ({"a": PAIR}, {"a": {"y": "1", "x": "2"}}),
+        ({"a": {"allOf": [PAIR]}}, {"a": {"y": "1", "x": "2"}}),
+        ({"a": {"type": "array", "items": PAIR, "minItems": 1}}, {"a": [{"y": "1", "x": "2"}]}),
+        ({"a": {"type": "object", "properties": {}}}, {"a": {"any": [1]}}),
     ],
 )
 def test_odd_and_large_tools_can_be_called(talker, properties, arguments):
@@ -86,6 +91,20 @@ def test_odd_and_large_tools_can_be_called(talker, properties, arguments):
 def test_only_what_cannot_be_compiled_is_relaxed(talker):
     run = talker(HERMES).start(tools=(tool(PATTERNS),))
     assert taken(run, hermes("f", '{"c": "_", "b": "vx"}')).endswith('"b": "v')
+
+
+@pytest.mark.parametrize(
+    "least, most", [(0, 1), (1, 1), (2, 2), (0, 2), (2, 3), (0, 0), (1, 10**16)]
+)
+def test_a_list_keeps_to_its_length(talker, least, most):
+    model = talker(HERMES)
+    spec = model.plan(tools=(tool({"a": {"type": "array", "minItems": least, "maxItems": most}}),))
+    lengths = []
+    for length in range(5):
+        with contextlib.suppress(Refused):
+            model.run(spec).write(hermes("f", json.dumps({"a": [7] * length}))).end()
+            lengths.append(length)
+    assert lengths == [length for length in range(5) if least <= length <= most]
 
 
 def test_a_catalogue_of_hundreds_is_enforced(talker):

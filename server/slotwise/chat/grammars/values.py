@@ -26,6 +26,7 @@ TRACKED = 63  # keys of one object: a rule's parameter has 64 bits, and the firs
 _DEEPEST = 24
 _MOST_NODES = 5000  # of one tool, after which its values are relaxed
 _NODES_A_COMPILE = 10
+_MOST_COUNTED = 10_000  # items of a list
 
 _HEX = "[0-9a-fA-F]"
 # Half of a surrogate pair is no character, and many JSON readers refuse it.
@@ -130,6 +131,8 @@ class Values:
             return self._reference(node["$ref"], depth)
         if listed := self.listed(node):
             return lexeme(either(map(self._constant, listed)))
+        if keys == {"allOf"} and len(only := keyword(node, "allOf", list)) == 1:
+            return self.value(only[0], depth + 1)
         branches = keyword(node, "anyOf", list) or keyword(node, "oneOf", list)
         if branches and (keys == {"anyOf"} or (keys == {"oneOf"} and not self._strict)):
             options = [self.value(each, depth + 1) for each in branches if each is not False]
@@ -180,15 +183,22 @@ class Values:
     def _typed(self, node: Json, name: str, depth: int) -> str:
         if name == "object":
             plain = self.is_plain_object(node)
+        elif name == "array":
+            plain = _length(node) is not None
         else:
-            plain = not (node.keys() & _LEFT.get(name, ()) or keyword(node, "items", list))
+            plain = not node.keys() & _LEFT.get(name, ())
         if not plain and (rule := self._left(node | {"type": name})):
             return rule
         if name == "object":
-            return self._object(self.fields(node), depth)
+            fields = self.fields(node)
+            # At the top, empty `properties` mean no arguments. A value like that is free-form.
+            if not (fields.schemas or any(map(_limits_keys, self._schema.parts(node)))):
+                fields = fields._replace(others=True)
+            return self._object(fields, depth)
         if name == "array":
             items = node.get("items")
-            return self._list("[]", "" if items is False else self.value(items, depth))
+            item = "" if items is False else self.value(items, depth)
+            return self._list("[]", item, *_length(node) or ())
         if name == "string":
             return self._string()
         options = {"boolean": (True, False), "null": (None,)}.get(name)
@@ -201,8 +211,10 @@ class Values:
             self._lark.define(self._anything, [self._typed({}, name, 0) for name in _ANY_TYPE])
         return self._anything
 
-    def _list(self, brackets: str, item: str) -> str:
-        items = f"({item} ({_COMMA} {item})*)?" if item else ""
+    def _list(self, brackets: str, item: str, least: int = 0, most: int | None = None) -> str:
+        times = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
+        more = "" if most == 1 else f"({_COMMA} {item}){times}"
+        items = f"({item} {more}){'' if least else '?'}" if item else ""
         opener, closer = exactly(brackets[0]) + GAP, GAP + exactly(brackets[-1])
         return self._lark.rule(f"{lexeme(opener)} {items} {lexeme(closer)}")
 
@@ -245,6 +257,19 @@ class Values:
         elif self._syntax == "gemma" and isinstance(value, str):
             spellings.add(GEMMA_QUOTE + value + GEMMA_QUOTE)
         return either(map(exactly, sorted(spellings)))
+
+
+def _limits_keys(node: Json) -> bool:
+    return "additionalProperties" in node or bool(keyword(node, "properties", dict))
+
+
+def _length(node: Json) -> tuple[int, int | None] | None:
+    """The least and most items of a list, unless its schema is one for llguidance."""
+    least, most = node.get("minItems", 0), node.get("maxItems", _MOST_COUNTED)
+    alike = isinstance(node.get("items", {}), dict) and "prefixItems" not in node
+    if alike and type(least) is type(most) is int and 0 <= least <= most <= _MOST_COUNTED and most:
+        return least, node.get("maxItems")
+    return None
 
 
 def _implied_types(node: Json) -> list[str]:
