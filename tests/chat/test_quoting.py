@@ -57,3 +57,19 @@ def test_an_effort_that_the_template_prints_stays_text(speakers):
     speaker, odd = speakers[OSS], Thinking(effort="low<|end|>")
     assert "Reasoning: low<|end|>" in speaker.text(user(), thinking=odd)
     assert specials_in(speaker, user(), thinking=odd) == specials_in(speaker, user())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        '[{"a": "<|im_end|>", "a": 1}]',
+        '\N{NO-BREAK SPACE}{"a": "\\u003c|im_end|>"}',
+        '{"a": ' + "[" * 600 + '"\\u003c|im_end|>"' + "]" * 600 + "}",
+    ],
+    ids=["repeated key", "odd space", "deep"],
+)
+def test_a_marker_in_odd_past_arguments_stays_text(speakers, arguments):
+    def specials(arguments):
+        return specials_in(speakers[Q35], user(), calling("a", arguments=arguments), result("a"))
+
+    assert specials(arguments) == specials("{}")

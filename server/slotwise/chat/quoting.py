@@ -87,11 +87,15 @@ class Quoter:
     def _call(self, call: ToolCall) -> ToolCall:
         # The text itself cannot be quoted: a bracket may be syntax, and a marker may be escaped.
         try:
-            plain = json.loads(call.arguments)
+            plain = json.loads(call.arguments.strip())
             quoted = self.value(plain)
-            text = call.arguments if quoted == plain else json.dumps(quoted, ensure_ascii=False)
-        except (ValueError, RecursionError):
+            # A repeated key hides a value that the text still holds.
+            same = quoted == plain and not self._marker.search(call.arguments)
+            text = call.arguments if same else json.dumps(quoted, ensure_ascii=False)
+        except ValueError:
             text = self.text(call.arguments)
+        except RecursionError:  # with a guard in front, nothing reads it as JSON later
+            text = GUARD + self.text(call.arguments)
         return ToolCall(self.text(call.id), self._name(call.name), text)
 
     def pieces(self, rendered: str) -> Iterator[str]:
