@@ -197,6 +197,7 @@ def test_a_turn_that_ends_inside_a_value_is_cut_off_too(talker):
         " to=functions.read<|channel|>commentary json",
         "<|channel|>commentary to=functions.read <|constrain|>json",
         "<|channel|>commentary to=functions.read",
+        "<|channel|>commentary to=read <|constrain|>json",
     ],
 )
 def test_harmony_calls_come_under_several_headers(emits, header):

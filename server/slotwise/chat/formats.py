@@ -70,6 +70,7 @@ _TABLE = (
                 ("<|channel|>commentary to=functions.", SURE, NAME, *_HARMONY_BODY),
                 (" to=functions.", SURE, NAME, "<|channel|>", WORD, *_HARMONY_BODY),
                 ("<|channel|>", WORD, " to=functions.", SURE, NAME, *_HARMONY_BODY),
+                ("<|channel|>", WORD, " to=", NAME, SURE, *_HARMONY_BODY),
             )
         ),
         Span(
