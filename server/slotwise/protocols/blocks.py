@@ -7,7 +7,7 @@ import base64
 import binascii
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Final, Literal
 
 from msgspec import Struct
 
@@ -27,6 +27,9 @@ from slotwise.protocols.exchange import Generation
 from slotwise.protocols.turn import Turn
 
 Kind = Literal["thought", "text", "call"]
+
+# Thoughts have blocks of their own. Echoed in the text too, each token would open two new blocks.
+REASONING_FORMAT: Final = "deepseek"
 
 _SEAL = "slotwise."
 

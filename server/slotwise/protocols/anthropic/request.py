@@ -18,7 +18,7 @@ from slotwise.core.messages import (
     ToolChoice,
 )
 from slotwise.protocols import content, limits
-from slotwise.protocols.blocks import unseal
+from slotwise.protocols.blocks import REASONING_FORMAT, unseal
 from slotwise.protocols.body import convert
 from slotwise.protocols.knobs import Knobs, Limit, Phrase
 
@@ -188,7 +188,6 @@ class MessagesBody(Knobs, kw_only=True):
 
     def _thinking(self, effort: str | None) -> Thinking:
         """Adaptive thinking leaves it to the model and the server's flags."""
-        if self.thinking is None:
-            return Thinking(effort=effort)
-        enabled = {"enabled": True, "disabled": False}.get(self.thinking.type)
-        return Thinking(enabled, effort, self.thinking.budget_tokens if enabled else None)
+        asked = self.thinking or ThinkingOptions("adaptive")
+        enabled = {"enabled": True, "disabled": False}.get(asked.type)
+        return Thinking(enabled, effort, asked.budget_tokens if enabled else None, REASONING_FORMAT)

@@ -114,6 +114,8 @@ def _same_turn(last: Message, message: Message) -> bool:
 
 
 def _merged(run: list[Message]) -> Message:
+    if len(run) == 1:  # its parts stay apart, for the template to join
+        return run[0]
     return replace(
         run[0],
         content=_lines(message.content for message in run),

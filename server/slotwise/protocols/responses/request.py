@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import ChatRequest, Constraint, Json, Message, Thinking
 from slotwise.protocols import limits
+from slotwise.protocols.blocks import REASONING_FORMAT
 from slotwise.protocols.body import convert
 from slotwise.protocols.knobs import Count, Knobs, Limit
 from slotwise.protocols.responses import items
@@ -98,7 +99,7 @@ class ResponsesBody(Knobs, kw_only=True):
             tuple(messages),
             *toolbox.offer(choice, self.parallel_tool_calls is not False),
             self.format.read(),
-            Thinking(effort=self.effort, budget=self.reasoning_budget_tokens),
+            Thinking(None, self.effort, self.reasoning_budget_tokens, REASONING_FORMAT),
             template_kwargs=self.chat_template_kwargs or {},
         )
         return Asked(request, toolbox, [item for _, item in placed])
