@@ -5,10 +5,11 @@ import json
 import jsonschema
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Constraint, Thinking, Tool, ToolChoice
-from tests.support.chats import assistant, user
+from tests.support.chats import READ, assistant, user
 from tests.support.replies import (
     CODER,
     GLM,
@@ -117,6 +118,23 @@ def test_a_model_that_ends_in_its_thought_is_made_to_answer(talker):
     run = talker(QWEN).start(constraint=Constraint(NUMBER), tools=()).write("It is 42.")
     wanting(run, run.vocabulary.eos)
     assert run.write('{"n": 42}').obey().said == Said("It is 42.", '{"n": 42}')
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": (replace(READ, strict=True),)},
+        {"tool_choice": ToolChoice("required")},
+        {"constraint": Constraint(NUMBER)},
+    ],
+)
+def test_calls_that_end_an_open_thought_count_if_they_fit_the_grammar(talker, fields):
+    model = talker(QWEN)
+    spec = model.plan(**fields)
+    run = model.run(spec).write(f"Twice.\n{A}\n{A}\n").end()
+    assert (run.said, run.reply.reason) == (Said("Twice.", "", (READ_A,) * 2), "tool_calls")
+    for unfit in (f"{A}\n{call(limit=5)}", A.partition("</parameter>")[0], f"{A}\nOr not."):
+        assert taken(model.run(spec), unfit) == unfit
 
 
 def test_the_budget_closes_a_thought_between_characters(talker):

@@ -100,6 +100,12 @@ class Parser:
         """The end of the text so far, if it may be half a marker."""
         return self._scan.unread
 
+    @property
+    def tried_calls(self) -> str:
+        """The end of an open thought, if it would count as calls were the turn to end here."""
+        trial = self._trial
+        return "".join(trial.texts) + self.undecided if trial and not trial.failed else ""
+
     def _reply(self) -> Wait[None]:
         region = self._spec.start
         if region is Region.THOUGHT:

@@ -92,8 +92,13 @@ class Reply:
             if thought.queue:
                 return token == thought.queue[0]
             if token == thought.banned or thought.refuses(token):
-                return False
+                return token in self._vocabulary.end_tokens and self._ends_on_calls()
         return not self._steering or self._steering.allows(token)
+
+    def _ends_on_calls(self) -> bool:
+        """A thought that must be closed may stay open if it ends on calls that fit the grammar."""
+        text = self._parser.tried_calls if self._parser else ""
+        return bool(text and self._steering and self._steering.fits_calls(text))
 
     def mask(self, logits: NDArray[np.float32]) -> None:
         thought = self._thought

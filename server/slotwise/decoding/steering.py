@@ -65,6 +65,20 @@ class Steering:
         nul = self._spelling.bytes_.get(0)
         return not self._spec.bound and nul is not None and self.allows(nul)
 
+    def fits_calls(self, text: str) -> bool:
+        """Whether text that was written under no grammar is whole calls that follow theirs."""
+        fresh, end = (
+            self._compiled[Region.CALLS].result(),
+            min(self._spelling.vocabulary.end_tokens),
+        )
+        matcher = fresh.copy()
+        for token in self._spelling.tokens(text.rstrip()):
+            if not self._spec.bound and not matcher.allows(token) and matcher.allows(end):
+                matcher = fresh.copy()  # the grammar is that of one group
+            if not matcher.accept(token):
+                return False
+        return matcher.allows(end)
+
     def mask(self, logits: NDArray[np.float32]) -> None:
         if self.live:
             allowed = np.logical_or.reduce([matcher.allowed() for matcher in self._live.values()])
