@@ -70,6 +70,7 @@ def test_no_schema_is_too_odd_to_describe(everywhere, schema):
 
 
 ODD_HISTORIES = {
+    "a call first": [system("m1m"), calling("m2m"), result("m2m", "m3m"), user("m4m")],
     "developer": [Message("developer", "m1m"), user("m2m")],
     "system and developer": [system("m1m"), Message("developer", "m2m"), user("m3m")],
     "system during a round": [system("m1m"), user("m2m"), calling("m3m"), result("m3m", "m4m")],

@@ -192,6 +192,11 @@ def open_with_user(messages: Messages) -> Messages:
     return messages if first == "user" else _with_empty_user(messages)
 
 
+def user_before_first_call(messages: Messages) -> Messages:
+    """For templates that list the tools in the first turn, whoever's it is."""
+    return open_with_user(messages) if any(m.calls for m in messages[:2]) else messages
+
+
 def supply_user(messages: Messages) -> Messages:
     if any(m.role == "user" and not m.content.startswith(RESULT) for m in messages):
         return messages
