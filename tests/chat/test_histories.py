@@ -82,6 +82,7 @@ ODD_HISTORIES = {
     "two assistants": [user("m1m"), assistant("m2m"), assistant("m3m"), user("m4m")],
     "empty turn": [user("m1m"), assistant(""), user("m2m")],
     "text with a call": [user(), calling("m1m", text="m2m", reasoning="Plan X"), result("m1m")],
+    "text, then a call": [user(), assistant("m1m"), calling("m2m"), result("m2m", "m3m")],
     "parallel": [user(), calling("m1m", "m2m"), result("m1m", "m3m"), result("m2m", "m4m")],
     "user after a result": [user(), calling("m1m"), result("m1m", "m2m"), user("m3m")],
     "unanswered call": [user("m1m"), calling("m2m"), user("m3m")],

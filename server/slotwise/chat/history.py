@@ -31,6 +31,7 @@ TOOL = Tool(
 REPAIRS: tuple[tuple[Repair, tuple[str, ...]], ...] = (
     (repairs.attach_late_system, ("UAUS", "SUAUS", "SUASU", "SUCTS")),
     (repairs.pair_results, ("UT", "UAT", "UCU", "UCTT", "UCX")),
+    (repairs.merge_runs, ("UACT",)),  # here too, as it can put text beside a call
     (repairs.call_text_into_reasoning, ("UBT",)),
     (repairs.call_text_into_result, ("UWT",)),
     (repairs.call_text_apart, ("UWT",)),
