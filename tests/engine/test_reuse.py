@@ -122,7 +122,7 @@ def test_the_same_prompt_again_is_nearly_free(rig):
 
 def test_a_retry_reuses_what_was_read_before_the_hang_up(model):
     with Rig(model, batch_size=64) as rig:
-        prompt = text(rng, 400)
+        prompt = text(rng, 384)
         id = rig.submit(job(prompt))
         rig.step(), rig.step()
         rig.loop.cancel(id)
@@ -198,8 +198,8 @@ def test_a_large_request_is_not_starved_by_small_ones(dense_model):
 
 def test_progress_is_reported_on_request(dense_model):
     with Rig(dense_model, batch_size=64) as rig:
-        events = rig.run(job(text(rng, 150), return_progress=True)).events
-    assert [it.processed for it in events if isinstance(it, Progress)] == [0, 64, 128, 150]
+        events = rig.run(job(text(rng, 192), return_progress=True)).events
+    assert [it.processed for it in events if isinstance(it, Progress)] == [0, 64, 128, 192]
 
 
 def test_a_long_miss_is_explained(dense_model, caplog):

@@ -37,8 +37,8 @@ def shape(calls):
 
 
 def test_a_prompt_alone_gets_whole_batches():
-    assert shape(plan([Request(1, 9000)], LIMITS, gpu, False)) == [[(1, 2048)]]
-    assert shape(plan([Request(1, 9000)], LIMITS, cpu, False)) == [[(1, 512)]]
+    assert shape(plan([Request(1, 9600)], LIMITS, gpu, False)) == [[(1, 2048)]]
+    assert shape(plan([Request(1, 9600)], LIMITS, cpu, False)) == [[(1, 512)]]
 
 
 def test_chunks_beside_a_stream_follow_the_measured_time():
@@ -49,12 +49,24 @@ def test_chunks_beside_a_stream_follow_the_measured_time():
 
 
 def test_streams_go_first_and_share_a_pass():
-    requests = [Request(1, 9000), Request(2, 1, 5), Request(3, 7, 5)]
+    requests = [Request(1, 9600), Request(2, 1, 5), Request(3, 7, 5)]
     assert shape(plan(requests, LIMITS, cpu, False)) == [[(2, 1), (3, 7)], [(1, 64)]]
 
 
+def test_a_prompt_is_cut_so_that_no_pass_is_small():
+    def passes(gap, *others, costs):
+        while gap:
+            count = plan([*others, Request(1, gap)], LIMITS, costs, False)[-1][0][1]
+            yield from [512] * (count // 512) + [count % 512] * (count % 512 > 0)
+            gap -= count
+
+    assert list(passes(220, Request(2, 1, 5), costs=cpu)) == [92, 64, 64]
+    assert list(passes(530, costs=gpu)) == [466, 64]
+    assert min(min(passes(gap, costs=gpu)) for gap in range(64, 5000, 7)) == 64
+
+
 def test_a_short_prompt_passes_a_long_one_which_still_advances():
-    requests = [Request(1, 9000), Request(2, 500)]
+    requests = [Request(1, 9600), Request(2, 500)]
     assert shape(plan(requests, LIMITS, cpu, oldest_first=False)) == [[(2, 500)]]
     assert shape(plan(requests, LIMITS, cpu, oldest_first=True)) == [[(1, 512)]]
 

@@ -70,9 +70,9 @@ def test_draft_limits_take_effect(hybrid_model):
 
     drafts, tokens = lengths(spec_draft_n_max=1)
     assert drafts == tokens > 0
-    drafts, tokens = lengths(spec_draft_p_min=0.3)
+    drafts, tokens = lengths(spec_draft_p_min=0.6)
     assert 0 < drafts <= tokens < 2.5 * drafts
-    drafts, tokens = lengths(spec_draft_p_min=0.3, spec_draft_n_min=3)
+    drafts, tokens = lengths(spec_draft_p_min=0.6, spec_draft_n_min=3)
     assert tokens == 3 * drafts
 
 

@@ -67,7 +67,7 @@ class Context:
         self.flash_attention = settings.flash_attn == "on" or (
             settings.flash_attn == "auto" and self.transcript.mentions("Flash Attention enabled")
         )
-        self._batch = _Batch(self.n_batch)
+        self._batch = _Batch(self.n_batch, model.n_embd_out if mtp else 0)
         self._view = _View(model.vocabulary.size)
         self._hidden_view = _View(model.n_embd_out)
         self._hidden_rows = 0
@@ -82,8 +82,7 @@ class Context:
         if self.mtp:
             if hidden is None or hidden.shape != (tokens, self.model.n_embd_out):
                 raise ValueError("a draft head needs one hidden row for each token")
-            hidden = np.ascontiguousarray(hidden, np.float32)
-            self._batch.struct.embd = hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+            self._batch.hidden[:tokens] = hidden
         if status := llama_cpp.llama_decode(self.pointer, self._batch.struct):
             raise RuntimeError(f"llama_decode failed with status {status} on {tokens} tokens")
         self._hidden_rows = tokens
@@ -151,17 +150,21 @@ def rope(settings: Settings) -> dict[str, float]:
 class _Batch:
     """A llama_batch over numpy arrays, which fill seventy times faster than ctypes ones."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, width: int) -> None:
+        self.hidden = np.zeros((size, width), np.float32)
         self._tokens = np.zeros(size, np.int32)
         self._positions = np.zeros(size, np.int32)
         self._sequences = np.zeros(size, np.int32)
         self._wanted = np.zeros(size, np.int8)
+        arrays = self._tokens, self._positions, self._sequences, self._wanted
+        self._views = [array.data for array in arrays]
         self._ones = np.ones(size, np.int32)
         self._count = np.arange(size, dtype=np.int32)
         self._table = self._sequences.ctypes.data + 4 * np.arange(size, dtype=np.uintp)
         ints = ctypes.POINTER(ctypes.c_int32)
         self.struct: Any = llama_cpp.llama_batch(
             token=self._tokens.ctypes.data_as(ints),
+            embd=self.hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float)) if width else None,
             pos=self._positions.ctypes.data_as(ints),
             n_seq_id=self._ones.ctypes.data_as(ints),
             seq_id=self._table.ctypes.data_as(ctypes.POINTER(ints)),
@@ -171,13 +174,15 @@ class _Batch:
     def fill(self, pieces: Sequence[Piece]) -> tuple[int, int]:
         """Returns how many tokens and outputs there are."""
         end = total_outputs = 0
+        ids, positions, sequences, wanted = self._views
         for sequence, position, tokens, outputs in pieces:
             start, end = end, end + len(tokens)
             if end > len(self._tokens) or not 0 <= outputs <= end - start:
                 raise ValueError(f"a batch holds {len(self._tokens)} tokens, each with one output")
-            if end - start == 1:  # the usual case, at a third of the cost of slices
-                self._tokens[start], self._positions[start] = tokens[0], position
-                self._sequences[start], self._wanted[start] = sequence, outputs
+            if end - start <= 16:  # the usual case, where numpy's calls cost more than a loop
+                for at, token in enumerate(tokens, start):
+                    ids[at], positions[at] = token, position + at - start
+                    sequences[at], wanted[at] = sequence, at >= end - outputs
             else:
                 self._tokens[start:end] = tokens
                 self._positions[start:end] = self._count[: end - start] + position

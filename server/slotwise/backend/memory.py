@@ -29,21 +29,21 @@ class Memory:
     def __init__(self, context: Context) -> None:
         self._context = context.pointer
         self._memory = llama_cpp.llama_get_memory(context.pointer)
-        self._scratch = context.sequences - 1
+        self.scratch = context.sequences - 1
         self.recurrent = context.model.is_recurrent and not context.mtp
         self.windowed = context.model.n_swa > 0 and not context.mtp
         self.stateful = self.recurrent or self.windowed
         # The windows' own cache is no larger than the pool, so it may not fit one each.
         windows = context.model.n_swa * context.sequences + context.n_ubatch
         self.cramped = self.windowed and windows > context.n_ctx
-        self._empty_size = self._size(self._scratch, _WHOLE)
+        self._empty_size = self._size(self.scratch, _WHOLE)
         # Loading these drops a sequence's state and keeps its cells. An empty window would be
         # skipped on loading, so that one holds a single token.
-        self._blanks = [self.state(self._scratch)] if self.recurrent else []
+        self._blanks = [self.state(self.scratch)] if self.recurrent else []
         if self.windowed:
-            context.decode([Piece(self._scratch, 0, [0])])
-            self._blanks.insert(0, self.state(self._scratch))
-            self.clear(self._scratch)
+            context.decode([Piece(self.scratch, 0, [0])])
+            self._blanks.insert(0, self.state(self.scratch))
+            self.clear(self.scratch)
 
     def clear(self, sequence: int) -> None:
         llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), -1, -1)
@@ -63,26 +63,26 @@ class Memory:
             self._load(target, blank, _STATE_ONLY)
 
     def cells(self, sequence: int, start: int, end: int) -> Bytes:
-        self.share(sequence, self._scratch, start, end)
+        self.share(sequence, self.scratch, start, end)
         try:
-            return self._save(self._scratch, _WHOLE)
+            return self._save(self.scratch, _WHOLE)
         finally:
-            self.clear(self._scratch)
+            self.clear(self.scratch)
 
     def cells_size(self, sequence: int, start: int, end: int) -> int:
-        self.share(sequence, self._scratch, start, end)
+        self.share(sequence, self.scratch, start, end)
         try:
-            return self._size(self._scratch, _WHOLE)
+            return self._size(self.scratch, _WHOLE)
         finally:
-            self.clear(self._scratch)
+            self.clear(self.scratch)
 
     def add_cells(self, sequence: int, cells: Bytes, start: int, end: int) -> None:
         """Take a range from saved cells. The pool needs room for all of them, for a moment."""
         try:
-            self._load(self._scratch, cells, _WHOLE)
-            self.share(self._scratch, sequence, start, end)
+            self._load(self.scratch, cells, _WHOLE)
+            self.share(self.scratch, sequence, start, end)
         finally:
-            self.clear(self._scratch)
+            self.clear(self.scratch)
 
     def state(self, sequence: int) -> Bytes:
         return self._save(sequence, _STATE_ONLY) if self.stateful else np.empty(0, np.uint8)
@@ -115,8 +115,8 @@ class Memory:
             raise ValueError("llama.cpp refused the saved data")
 
     def _checked(self, sequence: int) -> int:
-        if not 0 <= sequence <= self._scratch:
-            raise ValueError(f"sequence ids run from 0 to {self._scratch}, got {sequence}")
+        if not 0 <= sequence <= self.scratch:
+            raise ValueError(f"sequence ids run from 0 to {self.scratch}, got {sequence}")
         return sequence
 
 

@@ -57,9 +57,15 @@ class Follower:
 
     def catch_up(self, lane: int) -> None:
         position, tokens, rows = self._take(lane)
-        for at in range(0, len(tokens), self._context.n_batch):
-            end = min(at + self._context.n_batch, len(tokens))
-            self._decode([Piece(lane, position + at, tokens[at:end])], rows[at:end])
+        # A head has one layer, so its cells do not depend on attention. Computed apart from the
+        # lane, they cost the same at any depth.
+        apart = self.memory.scratch if self._head else lane
+        for at in range(0, len(tokens), self._context.n_ubatch):
+            end = min(at + self._context.n_ubatch, len(tokens))
+            self._decode([Piece(apart, position + at, tokens[at:end])], rows[at:end])
+            if self._head:
+                self.memory.share(apart, lane, position + at, position + end)
+                self.memory.clear(apart)
 
     def propose(self, heads: Sequence[tuple[int, int, int]], depth: int) -> list[list[int]]:
         """A draft for each lane, position and token not yet computed there."""
@@ -85,7 +91,7 @@ class Follower:
                 break
             if self._head:
                 ends = list(accumulate(len(piece.tokens) for piece in pieces))
-                rows = self._context.hidden()[[ends[i] - 1 for i in going]]
+                rows = self._context.hidden().take([ends[i] - 1 for i in going], axis=0)
             pieces = [_after(pieces[i], best[i]) for i in going]
         for (lane, position, _), state in zip(heads, states, strict=True):
             self.memory.rewind(lane, position, state)

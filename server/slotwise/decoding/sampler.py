@@ -93,7 +93,7 @@ def best(logits: Rows, count: int | None) -> NDArray[np.intp]:
     """
     threshold = _LOWEST
     if count is None or count > _COLUMNS or len(logits) < 4 * _COLUMNS:
-        _check(logits.max())
+        _check(logits[logits.argmax()])
     else:
         whole = len(logits) - len(logits) % _COLUMNS
         maxima = logits[:whole].reshape(-1, _COLUMNS).max(axis=0)

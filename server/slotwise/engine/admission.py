@@ -14,6 +14,7 @@ from slotwise.cache.match import Match
 from slotwise.cache.tokens import Tokens, common, pack
 from slotwise.core.settings import Settings
 from slotwise.engine.prefixes import Prefixes
+from slotwise.engine.scheduler import SMALL
 from slotwise.engine.sequence import Sequence
 
 log = logging.getLogger(__name__)
@@ -84,6 +85,8 @@ class Admission:
             self.waiting.remove(sequence)
         if not sequence.job.options.cache_prompt:
             self._prefixes.forget(sequence.tokens, sequence.salt)
+        if any(each.urgency > SMALL for each in self.running):
+            self._prefixes.thin_out()
 
     def _slot_for(self, sequence: Sequence) -> Slot | None:
         """The one that this conversation had before, or else the longest unused."""

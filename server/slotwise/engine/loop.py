@@ -44,7 +44,7 @@ class Loop:
         self._drafts = Drafts(parts.speculation, shortest, context, parts.follower, self._costs)
         self._sequences: dict[int, Sequence] = {}
         self._totals = Stats()
-        self._oldest_first = cycle([True, False])
+        self._oldest_first = cycle([False, False, False, True])
         self._may_admit = False  # whether anything has changed that a waiting request cares about
 
     @property

@@ -57,12 +57,16 @@ class Prefixes:
                     state = self.memories.state(source.id)
         lane.whole = not (found.chunks or found.state)
         self.lanes.occupy(lane, tokens, salt, now)
-        for idle in self.lanes.idle() if self._crowded else ():
-            self._evict(idle)
+        self.thin_out()
         self.make_room(0)  # a fork's sliding window is a copy
         if state:
             self.memories.set_state(lane.id, state)
         return lane
+
+    def thin_out(self) -> None:
+        """Call it when there is work to do, which idle cells may be slowing."""
+        for lane in self.lanes.idle() if self._crowded else ():
+            self._evict(lane)
 
     def fill(self, lane: Lane, found: Match) -> Chore[Counter[Tier]]:
         """Returns how many tokens each tier gave. What cannot be loaded is simply computed."""

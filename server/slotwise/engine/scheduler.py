@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 SMALL = 64  # tokens; a larger piece gets a call of its own, where it attends to its own cells alone
-LEAST = 16  # tokens worth spending on a prompt
+LEAST = 16  # tokens in a chunk, however slow the machine
 
 # Seconds that a chunk of prompt may take.
 PACED = 0.1  # while others stream
@@ -52,7 +52,7 @@ def plan(
     oldest_first: bool,
     paced: bool = False,
 ) -> list[Call[D]]:
-    """Callers alternate `oldest_first`: short prompts get through, and long ones never starve.
+    """Callers set `oldest_first` now and then: short prompts get through, and long ones never starve.
 
     `paced` keeps the step short even if no stream is in it.
     """
@@ -70,9 +70,9 @@ def plan(
     prompts.sort(key=lambda demand: (0 if oldest_first else demand.urgency, demand.id))
     pieces: Call[D] = []
     for demand in prompts:
-        count = min(demand.gap, budget)
-        if count == demand.gap or count >= LEAST or not pieces:
-            pieces.append((demand, count))
+        # One prompt at a time is cut, which keeps its cells together.
+        if demand.gap <= budget or not pieces:
+            pieces.append((demand, count := _cut(demand.gap, budget, limits)))
             budget -= count
     return _pack(streams + pieces, limits)
 
@@ -90,6 +90,21 @@ def chunk(limits: Limits, costs: Callable[[int], float], paced: bool) -> int:
             break
         size *= 2
     return min(size, limits.batch)
+
+
+def _cut(gap: int, budget: int, limits: Limits) -> int:
+    """About `budget` tokens, and no pass of fewer than SMALL now or later: attention has a much
+    slower kernel for those. The odd tokens go first, while the prompt is still shallow.
+    """
+    count = min(gap, budget)
+    if min(budget, limits.ubatch) < SMALL:
+        return count
+    count -= (count - gap) % SMALL
+    if count < min(gap, SMALL):
+        count += SMALL
+    elif count > limits.ubatch and 0 < count % limits.ubatch < SMALL:
+        count -= SMALL
+    return min(count, limits.batch)
 
 
 def _pack(pieces: Call[D], limits: Limits) -> list[Call[D]]:

@@ -36,7 +36,7 @@ from slotwise.models.plan import warn_of_devices
 
 log = logging.getLogger("slotwise.engine.worker")
 
-_LONGEST_HOLD = 0.004  # seconds that an event may wait for others to share its message
+_LONGEST_HOLD = 0.01  # seconds that an event may wait for others to share its message
 _POLL = 0.001  # seconds between looks at a thread that the engine waits for
 _LONG_IDLE = 120  # seconds without a request, after which the cache is written to disk
 
