@@ -114,8 +114,10 @@ def test_a_client_that_stops_reading_slows_nobody_and_is_dropped(hybrid):
 
 def test_clients_that_neither_send_nor_read_are_dropped(model):
     halves = [b"", b"GET / HTTP/1.1\r\nx", b"POST /tokenize HTTP/1.1\r\ncontent-length: 9\r\n\r\n{"]
-    with Server(model, "-c", 2048, "--timeout", 1) as server, contextlib.ExitStack() as stack:
+    with Server(model, "-c", 8192, "--timeout", 1) as server, contextlib.ExitStack() as stack:
         stack.enter_context(server.send(TEXT, **ENDLESS, stream=True, logprobs=100))
+        wait_for(lambda: server.metrics()["llamacpp:tokens_predicted_total"] > 100)
+        server.worker.suspend()  # the client's buffer is full, and the reply cannot end by itself
         socks = [stack.enter_context(server.connect()) for _ in halves]
         for sock, half in zip(socks, halves, strict=True):
             sock.sendall(half)
@@ -167,6 +169,23 @@ def test_sigterm_lets_a_stream_finish_and_the_next_start_is_warm(model, tmp_path
         assert server.exit_code() == 0 and is_gone(worker)
     with Server(model, *flags) as server:
         assert server.post(TEXT, **ask, max_tokens=1)["timings"]["cache_n"] > 1000
+
+
+def test_a_damaged_cache_and_then_a_full_disk_change_no_reply(model, tmp_path):
+    flags, prompt = ("-c", 512, "--cache-dir", tmp_path, "--cache-ram", 0), "to be or not " * 20
+    with Server(model, *flags) as server:
+        usual = text(server, prompt=prompt)
+        assert server.stop() == 0
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_bytes()[:-2000] + bytes(2000))
+    with Server(model, *flags) as server:
+        worker = server.worker
+        worker.rlimit(psutil.RLIMIT_FSIZE, (20_000, 20_000))  # room for the log, not for a prompt
+        assert text(server, prompt=prompt) == usual
+        wait_for(lambda: "cannot write the prompt cache" in server.log)
+        assert text(server, prompt=prompt) == usual
+        assert "checksum is wrong" in server.log
+        assert server.worker == worker
 
 
 def test_what_outlasts_the_grace_period_ends_with_an_error(model):
