@@ -1,12 +1,20 @@
 """Serve a model over HTTP. This is the default command."""
 
+import logging
+
 from slotwise import models
 from slotwise.cli import arguments
 from slotwise.core.settings import Settings
 
+log = logging.getLogger(__name__)
+
 
 def run(words: list[str]) -> int:
     settings = arguments.read(Settings, words, "serve")
+    if settings.pooling and not settings.embeddings:
+        log.warning("--pooling has no effect without --embeddings")
+    if "none" in settings.spec_type and (settings.spec_draft_model or settings.spec_draft_hf):
+        log.warning("the draft model is not used, because of --spec-type none")
 
     from slotwise.web import server  # after the flags, so that a typo is answered at once
 
