@@ -7,7 +7,7 @@ from itertools import pairwise, takewhile
 from operator import eq
 
 from benchmarks.client import Json
-from benchmarks.inputs import agent_hybrid, code, hybrid, manual, smol_135m
+from benchmarks.inputs import agent_hybrid, code, headless_hybrid, hybrid, manual, smol_135m
 from benchmarks.workload import Metric, elapsed, exactly, message, workload
 
 QUESTIONS = ("What is this about?", "How do I start?", "Which tools do I need?", "Is it free?")
@@ -75,6 +75,20 @@ def cold_history(server):
         ]
         replies.append(server.chat(exactly(4, message("system", manual(start, 60)), *turns)))
     return [elapsed(replies) / len(replies)]
+
+
+@workload(
+    headless_hybrid,
+    cold_history.flags,
+    *cold_history.metrics,
+    tuned=cold_history.tuned,
+    rounds=5,
+)
+def cold_headless(server):
+    """The same histories. Above, slotwise also reads them into the MTP head, which llama-server
+    does not load by default; here the cache is all that differs.
+    """
+    return cold_history.run(server)
 
 
 def tool_round(number: int) -> list[Json]:
