@@ -171,6 +171,9 @@ class Loop:
         logits = self._context.decode(pieces)
         seconds = time.perf_counter() - started
         self._costs.observe(width, seconds)
+        if log.isEnabledFor(logging.DEBUG):
+            shape = " ".join(f"{len(piece.tokens)}@{piece.position}" for piece in pieces)
+            log.debug("decoded %s in %.1f ms", shape, 1000 * seconds)
         self._totals.decodes_total += 1
         self._totals.busy_slots_total += len(self.admission.running)
 

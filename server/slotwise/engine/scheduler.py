@@ -52,7 +52,7 @@ def plan(
     oldest_first: bool,
     paced: bool = False,
 ) -> list[Call[D]]:
-    """Callers set `oldest_first` now and then: short prompts get through, and long ones never starve.
+    """Short prompts go first. Callers set `oldest_first` now and then, so long ones never starve.
 
     `paced` keeps the step short even if no stream is in it.
     """
