@@ -9,7 +9,7 @@ from collections.abc import Callable
 from slotwise.decoding.costs import Costs
 
 _MARGIN = 1.05  # a draft must promise this much more, since the estimates are rough
-_LOOKUP_MARGIN = 1.25  # rougher still: one request's chances, at widths that are seldom used
+_SHARED_MARGIN = 1.25  # and this much, if one request's draft slows the others
 _REVIEW = 8  # steps between decisions on the follower's depth
 _FIRST_PROBE, _LAST_PROBE = 32, 512  # steps between tries of a follower that did not pay
 _LENGTHS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63, 95, 127)  # one less than handy widths
@@ -45,7 +45,8 @@ class Governor:
         self, chance: Callable[[int], float], most: int, requests: int, depth: int, width: int
     ) -> int:
         """How long a draft with these chances should be, in a call that is `width` without it."""
-        rate, costs = _LOOKUP_MARGIN * self._rate(requests, depth), self._costs
+        margin = _MARGIN if requests == 1 else _SHARED_MARGIN
+        rate, costs = margin * self._rate(requests, depth), self._costs
         others = width - depth - 1
         best, best_gain = 0, self._expected(depth) - rate * costs(width)
         expected = right = 1.0

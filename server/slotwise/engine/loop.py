@@ -33,6 +33,7 @@ class Loop:
         self.parts, self.prefixes = parts, parts.prefixes
         self.admission = Admission(parts.prefixes, parts.settings, parts.served.slots)
         self.events: list[tuple[int, Event]] = []  # for the caller to take
+        self.urgent = False  # whether they hold a reply's first token or its end
         self._before_call = before_call
         self._context = context = parts.context
         self._memory = parts.prefixes.memories.main
@@ -70,7 +71,7 @@ class Loop:
     def cancel(self, id: int) -> None:
         if sequence := self._sequences.pop(id, None):
             self.admission.remove(sequence)
-            self._may_admit = True
+            self._may_admit = self.urgent = True
 
     def cancel_all(self) -> None:
         for id in list(self._sequences):
@@ -207,6 +208,7 @@ class Loop:
         first = len(tokens)
         if len(logits) and not sequence.generated:
             self._report_progress(sequence, sequence.n_prompt)
+            self.urgent = True
         for index in range(len(logits)):
             if len(tokens) == first + index:  # or else this token was forced, and is there
                 sequence.extend(logits[index], self.events)

@@ -22,6 +22,7 @@ import msgspec
 
 from slotwise.backend.model import Model
 from slotwise.core import logs
+from slotwise.core.cores import physical_cores
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.events import Failed
 from slotwise.core.settings import Settings
@@ -36,7 +37,9 @@ from slotwise.models.plan import warn_of_devices
 
 log = logging.getLogger("slotwise.engine.worker")
 
-_LONGEST_HOLD = 0.01  # seconds that an event may wait for others to share its message
+# Seconds that an event may wait for others to share its message. Where the model keeps every core
+# busy, waking the web process stalls all of its threads, so that is done less often.
+_HOLD, _HOLD_ON_BUSY_CORES = 0.01, 0.04
 _POLL = 0.001  # seconds between looks at a thread that the engine waits for
 _LONG_IDLE = 120  # seconds without a request, after which the cache is written to disk
 
@@ -67,6 +70,8 @@ class Generating:
         self._slots = Slots(self._loop)
         self._chores: dict[int, Chore[SlotReport]] = {}
         self._saving: Iterator[None] | None = None
+        busy = "CPU" in parts.served.devices and parts.settings.n_threads >= physical_cores()
+        self._hold = _HOLD_ON_BUSY_CORES if busy else _HOLD
         self._sent = self._last_busy = time.monotonic()
 
     def run(self) -> None:
@@ -77,7 +82,7 @@ class Generating:
                 patience, self._last_busy, self._saving = 0.0, time.monotonic(), None
             else:
                 patience = self._rest()
-            self._before_call(patience if loop.is_busy else _LONGEST_HOLD)
+            self._before_call(patience if loop.is_busy else self._hold)
         loop.cancel_all()
         loop.prefixes.save_all(time.monotonic() + m.SAVING_SECONDS)
 
@@ -126,12 +131,13 @@ class Generating:
         return _LONG_IDLE
 
     def _before_call(self, seconds: float) -> None:
-        if time.monotonic() + seconds - self._sent >= _LONGEST_HOLD:
+        if self._loop.urgent or time.monotonic() + seconds - self._sent >= self._hold:
             self._report()
 
     def _report(self) -> None:
         self._channel.send(m.Update(self._loop.events, self._loop.stats()))
         self._loop.events.clear()
+        self._loop.urgent = False
         self._sent = time.monotonic()
 
 

@@ -9,7 +9,7 @@ from slotwise.core.settings import Settings
 
 DEFAULT_SLOTS = 4
 DEFAULT_DRAFT = 3
-LONGEST_LOOKUP = 48
+LONGEST_LOOKUP = 63
 MOST_SEQUENCES = 256  # llama.cpp's limit
 # Where the head is known to work as `decoding.head` drives it. Others need to be asked for.
 MTP_ARCHITECTURES = ("qwen35", "qwen35moe")
