@@ -17,7 +17,7 @@ def essays(tokens: int, **fields) -> list[Json]:
     "-c 8192 -np 4 -t 2",
     Metric("one stream", "tokens/s", goal=0.95),
     Metric("four streams", "tokens/s", goal=0.95),
-    rounds=5,
+    rounds=15,  # its goal lies within the noise of five
 )
 def prose(server):
     """A story of 160 tokens alone, then four essays of 96 tokens at once. They are sampled at the
