@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from slotwise.cache.lanes import Lane, Lanes
 from slotwise.cache.tokens import Tokens, common
-from slotwise.cache.tree import Item, Path, Tree
+from slotwise.cache.tree import Item, Path, Tree, checkpoints
 
 _WORTH_LOADING = 1 / 16  # the least useful share of a chunk
 
@@ -31,12 +31,7 @@ def find(tokens: Tokens, salt: str, most: int, lanes: Lanes, tree: Tree, statefu
     state = None
     if stateful:
         reach = chunks[-1][1] if chunks else shared
-        states = (
-            item
-            for chunk, end in path
-            for at, item in chunk.states.items()
-            if at <= min(end, reach)
-        )
+        states = (item for item in checkpoints(path) if item.end <= reach)
         state = max(states, key=lambda item: item.end, default=None)
         standing = [lane for lane in peers if held[lane] == lane.length]
         lane = max(standing, key=lambda lane: (lane.length, not lane.busy), default=None)

@@ -54,6 +54,11 @@ class Item:
 Path = list[tuple[Chunk, int]]  # each chunk, and the position up to which it is followed
 
 
+def checkpoints(path: Path) -> list[Item]:
+    """Those on the path, and not further along a chunk that it leaves."""
+    return [item for chunk, end in path for at, item in chunk.states.items() if at <= end]
+
+
 def chunk_id(parent: bytes, start: int, tokens: Tokens) -> bytes:
     return hashlib.sha256(b"%b%16d%b" % (parent, start, tokens.tobytes())).digest()[:16]
 

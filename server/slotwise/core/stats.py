@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct, structs
 
 Tier = Literal["kv", "ram", "disk"]
+MemoryKind = Literal["attention", "sliding-window", "recurrent"]
 
 
 class Served(Struct, frozen=True):
@@ -14,7 +15,7 @@ class Served(Struct, frozen=True):
 
     description: str
     devices: tuple[str, ...]
-    memory: Literal["attention", "sliding-window", "recurrent"]
+    memory: MemoryKind
     n_ctx: int  # the most tokens that one request may hold
     n_ctx_train: int
     pool_tokens: int

@@ -18,7 +18,7 @@ from slotwise.cache.tree import CHUNK, Tree
 from slotwise.core.errors import StartupError
 from slotwise.core.files import cache_home
 from slotwise.core.settings import Settings
-from slotwise.core.stats import Served
+from slotwise.core.stats import MemoryKind, Served
 from slotwise.decoding.follower import Follower
 from slotwise.decoding.reply import Replies
 from slotwise.engine import identity
@@ -93,11 +93,7 @@ def describe(model: Model, n_ctx: int) -> Served:
     return Served(
         description=model.description,
         devices=tuple(model.devices),
-        memory="recurrent"
-        if model.is_recurrent
-        else "sliding-window"
-        if model.n_swa
-        else "attention",
+        memory=_memory(model),
         n_ctx=n_ctx,
         n_ctx_train=model.n_ctx_train,
         pool_tokens=n_ctx,
@@ -106,6 +102,12 @@ def describe(model: Model, n_ctx: int) -> Served:
         n_params=model.n_params,
         size_bytes=model.size_bytes,
     )
+
+
+def _memory(model: Model) -> MemoryKind:
+    if model.is_recurrent:
+        return "recurrent"
+    return "sliding-window" if model.n_swa else "attention"
 
 
 def _longest_request(settings: Settings, model: Model, n_ctx: int, slots: int) -> int:

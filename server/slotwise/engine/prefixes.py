@@ -14,7 +14,7 @@ from slotwise.cache.lanes import Lane, Lanes
 from slotwise.cache.match import Match
 from slotwise.cache.store import Store
 from slotwise.cache.tokens import Tokens, common
-from slotwise.cache.tree import Blob, Item, Path
+from slotwise.cache.tree import Blob, Item, checkpoints
 from slotwise.core.stats import Tier
 from slotwise.engine.chores import Chore, result
 from slotwise.engine.memories import Memories
@@ -105,16 +105,13 @@ class Prefixes:
     def review(self, found: Match, wanted: marks.Marks) -> None:
         """Keep the checkpoints on a prompt's path that its successors are likely to need."""
         now = time.time()
-        for item in self.states(found.path):
+        for item in checkpoints(found.path):
             near = [lasting for at, lasting in wanted.items() if 0 <= at - item.end < marks.NEAR]
             item.lasting |= any(near)
             if near or item is found.state:
                 self.store.renew(item, now)
             elif not item.lasting:
                 self.store.demote(item)
-
-    def states(self, path: Path) -> list[Item]:
-        return [item for chunk, end in path for at, item in chunk.states.items() if at <= end]
 
     def checkpoint(self, lane: Lane, lasting: bool, used: float) -> None:
         tokens = lane.tokens[: lane.length]
@@ -136,7 +133,7 @@ class Prefixes:
         opened = lane.used
         self.lanes.release(lane, time.time())
         if self.stateful:  # or the copy of its cells, being newer, would evict its checkpoints
-            for item in self.states(self.store.tree.find(lane.tokens, lane.salt)):
+            for item in checkpoints(self.store.tree.find(lane.tokens, lane.salt)):
                 if item.used >= opened:
                     self.store.renew(item, lane.used)
 

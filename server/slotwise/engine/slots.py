@@ -16,7 +16,7 @@ from slotwise.cache import records, slot_file
 from slotwise.cache.lanes import Lane
 from slotwise.cache.slot_file import Header, Part
 from slotwise.cache.tokens import pack
-from slotwise.cache.tree import CHUNK, Blob
+from slotwise.cache.tree import CHUNK, Blob, checkpoints
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Prompt
 from slotwise.core.sampling import Options
@@ -68,11 +68,9 @@ class Slots:
         held = self._hold(id, slot, tokens.tolist(), salt) if tokens else None
         yield from _computed(held)
         end, states = len(tokens), dict[int, Blob]()
-        checkpoints = self._prefixes.states(self._prefixes.store.tree.find(tokens, salt))
-        checkpoints = sorted(
-            (it for it in checkpoints if it.used and it.end < end), key=lambda it: it.end
-        )
-        for item in checkpoints:
+        found = checkpoints(self._prefixes.store.tree.find(tokens, salt))
+        kept = sorted((it for it in found if it.used and it.end < end), key=lambda it: it.end)
+        for item in kept:
             try:
                 states[item.end] = yield from result(self._prefixes.store.fetch(item))
             except (OSError, ValueError):
@@ -86,7 +84,7 @@ class Slots:
             identity=self._loop.parts.identity,
             salt=salt,
             tokens=tokens.tolist(),
-            marks={item.end: item.lasting for item in checkpoints},
+            marks={item.end: item.lasting for item in kept},
             parts=[*cells, *(Part("state", at, at) for at in states)],
         )
         path.parent.mkdir(parents=True, exist_ok=True)
