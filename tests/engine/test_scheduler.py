@@ -37,8 +37,8 @@ def shape(calls):
 
 
 def test_a_prompt_alone_gets_whole_batches():
-    assert shape(plan([Request(1, 9600)], LIMITS, gpu, False)) == [[(1, 2048)]]
-    assert shape(plan([Request(1, 9600)], LIMITS, cpu, False)) == [[(1, 512)]]
+    assert shape(plan([Request(1, 9728)], LIMITS, gpu, False)) == [[(1, 2048)]]
+    assert shape(plan([Request(1, 9728)], LIMITS, cpu, False)) == [[(1, 512)]]
 
 
 def test_chunks_beside_a_stream_follow_the_measured_time():
@@ -53,7 +53,7 @@ def test_streams_go_first_and_share_a_pass():
     assert shape(plan(requests, LIMITS, cpu, False)) == [[(2, 1), (3, 7)], [(1, 64)]]
 
 
-def test_a_prompt_is_cut_so_that_no_pass_is_small():
+def test_a_prompt_is_cut_so_that_no_pass_is_small_and_the_deep_ones_are_full():
     def passes(gap, *others, costs):
         while gap:
             count = plan([*others, Request(1, gap)], LIMITS, costs, False)[-1][0][1]
@@ -61,12 +61,13 @@ def test_a_prompt_is_cut_so_that_no_pass_is_small():
             gap -= count
 
     assert list(passes(220, Request(2, 1, 5), costs=cpu)) == [92, 64, 64]
-    assert list(passes(530, costs=gpu)) == [466, 64]
+    assert list(passes(530, costs=gpu)) == [82, 448]
+    assert list(passes(1300, costs=gpu)) == [276, 512, 512]
     assert min(min(passes(gap, costs=gpu)) for gap in range(64, 5000, 7)) == 64
 
 
 def test_a_short_prompt_passes_a_long_one_which_still_advances():
-    requests = [Request(1, 9600), Request(2, 500)]
+    requests = [Request(1, 9728), Request(2, 500)]
     assert shape(plan(requests, LIMITS, cpu, oldest_first=False)) == [[(2, 500)]]
     assert shape(plan(requests, LIMITS, cpu, oldest_first=True)) == [[(1, 512)]]
 

@@ -15,6 +15,11 @@ import msgspec
 
 from slotwise.engine import messages as m
 
+_TUNING = {
+    "OPENBLAS_NUM_THREADS": "1",  # numpy's idle threads would spin on the cores of llama.cpp
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # large pages for the KV pool and its copies
+}
+
 
 class Process(asyncio.Protocol):
     _transport: asyncio.Transport
@@ -37,8 +42,7 @@ class Process(asyncio.Protocol):
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # out of the way of Ctrl-C
-                # numpy's idle threads would spin on the cores that llama.cpp needs.
-                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+                env=_TUNING | dict(os.environ),
             )
         process = cls(child, hear)
         await asyncio.get_running_loop().create_unix_connection(lambda: process, sock=ours)

@@ -68,12 +68,14 @@ def plan(
         return _pack(streams, limits)
     budget = chunk(limits, costs, paced or bool(streams))
     prompts.sort(key=lambda demand: (0 if oldest_first else demand.urgency, demand.id))
-    pieces: Call[D] = []
-    for demand in prompts:
-        # One prompt at a time is cut, which keeps its cells together.
-        if demand.gap <= budget or not pieces:
-            pieces.append((demand, count := _cut(demand.gap, budget, limits)))
-            budget -= count
+    first, *others = prompts
+    pieces = [(first, count := _cut(first.gap, budget, limits))]
+    # One prompt at a time is cut, which keeps its cells together.
+    budget = budget - count if count == first.gap else 0
+    for demand in others:
+        if demand.gap <= budget:
+            pieces.append((demand, demand.gap))
+            budget -= demand.gap
     return _pack(streams + pieces, limits)
 
 
@@ -93,18 +95,14 @@ def chunk(limits: Limits, costs: Callable[[int], float], paced: bool) -> int:
 
 
 def _cut(gap: int, budget: int, limits: Limits) -> int:
-    """About `budget` tokens, and no pass of fewer than SMALL now or later: attention has a much
-    slower kernel for those. The odd tokens go first, while the prompt is still shallow.
+    """About `budget` tokens. Attention is fastest on full passes and much slower on those of fewer
+    than SMALL tokens. So the odd tokens go first, while the prompt is shallow, and are not too few.
     """
-    count = min(gap, budget)
-    if min(budget, limits.ubatch) < SMALL:
-        return count
-    count -= (count - gap) % SMALL
-    if count < min(gap, SMALL):
-        count += SMALL
-    elif count > limits.ubatch and 0 < count % limits.ubatch < SMALL:
-        count -= SMALL
-    return min(count, limits.batch)
+    full = min(budget, limits.ubatch)
+    odd = gap % full
+    if not odd or full < SMALL:
+        return min(gap, budget)
+    return odd if odd >= SMALL else min(odd + SMALL, gap, limits.batch)
 
 
 def _pack(pieces: Call[D], limits: Limits) -> list[Call[D]]:
