@@ -57,8 +57,7 @@ def fold(events):
     for event in events:
         turn.add(event)
     calls = tuple(
-        (call.name, json.loads(call.arguments) if call.complete else call.arguments)
-        for call in turn.calls.values()
+        (call.name, json.loads(call.text) if call.complete else call.text) for call in turn.calls
     )
     marks = [(type(each), each.index) for each in events if isinstance(each, CallStart | CallEnd)]
     in_order = [(kind, index) for index in range(len(calls)) for kind in (CallStart, CallEnd)]

@@ -45,7 +45,6 @@ class Text(_Event, frozen=True):
 class CallStart(_Event, frozen=True):
     index: int
     name: str
-    id: str | None = None  # set where the model writes its own ids
 
 
 class CallArguments(_Event, frozen=True):

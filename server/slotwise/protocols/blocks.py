@@ -6,10 +6,8 @@ Responses calls them output items, and Messages content blocks. A whole reply re
 import base64
 import binascii
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Final, Literal
-
-from msgspec import Struct
+from collections.abc import Sequence
+from typing import Final
 
 from slotwise.core.errors import RequestError
 from slotwise.core.events import (
@@ -24,9 +22,7 @@ from slotwise.core.events import (
 )
 from slotwise.core.messages import Json
 from slotwise.protocols.exchange import Generation
-from slotwise.protocols.turn import Turn
-
-Kind = Literal["thought", "text", "call"]
+from slotwise.protocols.turn import Block, Kind, Turn
 
 # Thoughts have blocks of their own. Echoed in the text too, each token would open two new blocks.
 REASONING_FORMAT: Final = "deepseek"
@@ -52,19 +48,6 @@ def unseal(sealed: str | None) -> str:
         return ""
 
 
-class Block(Struct):
-    kind: Kind
-    index: int
-    name: str = ""  # of the tool
-    call_id: str | None = None  # set where the model writes its own ids
-    pieces: list[str] = []
-    complete: bool = False
-
-    @property
-    def text(self) -> str:
-        return "".join(self.pieces)
-
-
 class Blocks(ABC):
     """Most of an `Exchange`, once a subclass says how a block opens, grows and closes."""
 
@@ -73,7 +56,7 @@ class Blocks(ABC):
             raise RequestError("n: this API has room for one reply only", param="n")
         self.generation = generation
         self._block: Block | None = None
-        self._count = 0
+        self._index = -1  # of the latest block
 
     @abstractmethod
     def _started(self, event: Started) -> bytes: ...
@@ -100,7 +83,7 @@ class Blocks(ABC):
             case CallArguments():
                 return self._extend("call", event.text)
             case CallStart():
-                return self._open("call", event.name, event.id)
+                return self._open("call", event.name)
             case CallEnd():
                 return self._close(complete=True)
             case Started():
@@ -111,9 +94,14 @@ class Blocks(ABC):
         return b""
 
     def whole(self, turns: Sequence[Turn]) -> Json:
-        for event in _replay(turns[0]):
-            self.frames(0, event)
-        return self._document(self._finished)
+        [turn] = turns
+        for block in turn.blocks:
+            self._open(block.kind, block.name)
+            self._extend(block.kind, block.text)
+            if block.complete:
+                self._close(complete=True)
+        self.frames(0, turn.finished)
+        return self._document(turn.finished)
 
     @property
     def _in_call(self) -> bool:
@@ -125,10 +113,10 @@ class Blocks(ABC):
         self._block.pieces.append(piece)
         return opening + self._grew(self._block, piece)
 
-    def _open(self, kind: Kind, name: str = "", call_id: str | None = None) -> bytes:
+    def _open(self, kind: Kind, name: str = "") -> bytes:
         closing = self._close(complete=not self._in_call)
-        self._block = Block(kind, self._count, name, call_id)
-        self._count += 1
+        self._block = Block(kind, name)
+        self._index += 1
         return closing + self._opened(self._block)
 
     def _close(self, *, complete: bool) -> bytes:
@@ -137,16 +125,3 @@ class Blocks(ABC):
             return b""
         block.complete = complete
         return self._closed(block)
-
-
-def _replay(turn: Turn) -> Iterator[Event]:
-    if turn.reasoning:
-        yield Reasoning(turn.reasoning)
-    if turn.text:
-        yield Text(turn.text)
-    for index, call in turn.calls.items():
-        yield CallStart(index, call.name, call.id)
-        yield CallArguments(index, call.arguments)
-        if call.complete:
-            yield CallEnd(index)
-    yield turn.finished

@@ -1,6 +1,8 @@
 """A reply's events, folded."""
 
-from msgspec import Struct, field
+from typing import Literal
+
+from msgspec import Struct
 
 from slotwise.core.events import (
     CallArguments,
@@ -14,36 +16,40 @@ from slotwise.core.events import (
     Token,
 )
 
+Kind = Literal["thought", "text", "call"]
 
-class Call(Struct):
-    name: str
-    id: str | None  # set where the model writes its own ids
+
+class Block(Struct):
+    """A part of a reply that grows in pieces. The text of a call is its arguments."""
+
+    kind: Kind
+    name: str = ""  # of the tool
     pieces: list[str] = []
     complete: bool = False
 
     @property
-    def arguments(self) -> str:
+    def text(self) -> str:
         return "".join(self.pieces)
 
 
-class Turn(Struct):
-    started: Started | None = None
-    calls: dict[int, Call] = {}
-    tokens: list[Token] = []
-    _reasoning: list[str] = field(default_factory=list)
-    _text: list[str] = field(default_factory=list)
-    _finished: Finished | None = None
+class Turn:
+    def __init__(self) -> None:
+        self.started: Started | None = None
+        self.calls: list[Block] = []
+        self.tokens: list[Token] = []
+        self._thought, self._answer = Block("thought"), Block("text")
+        self._finished: Finished | None = None
 
     def add(self, event: Event) -> None:
         match event:
             case Text():
-                self._text.append(event.text)
+                self._answer.pieces.append(event.text)
             case Reasoning():
-                self._reasoning.append(event.text)
+                self._thought.pieces.append(event.text)
             case Token():
                 self.tokens.append(event)
             case CallStart():
-                self.calls[event.index] = Call(event.name, event.id)
+                self.calls.append(Block("call", event.name))
             case CallArguments():
                 self.calls[event.index].pieces.append(event.text)
             case CallEnd():
@@ -55,11 +61,15 @@ class Turn(Struct):
 
     @property
     def text(self) -> str:
-        return "".join(self._text)
+        return self._answer.text
 
     @property
     def reasoning(self) -> str:
-        return "".join(self._reasoning)
+        return self._thought.text
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for block in (self._thought, self._answer) if block.pieces] + self.calls
 
     @property
     def finished(self) -> Finished:

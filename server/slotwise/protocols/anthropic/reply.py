@@ -11,8 +11,9 @@ from slotwise.core.messages import Json, Prompt
 from slotwise.protocols import reports
 from slotwise.protocols.anthropic.errors import word
 from slotwise.protocols.anthropic.request import MessagesBody
-from slotwise.protocols.blocks import Block, Blocks, seal
+from slotwise.protocols.blocks import Blocks, seal
 from slotwise.protocols.exchange import Serving, frame, new_id
+from slotwise.protocols.turn import Block
 
 _REASONS = {
     "end": "end_turn",
@@ -81,21 +82,21 @@ class Reply(Blocks):
 
     def _opened(self, block: Block) -> bytes:
         if block.kind == "call":
-            id = block.call_id or new_id("toolu_")
+            id = new_id("toolu_")
             content: Json = {"type": "tool_use", "id": id, "name": block.name, "input": {}}
         elif block.kind == "thought":
             content = {"type": "thinking", "thinking": "", "signature": ""}
         else:
             content = {"type": "text", "text": ""}
         self._content.append(content)
-        return _event("content_block_start", index=block.index, content_block=content)
+        return _event("content_block_start", index=self._index, content_block=content)
 
     def _grew(self, block: Block, piece: str) -> bytes:
         return b"" if self._hides_thought and block.kind == "thought" else self._delta(block, piece)
 
     def _delta(self, block: Block, piece: str) -> bytes:
         type, field = _DELTAS[block.kind]
-        return _event("content_block_delta", index=block.index, delta={"type": type, field: piece})
+        return _event("content_block_delta", index=self._index, delta={"type": type, field: piece})
 
     def _closed(self, block: Block) -> bytes:
         content, frames = self._content[-1], b""
@@ -105,10 +106,10 @@ class Reply(Blocks):
             content["thinking"] = "" if self._hides_thought else block.text
             content["signature"] = seal(block.text)
             delta = {"type": "signature_delta", "signature": content["signature"]}
-            frames = _event("content_block_delta", index=block.index, delta=delta)
+            frames = _event("content_block_delta", index=self._index, delta=delta)
         else:
             content["text"] = block.text
-        return frames + _event("content_block_stop", index=block.index)
+        return frames + _event("content_block_stop", index=self._index)
 
     def _document(self, finished: Finished) -> Json:
         usage = finished.usage

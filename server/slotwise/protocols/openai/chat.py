@@ -27,8 +27,8 @@ class ChatCompletion(Choices):
                 return {"delta": {"content": text}}
             case Reasoning(text):
                 return {"delta": {"reasoning_content": text}}
-            case CallStart(index, name, id):
-                return {"delta": {"tool_calls": [{"index": index, **_call(id, name, "")}]}}
+            case CallStart(index, name):
+                return {"delta": {"tool_calls": [{"index": index, **_call(name, "")}]}}
             case CallArguments(index, text):
                 return {
                     "delta": {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
@@ -40,10 +40,10 @@ class ChatCompletion(Choices):
         if reasoning := turn.reasoning:
             message["reasoning_content"] = reasoning
         if turn.calls:
-            message["tool_calls"] = [_call(c.id, c.name, c.arguments) for c in turn.calls.values()]
+            message["tool_calls"] = [_call(call.name, call.text) for call in turn.calls]
         return {"message": message, "logprobs": None}
 
 
-def _call(id: str | None, name: str, arguments: str) -> Json:
+def _call(name: str, arguments: str) -> Json:
     function = {"name": name, "arguments": arguments}
-    return {"id": id or new_id("call_"), "type": "function", "function": function}
+    return {"id": new_id("call_"), "type": "function", "function": function}

@@ -8,11 +8,12 @@ from slotwise.core.errors import RequestError
 from slotwise.core.events import Finished, Started, Usage
 from slotwise.core.messages import Json, Prompt
 from slotwise.protocols import reports
-from slotwise.protocols.blocks import Block, Blocks, seal
+from slotwise.protocols.blocks import Blocks, seal
 from slotwise.protocols.exchange import Serving, frame, new_id
 from slotwise.protocols.responses.request import ResponsesBody
 from slotwise.protocols.responses.store import Store, item_id
 from slotwise.protocols.responses.tools import InputReader, served
+from slotwise.protocols.turn import Block
 
 # For each type of item: how its id starts, the name of its events, and the field that they fill.
 _ITEMS = {
@@ -105,13 +106,13 @@ class Response(Blocks):
     def _opened(self, block: Block) -> bytes:
         item = self._item = self._new_item(block)
         added = item.json("in_progress", None)
-        frames = self._event("output_item.added", output_index=block.index, item=added)
+        frames = self._event("output_item.added", output_index=self._index, item=added)
         if item.has_part:
             frames += self._event("content_part.added", **item.place, part=item.part(""))
         return frames
 
     def _new_item(self, block: Block) -> _Item:
-        place = self._response["id"], block.index
+        place = self._response["id"], self._index
         if block.kind == "thought":
             return _Item(*place, "reasoning", summary=[])
         if block.kind == "text":
@@ -120,7 +121,7 @@ class Response(Blocks):
         return _Item(
             *place,
             "custom_tool_call" if tool.type == "custom" else "function_call",
-            call_id=block.call_id or new_id("call_"),
+            call_id=new_id("call_"),
             name=tool.name,
             **({"namespace": tool.namespace} if tool.namespace else {}),
         )
@@ -149,7 +150,7 @@ class Response(Blocks):
         if block.kind == "thought" and self._seals:
             done["encrypted_content"] = seal(text)
         self._output.append(done)
-        return frames + self._event("output_item.done", output_index=block.index, item=done)
+        return frames + self._event("output_item.done", output_index=self._index, item=done)
 
     def _document(self, finished: Finished) -> Json:
         if finished.reason == "length":
