@@ -1,6 +1,5 @@
 """How one model is spoken to: from a chat request to token ids and a plan for reading the reply."""
 
-import re
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -17,9 +16,8 @@ from slotwise.chat.tidying import Said, as_text, said, tidy
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.messages import ChatRequest, Json, Message, Prompt, Thinking, Tool
 from slotwise.core.settings import Settings
+from slotwise.core.text import well_formed
 from slotwise.core.vocabulary import Vocabulary
-
-SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Chat:
@@ -118,7 +116,7 @@ class Chat:
             quoted = Said(*map(quoter.value, prefill))
             rendered = continue_turn(history, rendered, quoted, variables, self._thought)
         # Half a pair can still arrive as an escape inside a past call's arguments.
-        return Rendered(*(SURROGATE.sub("\ufffd", text) for text in rendered)), decision
+        return Rendered(*map(well_formed, rendered)), decision
 
     def _spoken(
         self, messages: repairs.Messages, tools: list[Tool]

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 import msgspec
 
 from slotwise.core.errors import RequestError
+from slotwise.core.text import well_formed
 from slotwise.protocols import limits
 
 T = TypeVar("T")
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _PROBLEM = re.compile(r"(?P<what>.*?)(?: - at (?:`key` in )?`\$(?P<path>.*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 
@@ -36,12 +36,17 @@ def convert(value: Any, shape: type[T], at: str = "") -> T:
         raise _refusal(str(error), at) from None
 
 
+def missing(param: str) -> RequestError:
+    """The refusal of a body that lacks a field, where its Struct cannot require it."""
+    return RequestError(f"{param}: this field is required", param=param)
+
+
 def _refusal(problem: str, at: str) -> RequestError:
     parts = _PROBLEM.fullmatch(problem)
     assert parts is not None
     what, path = parts["what"][:200], at + (parts["path"] or "")
-    if missing := _MISSING.fullmatch(what):
-        what, path = "this field is required", f"{path}.{missing[1]}"
+    if absent := _MISSING.fullmatch(what):
+        return missing(f"{path}.{absent[1]}".removeprefix("."))
     param = path.removeprefix(".") or None
     what = what.replace("`", "").replace(" | null", "").replace(" | ", " or ")
     return RequestError(f"{param or 'request body'}: {what[0].lower()}{what[1:]}", param=param)
@@ -69,6 +74,6 @@ def _decode_leniently(body: bytes) -> Any:
     try:
         value = json.loads(body.decode("utf-8-sig", "replace"), strict=False)
         text = json.dumps(value, ensure_ascii=False, allow_nan=False)
-        return msgspec.json.decode(_SURROGATE.sub("\ufffd", text))
+        return msgspec.json.decode(well_formed(text))
     except ValueError as error:
         raise RequestError(f"request body: not valid JSON ({error})") from None

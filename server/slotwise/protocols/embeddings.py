@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json
 from slotwise.protocols import limits
+from slotwise.protocols.body import missing
 from slotwise.protocols.exchange import RawPrompt
 from slotwise.protocols.prompts import PromptField, raw_prompts
 
@@ -31,7 +32,7 @@ class EmbeddingsBody(Struct):
     def inputs(self) -> tuple[RawPrompt, ...]:
         given = self.content if self.input is None else self.input
         if given is None:
-            raise RequestError("input: this field is required", param="input")
+            raise missing("input")
         inputs = raw_prompts(given, "input")
         if len(inputs) > limits.EMBEDDING_INPUTS:
             raise RequestError(f"input: over {limits.EMBEDDING_INPUTS} inputs", param="input")

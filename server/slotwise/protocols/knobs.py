@@ -26,7 +26,7 @@ Limit = Annotated[int, Meta(ge=-1, lt=2**31)]  # -1: no limit
 Alternatives = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]
 Choices = Annotated[int, Meta(ge=1, le=limits.CHOICES)]
 Phrase = Annotated[str, Meta(max_length=limits.STOP_LENGTH)]
-Stops = Phrase | Annotated[tuple[Phrase, ...], Meta(max_length=limits.STOP_STRINGS)]
+Stops = Annotated[tuple[Phrase, ...], Meta(max_length=limits.STOP_STRINGS)]
 Breakers = Annotated[tuple[Phrase, ...], Meta(max_length=limits.DRY_BREAKERS)]
 Bias = Real | bool  # false bans the token
 
@@ -49,7 +49,7 @@ class Knobs(Struct, kw_only=True):
     min_tokens: Count | None = None
     n_cmpl: Choices | None = None
     n: Choices | None = None
-    stop: Stops | None = None
+    stop: Phrase | Stops | None = None
     json_schema: Json | None = None
     grammar: str | None = None
 

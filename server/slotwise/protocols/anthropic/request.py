@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from slotwise.core.errors import RequestError
 from slotwise.core.messages import (
     ChatRequest,
     Constraint,
@@ -19,8 +18,8 @@ from slotwise.core.messages import (
 )
 from slotwise.protocols import content, limits
 from slotwise.protocols.blocks import REASONING_FORMAT, unseal
-from slotwise.protocols.body import convert
-from slotwise.protocols.knobs import Knobs, Limit, Phrase
+from slotwise.protocols.body import convert, missing
+from slotwise.protocols.knobs import Knobs, Limit, Stops
 
 
 class Source(Struct):
@@ -116,7 +115,7 @@ class AnthropicTool(Struct):
 
     def read(self, at: str) -> Tool:
         if not self.name:
-            raise RequestError(f"{at}.name: this field is required", param=f"{at}.name")
+            raise missing(f"{at}.name")
         schema = self.input_schema if isinstance(self.input_schema, dict) else None
         return Tool(self.name, self.description or "", schema, bool(self.strict))
 
@@ -153,9 +152,7 @@ class MessagesBody(Knobs, kw_only=True):
     model: str | None = None  # any name is accepted
     messages: Annotated[list[AnthropicMessage], Meta(min_length=1, max_length=limits.MESSAGES)]
     system: str | list[Block] | None = None
-    stop_sequences: Annotated[tuple[Phrase, ...], Meta(max_length=limits.STOP_STRINGS)] | None = (
-        None
-    )
+    stop_sequences: Stops | None = None
     tools: Annotated[list[AnthropicTool], Meta(max_length=limits.TOOLS)] | None = None
     tool_choice: AnthropicChoice | None = None
     thinking: ThinkingOptions | None = None

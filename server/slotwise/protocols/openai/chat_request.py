@@ -17,6 +17,7 @@ from slotwise.core.messages import (
     ToolChoice,
 )
 from slotwise.protocols import content, limits
+from slotwise.protocols.body import missing
 from slotwise.protocols.knobs import Alternatives, Limit, first
 from slotwise.protocols.openai.choices import ChoicesBody
 
@@ -123,8 +124,7 @@ class ResponseFormat(Struct):
             return Constraint()
         schema = first(self.json_schema.schema if self.json_schema else None, self.schema)
         if schema is None and self.type == "json_schema":
-            param = "response_format.json_schema.schema"
-            raise RequestError(f"{param}: this field is required", param=param)
+            raise missing("response_format.json_schema.schema")
         return Constraint(schema or {"type": "object"})
 
 

@@ -9,7 +9,7 @@ from slotwise.core.errors import RequestError
 from slotwise.core.messages import ChatRequest, Constraint, Json, Message, Thinking
 from slotwise.protocols import limits
 from slotwise.protocols.blocks import REASONING_FORMAT
-from slotwise.protocols.body import convert
+from slotwise.protocols.body import convert, missing
 from slotwise.protocols.knobs import Count, Knobs, Limit
 from slotwise.protocols.responses import items
 from slotwise.protocols.responses.store import Store
@@ -26,8 +26,7 @@ class TextFormat(Struct, omit_defaults=True):
         if self.type == "text":
             return Constraint()
         if self.schema is None and self.type == "json_schema":
-            param = "text.format.schema"
-            raise RequestError(f"{param}: this field is required", param=param)
+            raise missing("text.format.schema")
         return Constraint(self.schema or {"type": "object"}, param="text.format")
 
 
@@ -117,7 +116,7 @@ class ResponsesBody(Knobs, kw_only=True):
             if item.get("type") == "item_reference" or item.keys() == {"id"}:
                 id = convert(item.get("id"), str, f"{at}.id")
                 if id in referred:  # or a small request could unfold into gigabytes
-                    raise RequestError(f"{at}.id: this item is already in the input", param=at)
+                    raise RequestError(f"{at}: this item is already in the input", param=at)
                 referred.add(id)
                 item = store.item(owner, id, f"{at}.id")
             yield at, item

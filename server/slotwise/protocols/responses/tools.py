@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json, Tool, ToolChoice
+from slotwise.core.text import well_formed
 from slotwise.protocols import limits
 from slotwise.protocols.body import convert
 
@@ -23,7 +24,6 @@ _CHARACTERS = re.compile(
     r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?i:(?!d[89ab])[0-9a-f]{4})'
     r"|\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4}|(?=[^\\]|\\[^u])))*+"
 )
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Format(Struct):
@@ -143,7 +143,7 @@ class InputReader:
         found = _CHARACTERS.match(self._unread)
         assert found is not None
         self._unread = self._unread[found.end() :]
-        return _SURROGATE.sub("\ufffd", json.loads(f'"{found[0]}"', strict=False))
+        return well_formed(json.loads(f'"{found[0]}"', strict=False))
 
     def rest(self) -> str:
         """Where the model chose another shape: its only string, or else all that it wrote."""
@@ -153,4 +153,4 @@ class InputReader:
             (only,) = json.loads(self._unread).values()
         except (ValueError, AttributeError, RecursionError):
             return self._unread
-        return _SURROGATE.sub("\ufffd", only) if isinstance(only, str) else self._unread
+        return well_formed(only) if isinstance(only, str) else self._unread
