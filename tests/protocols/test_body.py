@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from slotwise.core.errors import RequestError
 from slotwise.protocols import limits
-from slotwise.protocols.body import decode
+from slotwise.protocols.body import convert, decode
+from slotwise.protocols.embeddings import EmbeddingsBody
 
 texts = st.text('"\\[]{},:u0é🦙\n', max_size=8)  # what could fool a count of brackets
 values = st.recursive(
@@ -46,3 +47,10 @@ def test_broken_json_cannot_hide_its_depth(opening):
 def test_source_code_in_a_string_is_one_value():
     code = 'x = {"a": [1, 2]},\\' * limits.JSON_VALUES
     assert decode(json.dumps([code]).encode(), list[str]) == [code]
+
+
+def test_media_to_embed_is_refused_under_the_field_s_own_name():
+    body = convert({"input": {"prompt_string": "a", "multimodal_data": ["AA=="]}}, EmbeddingsBody)
+    with pytest.raises(RequestError, match=r"^input: multimodal_data") as refusal:
+        body.inputs()
+    assert refusal.value.param == "input"

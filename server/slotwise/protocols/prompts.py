@@ -17,18 +17,18 @@ PromptField = str | PromptObject | list[int | str | PromptObject | list[int | st
 def raw_prompts(field: PromptField, param: str = "prompt") -> tuple[RawPrompt, ...]:
     """A list with a token id in it is one prompt; any other list is several."""
     if not isinstance(field, list):
-        return (_one(field),)
+        return (_one(field, param),)
     if not field:
         raise RequestError(f"{param}: the list is empty", param=param)
     if not any(isinstance(item, int) for item in field):
-        return tuple(map(_one, field))
-    return ([piece for item in field for piece in _one(item)],)
+        return tuple(_one(item, param) for item in field)
+    return ([piece for item in field for piece in _one(item, param)],)
 
 
-def _one(item: int | str | PromptObject | list[int | str]) -> RawPrompt:
+def _one(item: int | str | PromptObject | list[int | str], param: str) -> RawPrompt:
     if not isinstance(item, PromptObject):
         return item if isinstance(item, list) else (item,)
     if item.multimodal_data:
-        message = "prompt: multimodal_data is not supported; this server reads text only"
-        raise RequestError(message, param="prompt")
+        message = f"{param}: multimodal_data is not supported; this server reads text only"
+        raise RequestError(message, param=param)
     return (item.prompt_string,)
