@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from importlib.metadata import version
 
-import msgspec
 from fastapi import FastAPI
 from starlette import routing
 from starlette.exceptions import HTTPException
@@ -13,11 +11,11 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from slotwise.core.errors import RequestError
-from slotwise.core.messages import Json
 from slotwise.core.settings import Settings
 from slotwise.protocols.openai.errors import word
 from slotwise.web.gate import Gate
 from slotwise.web.journal import Journal, entry_of
+from slotwise.web.openapi import describe
 from slotwise.web.replies import refusal
 from slotwise.web.route import Endpoint, Route
 from slotwise.web.routes import table
@@ -38,7 +36,7 @@ def build(service: Service) -> ASGIApp:
         redirect_slashes=False,
         exception_handlers={404: _no_route, 405: _no_route},
     )
-    app.openapi = cache(lambda: _openapi(routes, prefix))  # type: ignore[method-assign]
+    app.openapi = cache(lambda: describe(routes, prefix))  # type: ignore[method-assign]
     for route in routes:
         for path in route.paths:
             app.router.routes.append(
@@ -67,37 +65,3 @@ async def _no_route(request: Request, problem: HTTPException) -> Response:
     )
     reply.headers.update(problem.headers or {})
     return reply
-
-
-def _openapi(routes: Sequence[Route], prefix: str) -> Json:
-    """Bodies are msgspec Structs, which FastAPI cannot describe by itself."""
-    bodies = [route.body for route in routes if route.body]
-    references, schemas = msgspec.json.schema_components(
-        bodies, ref_template="#/components/schemas/{name}"
-    )
-    schema_of = dict(zip(bodies, references, strict=True))
-    paths: Json = {}
-    for route in routes:
-        _, path, parameters = routing.compile_path(prefix + route.paths[0])
-        operation: Json = {
-            "summary": route.summary,
-            "parameters": [
-                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-                for name in parameters
-            ],
-            "responses": {"200": {"description": "The reply"}},
-            "security": [] if route.public else [{"key": []}, {}],
-        }
-        if route.body:
-            content = {"application/json": {"schema": schema_of[route.body]}}
-            operation["requestBody"] = {"content": content}
-        paths.setdefault(path, {})[route.method.lower()] = operation
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": "slotwise", "version": version("slotwise")},
-        "paths": paths,
-        "components": {
-            "schemas": schemas,
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
-        },
-    }

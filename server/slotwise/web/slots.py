@@ -8,7 +8,7 @@ from msgspec import Struct
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json
 from slotwise.core.stats import Served, SlotStats
-from slotwise.web.route import Call
+from slotwise.web.route import Call, Route
 
 # No separator or control character, and no dot or space at either end.
 _FILE_NAME = re.compile(r'(?![. ])[^\x00-\x1f\x7f-\x9f/\\:*?"<>|]+(?<![. ])')
@@ -19,7 +19,14 @@ class SlotBody(Struct):
     filename: str | None = None
 
 
-async def listing(call: Call[None]) -> list[Json]:
+def routes() -> list[Route]:
+    return [
+        Route("GET", ("/slots",), "Show what each slot is doing", _listing),
+        Route("POST", ("/slots/{id_slot}",), "Save, restore or erase", _act, SlotBody),
+    ]
+
+
+async def _listing(call: Call[None]) -> list[Json]:
     if not call.service.settings.slots:
         raise RequestError("/slots was turned off with --no-slots", status=501)
     engine = call.service.engine
@@ -54,7 +61,7 @@ def _describe(slot: SlotStats, served: Served) -> Json:
     }
 
 
-async def act(call: Call[SlotBody]) -> Json:
+async def _act(call: Call[SlotBody]) -> Json:
     engine = call.service.engine
     given = call.request.path_params["id_slot"]
     if given not in map(str, range(engine.served.slots)):

@@ -8,12 +8,22 @@ from starlette.responses import Response
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json
 from slotwise.protocols.reports import generation_settings
-from slotwise.web.route import Call
+from slotwise.web.route import Call, Route
 
 _STARTED = int(time.time())
 
 
-async def health(call: Call[None]) -> Json:
+def routes() -> list[Route]:
+    return [
+        Route("GET", ("/health", "/v1/health"), "Check readiness", _health, public=True),
+        Route("GET", ("/v1/models", "/models"), "List the model", _models),
+        Route("GET", ("/v1/models/{name:path}",), "Describe the model", _model),
+        Route("GET", ("/props",), "Show the settings in force", _props),
+        Route("GET", ("/metrics",), "Prometheus metrics", _metrics),
+    ]
+
+
+async def _health(call: Call[None]) -> Json:
     call.service.require_loaded()
     state = call.service.engine.state
     if state not in ("ready", "sleeping"):
@@ -21,14 +31,14 @@ async def health(call: Call[None]) -> Json:
     return {"status": "ok"}
 
 
-async def metrics(call: Call[None]) -> Response:
+async def _metrics(call: Call[None]) -> Response:
     if not call.service.settings.metrics:
         raise RequestError("/metrics was turned off with --no-metrics", status=501)
     text = generate_latest(call.service.metrics.registry)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-async def model(call: Call[None]) -> Json:
+async def _model(call: Call[None]) -> Json:
     """The one model, which goes by any name."""
     settings, served = call.service.settings, call.service.engine.served
     serving = call.service.model.serving
@@ -51,14 +61,14 @@ async def model(call: Call[None]) -> Json:
     }
 
 
-async def models(call: Call[None]) -> Json:
-    entry = await model(call)
+async def _models(call: Call[None]) -> Json:
+    entry = await _model(call)
     # llama-server adds this list for clients that were written for Ollama.
     brief = {"name": entry["id"], "model": entry["id"], "capabilities": ["completion"]}
     return {"object": "list", "data": [entry], "models": [brief]}
 
 
-async def props(call: Call[None]) -> Json:
+async def _props(call: Call[None]) -> Json:
     settings, engine, model = call.service.settings, call.service.engine, call.service.model
     serving, vocabulary = model.serving, model.vocabulary
     bos, eos = (

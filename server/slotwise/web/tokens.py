@@ -8,7 +8,7 @@ from slotwise.protocols import limits
 from slotwise.protocols.knobs import check_token
 from slotwise.protocols.openai.chat_request import ChatBody
 from slotwise.web.replies import JsonReply
-from slotwise.web.route import Call
+from slotwise.web.route import Call, Route
 
 
 class TokenizeBody(Struct):
@@ -27,7 +27,15 @@ class _Piece(Struct, gc=False):
     piece: str | list[int]  # bytes, where they are not whole characters
 
 
-async def tokenize(call: Call[TokenizeBody]) -> JsonReply:
+def routes() -> list[Route]:
+    return [
+        Route("POST", ("/tokenize",), "Text to tokens", _tokenize, TokenizeBody),
+        Route("POST", ("/detokenize",), "Tokens to text", _detokenize, DetokenizeBody),
+        Route("POST", ("/apply-template",), "Render a prompt", _apply_template, ChatBody),
+    ]
+
+
+async def _tokenize(call: Call[TokenizeBody]) -> JsonReply:
     body, model = call.body, call.service.model
 
     def piece(token: int) -> _Piece:
@@ -56,7 +64,7 @@ async def tokenize(call: Call[TokenizeBody]) -> JsonReply:
     return await call.service.in_thread(run)
 
 
-async def detokenize(call: Call[DetokenizeBody]) -> Json:
+async def _detokenize(call: Call[DetokenizeBody]) -> Json:
     vocabulary = call.service.model.vocabulary
 
     def run() -> str:
@@ -66,12 +74,6 @@ async def detokenize(call: Call[DetokenizeBody]) -> Json:
     return {"content": await call.service.in_thread(run)}
 
 
-async def apply_template(call: Call[ChatBody]) -> Json:
+async def _apply_template(call: Call[ChatBody]) -> Json:
     chat = call.service.model.chat
     return {"prompt": await call.service.in_thread(lambda: chat.render(call.body.request()))}
-
-
-async def count_chat(call: Call[ChatBody]) -> Json:
-    model = call.service.model
-    count = await call.service.in_thread(lambda: model.count(call.body.request()))
-    return {"object": "response.input_tokens", "input_tokens": count}
