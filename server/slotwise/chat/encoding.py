@@ -40,7 +40,7 @@ class Encoder:
         self, rendered: str, reply_at: int, first: Role, n_ctx: int, salt: str | None
     ) -> Prompt:
         """`reply_at` is a position in `rendered`, and `first` the role of the first message."""
-        self._refuse_hopeless(rendered, n_ctx)
+        refuse_hopeless(unquote(rendered), self._vocabulary, n_ctx)
         starts = self._boundaries.find(rendered, reply_at)
         cuts = {0, len(rendered), *(position for position, _ in starts)}
         if self._special.match(rendered, reply_at):
@@ -73,7 +73,7 @@ class Encoder:
     def _with_one_bos(self, tokens: list[int]) -> list[int]:
         bos = self._vocabulary.bos
         written = next((at for at, token in enumerate(tokens) if token != bos), len(tokens))
-        wanted = bos is not None and (written > 0 or self._vocabulary.adds_bos)
+        wanted = written > 0 or self._vocabulary.adds_bos
         return [bos, *tokens[written:]] if wanted and bos is not None else tokens
 
     def refuse_by_length(self, messages: Sequence[Message], n_ctx: int) -> None:
@@ -82,13 +82,14 @@ class Encoder:
         if characters > n_ctx * self._vocabulary.longest_piece:
             raise ContextOverflow(max(n_ctx + 1, characters // 4), n_ctx)
 
-    def _refuse_hopeless(self, rendered: str, n_ctx: int) -> None:
-        if len(rendered) <= max(CHUNK, SUSPECT * n_ctx):
-            return
-        text = unquote(rendered)
-        count = 0
-        for start in range(0, len(text), CHUNK):
-            # A cut costs a few tokens that the whole text would not have.
-            count += len(self._vocabulary.tokenize(text[start : start + CHUNK])) - 16
-            if count > n_ctx:
-                raise ContextOverflow(count * len(text) // min(start + CHUNK, len(text)), n_ctx)
+
+def refuse_hopeless(text: str, vocabulary: Vocabulary, n_ctx: int) -> None:
+    """Counts in chunks, and stops early: tokenizing 10 MB at once takes seconds and 700 MB."""
+    if len(text) <= max(CHUNK, SUSPECT * n_ctx):
+        return
+    count = 0
+    for start in range(0, len(text), CHUNK):
+        # A cut costs a few tokens that the whole text would not have.
+        count += len(vocabulary.tokenize(text[start : start + CHUNK])) - 16
+        if count > n_ctx:
+            raise ContextOverflow(count * len(text) // min(start + CHUNK, len(text)), n_ctx)

@@ -12,6 +12,7 @@ from msgspec import structs
 
 from slotwise.backend.vocabulary import Vocabulary
 from slotwise.chat.dialect import Chat
+from slotwise.chat.encoding import refuse_hopeless
 from slotwise.chat.planner import plan_completion
 from slotwise.chat.reply import ReplySpec
 from slotwise.core.errors import ContextOverflow, RequestError, StartupError
@@ -25,7 +26,6 @@ from slotwise.protocols import limits
 from slotwise.protocols.exchange import Generation, RawPrompt, Serving
 from slotwise.protocols.knobs import check_token
 
-_SLICE = 1 << 16  # characters
 _MOST_COUNTED = 1 << 20  # tokens
 
 
@@ -88,8 +88,8 @@ class Model:
     def tokens(self, prompt: RawPrompt, n_ctx: int, param: str = "prompt") -> list[int]:
         """The ids of a prompt, which leave room in `n_ctx` for at least one more."""
         for piece in prompt:
-            if isinstance(piece, str) and len(piece) > max(n_ctx, _SLICE):
-                self._refuse_if_hopeless(piece, n_ctx)
+            if isinstance(piece, str):
+                refuse_hopeless(piece, self.vocabulary, n_ctx)
         tokens = self.tokenize(prompt, param, add_special=True, most=n_ctx)
         if len(tokens) >= n_ctx:
             raise ContextOverflow(len(tokens), n_ctx)
@@ -116,11 +116,3 @@ class Model:
                     piece, add_special=add_special and position == 0, parse_special=parse_special
                 )
         return tokens
-
-    def _refuse_if_hopeless(self, text: str, n_ctx: int) -> None:
-        """Count in slices, and stop early: tokenizing 10 MB at once takes seconds and 700 MB."""
-        count = 0
-        for end in range(_SLICE, len(text), _SLICE):
-            count += len(self.vocabulary.tokenize(text[end - _SLICE : end]))
-            if count > 2 * n_ctx:  # far more than cutting the text could have added
-                raise ContextOverflow(count * len(text) // end, n_ctx)
