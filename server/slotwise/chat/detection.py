@@ -9,22 +9,19 @@ from msgspec.structs import replace
 
 from slotwise.chat.formats import FORMATS, THOUGHTS
 from slotwise.chat.frames import THINK, Format
+from slotwise.chat.history import TOOL
 from slotwise.chat.parser import Parser, Piece
 from slotwise.chat.reply import ReplySpec
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.events import CallArguments, Text
-from slotwise.core.messages import ChatRequest, Message, Tool, ToolCall
+from slotwise.core.messages import ChatRequest, Message, ToolCall
 
 log = logging.getLogger("slotwise.chat")
 
 Render = Callable[[ChatRequest], str]
 
-_KEY = {"type": "string", "description": "A key."}
-_TOOL = Tool(
-    "probe", "Probes.", {"type": "object", "properties": {"key": _KEY}, "required": ["key"]}
-)
 _ARGUMENTS = {"key": "valuemark"}
-_CALL = ToolCall("call00001", _TOOL.name, json.dumps(_ARGUMENTS))
+_CALL = ToolCall("call00001", TOOL.name, json.dumps(_ARGUMENTS))
 _QUESTION = Message("user", "questionmark")
 _ANSWER = Message("assistant", "answermark")
 _RESULT = Message("tool", "resultmark", call_id=_CALL.id)
@@ -60,7 +57,7 @@ def _best(render: Render, prompt: str, text: str) -> Format:
 def _rendered(render: Render, *messages: Message) -> str:
     """Empty if the template refuses."""
     with contextlib.suppress(RequestError):
-        return render(ChatRequest(messages, (_TOOL,), add_generation_prompt=len(messages) == 1))
+        return render(ChatRequest(messages, (TOOL,), add_generation_prompt=len(messages) == 1))
     return ""
 
 
@@ -72,7 +69,7 @@ def _turn(render: Render, prompt: str, *messages: Message) -> str:
 
 
 def _read(format: Format, text: str) -> list[Piece]:
-    parser = Parser(ReplySpec(format=format, tools={_TOOL.name: {}}))
+    parser = Parser(ReplySpec(format=format, tools={TOOL.name: {}}))
     return parser.feed(text) + parser.finish()
 
 

@@ -35,7 +35,6 @@ class Chat:
         except RequestError as error:
             raise StartupError(error.message) from None
         self.format = detect(self._render_natively, self.template_source, settings.chat_format)
-        self._thought = (self.format.thought.open, self.format.thought.close)
         self._encoder = Encoder(vocabulary, self._history, [repr(self.format), "<tool_response>"])
 
     @property
@@ -73,13 +72,10 @@ class Chat:
             budget=decision.tokens(max_tokens, n_ctx - len(prompt.tokens)),
             format=request.thinking.format or self._settings.reasoning_format,
         )
-        # The planner takes a last assistant message for the start of the reply.
-        last = Message("user")
-        if prefill:
-            last = Message("assistant", prefill.answer or "", prefill.reasoning)
         reply = plan_chat(
             self.format,
-            replace(request, messages=(last,), thinking=thinking),
+            replace(request, thinking=thinking),
+            prefill or Said("", None),
             unquote(opening),
             budget_message=self._settings.reasoning_budget_message,
         )
@@ -98,8 +94,8 @@ class Chat:
             if not (last.content or last.reasoning):
                 messages = earlier
             elif self._settings.prefill_assistant and request.add_generation_prompt:
-                messages, prefill = earlier, said(last, self._thought)
-        tidied = tidy(messages, self._thought) or [Message("user")]
+                messages, prefill = earlier, said(last, self.format.thought)
+        tidied = tidy(messages, self.format.thought) or [Message("user")]
         return replace(request, messages=tuple(tidied)), prefill
 
     def _render(self, request: ChatRequest, prefill: Said | None) -> tuple[Rendered, Decision]:
@@ -114,7 +110,7 @@ class Chat:
             rendered = open_turn(history, messages, tools, variables)
         if prefill:
             quoted = Said(*map(quoter.value, prefill))
-            rendered = continue_turn(history, rendered, quoted, variables, self._thought)
+            rendered = continue_turn(history, rendered, quoted, variables, self.format.thought)
         # Half a pair can still arrive as an escape inside a past call's arguments.
         return Rendered(*map(well_formed, rendered)), decision
 
@@ -132,11 +128,8 @@ class Chat:
         return messages, tools
 
     def _render_natively(self, request: ChatRequest) -> str:
-        variables = self._reasoner.decide(replace(request, thinking=_on(request))).variables
+        thinking = replace(request, thinking=Thinking(enabled=True))
+        variables = self._reasoner.decide(thinking).variables
         return self._history.render(
             request.messages, request.tools, variables, request.add_generation_prompt
         )
-
-
-def _on(request: ChatRequest) -> Thinking:
-    return Thinking(enabled=request.thinking.enabled is not False)

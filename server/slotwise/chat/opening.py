@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from slotwise.chat.boundaries import common_start
+from slotwise.chat.frames import Span
 from slotwise.chat.history import History
 from slotwise.chat.repairs import Messages
 from slotwise.chat.tidying import Said
@@ -40,7 +41,7 @@ def _ends_turn(history: History, text: str) -> bool:
 
 
 def continue_turn(
-    history: History, opened: Rendered, prefill: Said, variables: Json, thought: tuple[str, str]
+    history: History, opened: Rendered, prefill: Said, variables: Json, thought: Span
 ) -> Rendered:
     """Starts the turn as the template would start a finished one, and stops inside its text."""
     reasoning, answer = prefill
@@ -60,15 +61,15 @@ def continue_turn(
     return Rendered(text[:start], text[start:])
 
 
-def _spelled(opening: str, prefill: Said, thought: tuple[str, str]) -> str:
+def _spelled(opening: str, prefill: Said, thought: Span) -> str:
     """The same from the format's markers, for templates that print no reasoning."""
-    (reasoning, answer), (start, end) = prefill, thought
-    is_open = opening.rstrip().endswith(start.strip())
+    reasoning, answer = prefill
+    is_open = opening.rstrip().endswith(thought.open.strip())
     if not is_open and (reasoning or answer is None):
-        opening, is_open = opening.partition(start)[0] + start, True
+        opening, is_open = opening.partition(thought.open)[0] + thought.open, True
     if answer is None:
         return opening + reasoning
-    return opening + reasoning + (end if is_open else "") + answer
+    return opening + reasoning + (thought.close if is_open else "") + answer
 
 
 def _shared(text: str, other: str) -> int:

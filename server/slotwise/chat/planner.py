@@ -9,8 +9,9 @@ from slotwise.chat.grammars.answers import answer_grammar, prose_grammar, though
 from slotwise.chat.grammars.calls import call_grammar
 from slotwise.chat.grammars.lark import input_fault
 from slotwise.chat.reply import Grammar, Region, ReplySpec
+from slotwise.chat.tidying import Said
 from slotwise.core.errors import RequestError
-from slotwise.core.messages import ChatRequest, Constraint, Message, Tool
+from slotwise.core.messages import ChatRequest, Constraint, Tool
 
 
 def plan_completion(constraint: Constraint, stop: tuple[str, ...]) -> ReplySpec:
@@ -19,10 +20,11 @@ def plan_completion(constraint: Constraint, stop: tuple[str, ...]) -> ReplySpec:
     return ReplySpec(stop, grammars={Region.ANSWER: answer_grammar(constraint)}, bound=True)
 
 
-def plan_chat(format: Format, request: ChatRequest, opening: str, budget_message: str) -> ReplySpec:
-    """`opening` is the generation prompt, and includes a last assistant message."""
-    last, budget = request.messages[-1], request.thinking.budget
-    prefill = last if last.role == "assistant" else Message("assistant")
+def plan_chat(
+    format: Format, request: ChatRequest, prefill: Said, opening: str, budget_message: str
+) -> ReplySpec:
+    """`opening` is the generation prompt, which ends with the `prefill`."""
+    budget = request.thinking.budget
     spec = replace(
         _starting(format, opening, prefill),
         stop=request.stop,
@@ -30,16 +32,16 @@ def plan_chat(format: Format, request: ChatRequest, opening: str, budget_message
         budget=None if budget is None or budget < 0 else budget,
         budget_message=budget_message if budget else "",
     )
-    return _steered(spec, format, request, prefill.content, opening)
+    return _steered(spec, format, request, prefill.answer or "", opening)
 
 
 def _is_set(constraint: Constraint) -> bool:
     return constraint.schema is not None or constraint.gbnf is not None
 
 
-def _starting(format: Format, opening: str, prefill: Message) -> ReplySpec:
-    if prefill.content:
-        return ReplySpec((), format, Region.ANSWER, preceding=prefill.content[-1])
+def _starting(format: Format, opening: str, prefill: Said) -> ReplySpec:
+    if prefill.answer:
+        return ReplySpec((), format, Region.ANSWER, preceding=prefill.answer[-1])
     if prefill.reasoning and opening.rstrip().endswith(prefill.reasoning.rstrip()):
         return ReplySpec((), format, Region.THOUGHT, preceding=prefill.reasoning[-1])
     opened, closed = opening.rfind(format.thought.open), opening.rfind(format.thought.close)

@@ -128,7 +128,7 @@ class Scanner:
             yield
 
     def before(self, marker: str) -> Wait[str]:
-        """Read the short text that comes before a marker on this line."""
+        """Read the short text that comes before a marker."""
         while (at := self._text.find(marker, self._at, self._at + 2 * LONGEST_RUN)) < 0:
             if self.ended or len(self._text) - self._at >= 2 * LONGEST_RUN:
                 raise Mismatch

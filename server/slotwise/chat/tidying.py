@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from slotwise.chat.frames import THINK, Span
 from slotwise.chat.repairs import joined, rounds
 from slotwise.core.messages import Message, Parts
 
 # Claude Code opens its system prompt with a line that is new in every request, so that no prompt
 # would share anything with the last. The fields are meant for a billing service, not the model.
 NONCE = re.compile(r"^x-anthropic-billing-header:(?: *[\w.-]+=[^;\n]*(?:;|$))*\s*", re.MULTILINE)
-USUAL_THOUGHT = ("<think>", "</think>")
 
 
 class Said(NamedTuple):
@@ -32,7 +32,7 @@ def as_text(message: Message, between_parts: str) -> Message:
     return replace(message, role="system", content=between_parts.join(kept))
 
 
-def tidy(messages: Sequence[Message], thought: tuple[str, str]) -> list[Message]:
+def tidy(messages: Sequence[Message], thought: Span) -> list[Message]:
     """At most one system message leads the result, and reasoning is in its own field."""
     tidied: list[Message] = []
     for message, results in rounds(messages):
@@ -44,12 +44,12 @@ def tidy(messages: Sequence[Message], thought: tuple[str, str]) -> list[Message]
     return [replace(leading[0], content=joined(*(m.content for m in leading))), *rest]
 
 
-def said(message: Message, thought: tuple[str, str]) -> Said:
+def said(message: Message, thought: Span) -> Said:
     """Takes a leading thought out of the content. `thought` holds the model's markers for one."""
     text = message.content.lstrip()
-    for opening, closing in (thought, USUAL_THOUGHT):
-        if opening and text.startswith(opening):
-            reasoning, closed, answer = text.removeprefix(opening).partition(closing)
+    for span in (thought, THINK):
+        if span.open and text.startswith(span.open):
+            reasoning, closed, answer = text.removeprefix(span.open).partition(span.close)
             reasoning = reasoning.strip("\n") if closed else reasoning.lstrip("\n")
             # A reply in the deepseek-legacy format has the same thought in both places.
             if reasoning.strip() != message.reasoning.strip():
@@ -71,7 +71,7 @@ def _in_order(turn: Message, results: list[Message], position: int) -> list[Mess
     return [turn, *results]
 
 
-def _tidy(message: Message, thought: tuple[str, str]) -> Message:
+def _tidy(message: Message, thought: Span) -> Message:
     if message.role != "assistant":
         return message
     reasoning, answer = said(message, thought)
