@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from slotwise.chat import repairs, sources, tool_prompt
 from slotwise.chat.detection import detect
 from slotwise.chat.encoding import Encoder
+from slotwise.chat.frames import literals
 from slotwise.chat.opening import Rendered, continue_turn, open_turn
 from slotwise.chat.planner import plan_chat
 from slotwise.chat.quoting import unquote
@@ -35,7 +36,7 @@ class Chat:
         except RequestError as error:
             raise StartupError(error.message) from None
         self.format = detect(self._render_natively, self.template_source, settings.chat_format)
-        self._encoder = Encoder(vocabulary, self._history, [repr(self.format), "<tool_response>"])
+        self._encoder = Encoder(vocabulary, self._history, literals((self.format, repairs.RESULT)))
 
     @property
     def capabilities(self) -> Json:

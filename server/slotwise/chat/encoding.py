@@ -20,10 +20,10 @@ SUSPECT = 6
 
 class Encoder:
     def __init__(self, vocabulary: Vocabulary, history: History, known: Iterable[str]) -> None:
-        """`known` is text with the markers of the model's output format in it."""
+        """`known` is the markup that the model or the server writes, beside the template's."""
         self._vocabulary = vocabulary
         # Other user-defined tokens, such as runs of spaces or <table>, are how a model reads text.
-        used = "".join([history.template.source, history.probe("SUBTRU"), *known])
+        used = "\0".join([history.template.source, history.probe("SUBTRU"), *known])
         markers = [
             text
             for text, token in vocabulary.specials.items()

@@ -11,11 +11,12 @@ from itertools import count, groupby
 
 from msgspec.structs import replace
 
+from slotwise.chat.frames import Span
 from slotwise.core.messages import Message, ToolCall
 
 Messages = Sequence[Message]
 
-RESULT = "<tool_response>"
+RESULT = Span("<tool_response>", "</tool_response>")
 
 
 def joined(*texts: str) -> str:
@@ -32,7 +33,7 @@ def merged(first: Message, second: Message) -> Message:
 
 
 def result_as_text(result: Message) -> Message:
-    return Message("user", f"{RESULT}\n{result.content}\n</tool_response>")
+    return Message("user", f"{RESULT.open}\n{result.content}\n{RESULT.close}")
 
 
 def rounds(messages: Messages) -> Iterator[tuple[Message, list[Message]]]:
@@ -198,7 +199,7 @@ def user_before_first_call(messages: Messages) -> Messages:
 
 
 def supply_user(messages: Messages) -> Messages:
-    if any(m.role == "user" and not m.content.startswith(RESULT) for m in messages):
+    if any(m.role == "user" and not m.content.startswith(RESULT.open) for m in messages):
         return messages
     return _with_empty_user(messages)
 
