@@ -10,7 +10,7 @@ import pytest
 
 from slotwise.chat.parser import Parser
 from slotwise.core.events import CallArguments, CallEnd, CallStart
-from slotwise.core.messages import Thinking
+from slotwise.core.messages import Thinking, ToolChoice
 from tests.support.chats import assistant, user
 from tests.support.replies import (
     CODER,
@@ -83,6 +83,7 @@ def test_a_call_may_lack_its_wrapper(emits):
         (CODER, "Start with `<tool_call>` and go on. 1 < 2 <tool"),
         (CODER, "  Indented, and ends in space. \n"),
         (LLAMA, '{"name": "Ann", "age": 7}'),
+        (LLAMA, '; a comment\nx = 1; {"name": "read", "parameters": {"path": "a"}};'),
         (LLAMA, 'Such as {"name": "read", "parameters": {"path": "a"}}.'),
     ],
 )
@@ -198,10 +199,26 @@ def test_a_turn_that_ends_inside_a_value_is_cut_off_too(talker):
         "<|channel|>commentary to=functions.read <|constrain|>json",
         "<|channel|>commentary to=functions.read",
         "<|channel|>commentary to=read <|constrain|>json",
+        "<|channel|>commentary json to=functions.read",
+        "<|channel|>commentary <|constrain|>json to=functions.read",
+        "<|channel|>analysis code to=read",
     ],
 )
 def test_harmony_calls_come_under_several_headers(emits, header):
     assert emits(OSS, header + '<|message|>{"path":"a.py"}').calls == (READ_A,)
+
+
+def test_a_message_to_a_tool_that_is_not_on_offer_is_kept_as_its_channel_says(emits):
+    header = "<|channel|>{} to=browser.search code<|message|>"
+    assert emits(OSS, header.format("analysis") + "{}") == Said("{}")
+    assert emits(OSS, header.format("commentary") + "{}") == Said("", "{}")
+
+
+@pytest.mark.parametrize("joint", ["; ", ";", ";\n", "\n"])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_llama_s_calls_may_be_joined(emits, joint, choice):
+    text = joint.join(json.dumps({"name": n, "parameters": a}) for n, a in (READ_A, READ_B))
+    assert emits(LLAMA, text, tool_choice=ToolChoice(choice)) == Said(calls=(READ_A, READ_B))
 
 
 def test_a_garbled_channel_is_skipped(emits):

@@ -52,12 +52,15 @@ _COHERE = _listed(
     ('{"tool_call_id": "', WORD, '", "tool_name": "', NAME, '", "parameters": ', ARGUMENTS, "}"),
 )
 _COHERE_THOUGHT = Span("<|START_THINKING|>", "<|END_THINKING|>")
-_LLAMA_CALL: Frame = ('"name": "', NAME, '", "parameters": ', ARGUMENTS, "}")
-_HARMONY_KINDS = (" <|constrain|>", " <|constrain|> ", "<|constrain|>", " ")
-_HARMONY_BODY: Frame = (
-    (*(kind + word for word in ("json", "code") for kind in _HARMONY_KINDS), " ", ""),
-    *("<|message|>", ARGUMENTS),
+_LLAMA_CALLS: tuple[Frame, ...] = tuple(
+    (joint + start, '"name": "', NAME, '", "parameters": ', ARGUMENTS, "}")
+    for joint in ("", ";\n")  # a further call may follow a semicolon
+    for start in ("{", '{"type": "function", ')
 )
+_HARMONY_MARKS = (" <|constrain|>", " <|constrain|> ", "<|constrain|>", " ")
+# The content type, which the model puts before or after the recipient, or leaves out.
+_HARMONY_TYPE = (*(mark + word for word in ("json", "code") for mark in _HARMONY_MARKS), " ", "")
+_HARMONY_BODY: Frame = (_HARMONY_TYPE, "<|message|>", ARGUMENTS)
 
 _TABLE = (
     Format("qwen-xml", _xml("tool_call", "\n")),
@@ -69,8 +72,8 @@ _TABLE = (
             (
                 ("<|channel|>commentary to=functions.", SURE, NAME, *_HARMONY_BODY),
                 (" to=functions.", SURE, NAME, "<|channel|>", WORD, *_HARMONY_BODY),
-                ("<|channel|>", WORD, " to=functions.", SURE, NAME, *_HARMONY_BODY),
-                ("<|channel|>", WORD, " to=", NAME, SURE, *_HARMONY_BODY),
+                ("<|channel|>", WORD, _HARMONY_TYPE, " to=functions.", SURE, NAME, *_HARMONY_BODY),
+                ("<|channel|>", WORD, _HARMONY_TYPE, " to=", NAME, SURE, *_HARMONY_BODY),
             )
         ),
         Span(
@@ -270,11 +273,7 @@ _TABLE = (
         fillers=(("<|content_text|><|end_message|>",),),
     ),
     # Last, because other formats hold an object like this one too.
-    Format(
-        "llama-3",
-        Calls((("{", *_LLAMA_CALL), ('{"type": "function", ', *_LLAMA_CALL))),
-        fillers=(("<|python_tag|>",),),
-    ),
+    Format("llama-3", Calls(_LLAMA_CALLS), fillers=(("<|python_tag|>",),)),
     Format("generic", _HERMES, generic=True),
 )
 
