@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from slotwise.backend.vocabulary import Vocabulary
 from slotwise.chat.formats import FORMATS
+from slotwise.chat.grammars import faults
 from slotwise.chat.grammars.calls import call_grammar
 from slotwise.chat.planner import plan_completion
 from slotwise.core.errors import RequestError
@@ -40,6 +41,7 @@ PATTERNS = {
 }
 PAIR = {"properties": {"x": TEXT, "y": TEXT}}
 MANY = {f"p{n}": TEXT for n in range(120)}
+STEPS = {"a": {"type": "integer", "multipleOf": 86_400_000}}
 
 
 def bounded(length):
@@ -70,6 +72,7 @@ def nested(depth):
         ),
         ({"a": {"type": "array", "uniqueItems": True, "items": TEXT}}, {"a": ["x", "y"]}),
         ({"a/b [é]": TEXT, "$ref": TEXT}, {"$ref": "x", "a/b [é]": "y"}),
+        (STEPS, {"a": 7}),
         ({"a": nested(60)}, {"a": [[[]]]}),
         ({"a": PAIR}, {"a": {"y": "1", "x": "2"}}),
         ({"a": {"allOf": [PAIR]}}, {"a": {"y": "1", "x": "2"}}),
@@ -153,6 +156,9 @@ def test_any_json_will_do_for_a_tool_and_elsewhere_is_enforced_or_refused(schema
         ),
         ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "as a whole: oneOf"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "as a whole: Unsatisfiable"),
+        ({"properties": STEPS}, "at properties.a: a multipleOf of more than 5 digits needs"),
+        ({"items": {"multipleOf": 9999.83}}, "at items: a multipleOf"),
+        ({"patternProperties": MANY}, "as a whole: patternProperties has more than 100"),
         ({"$ref": "#"}, "as a whole"),
         (chain(3000), "as a whole: it is nested too deeply"),
         ({"not": TEXT, "x-guidance": {"lenient": True}}, "as a whole: Unimplemented"),
@@ -167,6 +173,12 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_place(talker, schema, pl
     assert f"tools.f.parameters: the schema cannot be enforced {place}" in refusal.value.message
 
 
+def test_the_search_for_the_place_gives_up_in_time(monkeypatch):
+    monkeypatch.setattr(faults, "PATIENCE", 0)
+    with pytest.raises(RequestError, match="as a whole: regex parse error"):
+        plan_completion(Constraint({"properties": PATTERNS}), ())
+
+
 @pytest.mark.parametrize(
     "schema",
     [
@@ -175,6 +187,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_place(talker, schema, pl
         {"allOf": [{"properties": {k: TEXT}, "required": [k], "type": "object"} for k in "ab"]},
         {"type": "object", "propertyNames": TEXT, "additionalProperties": {"type": "boolean"}},
         {"type": "array", "uniqueItems": False, "items": TEXT | {"format": "path"}, "minItems": 1},
+        {"type": "integer", "multipleOf": 2**20, "minimum": 1, "maximum": 2**22},
         {"enum": ["<|im_end|>", "<|im_start|>"]},
     ],
 )

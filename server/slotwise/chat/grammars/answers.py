@@ -3,6 +3,7 @@
 import json
 
 from slotwise.chat.frames import Format, Frame, Slot
+from slotwise.chat.grammars.faults import check
 from slotwise.chat.grammars.lark import (
     ANY,
     GAP,
@@ -43,7 +44,7 @@ def answer_grammar(
         rule = f'{_ROOT} ::= "\\n"{{0,2}} ({resume} | "") {opener} root'
         return Grammar(f"{rule}\n{constraint.gbnf}", root=_ROOT)
     schema = Schema(constraint.schema)
-    schema.check(constraint.param)
+    check(schema, constraint.param)
     # With no choice of whitespace, each key is forced whole, and read in one pass.
     lark, closed = Lark(), _closed(schema.root)
     spaces = [GAP] if prefill else [" ", ""]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from slotwise.chat.frames import Format, Frame, Slot, Tags, around_arguments
+from slotwise.chat.grammars.faults import check
 from slotwise.chat.grammars.lark import GAP, Lark, either, exactly, fault, lexeme, markup
 from slotwise.chat.grammars.schemas import Schema
 from slotwise.chat.grammars.tagged import Tagged
@@ -24,7 +25,7 @@ def call_grammar(
     """`whole` asks for all that follows the thought, and not one group from its first marker."""
     for tool in tools:
         if tool.strict:
-            Schema(tool.parameters).check(_param(tool))
+            check(Schema(tool.parameters), _param(tool))
     grammar = _Writer(format, relaxed=False).write(tools, several, whole)
     if fault(grammar.text):
         grammar = _Writer(format, relaxed=True).write(tools, several, whole)

@@ -1,14 +1,10 @@
 """Reading JSON Schemas as clients send them: any value may stand anywhere."""
 
-import contextlib
-import graphlib
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from slotwise.chat.grammars.lark import DEEPEST, fault, json_value
-from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json
 
 TYPE_NAMES = {
@@ -20,9 +16,9 @@ TYPE_NAMES = {
     float: "number",
     type(None): "null",
 }
+BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 MOST_PARTS = 64  # that one schema is taken to be made of, through references and combinators
 
-_TOO_DEEP = "it is nested too deeply"
 _NAMED = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
 _NESTED = (
@@ -94,7 +90,7 @@ def _simplified(node: Json) -> Json:
     return node
 
 
-def _target(node: Any, reference: Any) -> Any:
+def target(node: Any, reference: Any) -> Any:
     """What a JSON pointer points to, or None."""
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None
@@ -103,37 +99,6 @@ def _target(node: Any, reference: Any) -> Any:
             node = {str(at): child for at, child in enumerate(node)}
         node = keyword(node, step.replace("~1", "/").replace("~0", "~"), object)
     return node if isinstance(node, dict | bool) else None
-
-
-def schema_fault(schema: Json) -> str:
-    """Why llguidance cannot enforce a schema. Empty if it can."""
-    with contextlib.suppress(RecursionError):
-        if _depth(schema) <= DEEPEST:
-            return fault(f"start: {json_value(schema)}")
-    return _TOO_DEEP
-
-
-def _depth(root: Json) -> int:
-    """No path through a schema and its references is longer than this."""
-    inside: dict[int, list[int]] = {}
-    nodes: list[Any] = [root]
-    traceable = True
-    for node in nodes:
-        values = node.values() if isinstance(node, dict) else node
-        inner = [each for each in values if isinstance(each, dict | list)]
-        nodes += inner
-        if reference := keyword(node, "$ref", str):
-            inner.append(_target(root, reference))
-        traceable &= None not in inner and (node is root or not keyword(node, "$id", str))
-        if inner:
-            inside[id(node)] = list(map(id, inner))
-    if traceable and len(inside) > DEEPEST:
-        with contextlib.suppress(graphlib.CycleError):
-            depths: dict[int, int] = {}
-            for key in graphlib.TopologicalSorter(inside).static_order():
-                depths[key] = 1 + max((depths[each] for each in inside.get(key, ())), default=0)
-            return depths[id(root)]
-    return len(inside)
 
 
 class Schema:
@@ -146,7 +111,7 @@ class Schema:
             self.root = root
 
     def target(self, reference: Any) -> Any:
-        return _target(self.root, reference)
+        return target(self.root, reference)
 
     def parts(self, node: Any, through: tuple[str, ...] = _COMBINATORS) -> list[Json]:
         """A schema and those that it is made of."""
@@ -201,28 +166,6 @@ class Schema:
         whole: Json = rewritten(node, renamed)
         whole["$defs"] = {names[each]: rewritten(self.target(each), renamed) for each in waiting}
         return whole
-
-    def check(self, param: str) -> None:
-        """Refuses a schema that cannot be enforced, and names the innermost part at fault."""
-        if not (cause := schema_fault(self.root)):
-            return
-        node = self.root
-        path: list[str] = []
-        while cause != _TOO_DEEP and len(path) < 16 and (inner := self._faulty_child(node, cause)):
-            path.append(inner[0])
-            node = inner[1]
-        place = f"at {'.'.join(path)}" if path else "as a whole"
-        raise RequestError(f"{param}: the schema cannot be enforced {place}: {cause}", param=param)
-
-    def _faulty_child(self, node: Json, cause: str) -> tuple[str, Json] | None:
-        # Definitions come first, or the search would end at a reference to the faulty one.
-        for step, child in sorted(children(node), key=lambda each: "def" not in each[0][:4]):
-            try:
-                if isinstance(child, dict) and schema_fault(self.standalone(child)) == cause:
-                    return step, child
-            except RecursionError:
-                return None
-        return None
 
 
 def compact(value: Any) -> str:

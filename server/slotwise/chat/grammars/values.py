@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from slotwise.chat.frames import GEMMA_QUOTE, Syntax
-from slotwise.chat.grammars import schemas
+from slotwise.chat.grammars.faults import schema_fault
 from slotwise.chat.grammars.lark import (
     ANY,
     GAP,
@@ -19,7 +19,16 @@ from slotwise.chat.grammars.lark import (
     json_value,
     lexeme,
 )
-from slotwise.chat.grammars.schemas import Schema, compact, constants, keyword, own_types
+from slotwise.chat.grammars.schemas import (
+    BOUNDS,
+    TYPE_NAMES,
+    Schema,
+    compact,
+    constants,
+    descendants,
+    keyword,
+    own_types,
+)
 from slotwise.core.messages import Json
 
 TRACKED = 63  # keys of one object: a rule's parameter has 64 bits, and the first is always set
@@ -40,12 +49,11 @@ _BARE_KEY = r"[A-Za-z_][0-9A-Za-z_.\-]*"
 _COMMA = lexeme("," + GAP)
 
 _ANY_TYPE = ("object", "array", "string", "number", "boolean", "null")
-_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 # The keywords that are left to llguidance, for each type.
 _LEFT = {
     "string": {"minLength", "maxLength", "pattern", "format"},
-    "number": _BOUNDS,
-    "integer": _BOUNDS,
+    "number": {*BOUNDS, "multipleOf"},
+    "integer": {*BOUNDS, "multipleOf"},
     "array": {"prefixItems", "additionalItems", "minItems", "maxItems"},
     "object": {"patternProperties", "minProperties", "maxProperties"},
 }
@@ -149,7 +157,7 @@ class Values:
         if node.keys() & _RESTRICTING - {"type"} not in ({"enum"}, {"const"}):
             return []
         if self._strict and (types := self._schema.types(node)):
-            values = [each for each in values if schemas.TYPE_NAMES[type(each)] in types]
+            values = [each for each in values if TYPE_NAMES[type(each)] in types]
         return [] if any(isinstance(each, dict | list) for each in values) else values
 
     def options(self, node: Any) -> list[Json]:
@@ -177,8 +185,8 @@ class Values:
             schema = self._schema.standalone(node)
         except RecursionError:
             return ""
-        self._nodes += sum(1 for _ in schemas.descendants(schema)) + _NODES_A_COMPILE
-        return "" if schemas.schema_fault(schema) else self._lark.rule(json_value(schema))
+        self._nodes += sum(1 for _ in descendants(schema)) + _NODES_A_COMPILE
+        return "" if schema_fault(schema) else self._lark.rule(json_value(schema))
 
     def _typed(self, node: Json, name: str, depth: int) -> str:
         if name == "object":

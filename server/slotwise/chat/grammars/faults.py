@@ -1,0 +1,96 @@
+"""Whether llguidance can enforce a schema, and if not, which part is at fault."""
+
+import contextlib
+import graphlib
+import time
+from decimal import Decimal
+from typing import Any
+
+from slotwise.chat.grammars.lark import DEEPEST, fault, json_value
+from slotwise.chat.grammars.schemas import BOUNDS, Schema, children, descendants, keyword, target
+from slotwise.core.errors import RequestError
+from slotwise.core.messages import Json
+
+PATIENCE = 1  # CPU seconds in which to find the part at fault, as each try is a compilation
+
+_TOO_DEEP = "it is nested too deeply"
+_LONGEST_PATH = 16
+_MOST_PATTERNS = 100
+_MOST_DIGITS = 5
+
+
+def check(schema: Schema, param: str) -> None:
+    """Refuses a schema that cannot be enforced."""
+    if cause := schema_fault(schema.root):
+        path = [] if cause == _TOO_DEEP else _locate(schema, cause)
+        place = f"at {'.'.join(path)}" if path else "as a whole"
+        raise RequestError(f"{param}: the schema cannot be enforced {place}: {cause}", param=param)
+
+
+def schema_fault(schema: Json) -> str:
+    """Why llguidance cannot enforce a schema. Empty if it can."""
+    with contextlib.suppress(RecursionError):
+        if _depth(schema) <= DEEPEST:
+            costly = filter(None, map(_too_costly, descendants(schema)))
+            return next(costly, "") or fault(f"start: {json_value(schema)}")
+    return _TOO_DEEP
+
+
+def _locate(schema: Schema, cause: str) -> list[str]:
+    """The path to the innermost part that fails for the same cause."""
+    deadline = time.thread_time() + PATIENCE
+    path: list[str] = []
+    waiting = _suspects(schema.root)
+    with contextlib.suppress(RecursionError):
+        while waiting and len(path) < _LONGEST_PATH and time.thread_time() < deadline:
+            step, child = waiting.pop(0)
+            if isinstance(child, dict) and schema_fault(schema.standalone(child)) == cause:
+                path.append(step)
+                waiting = _suspects(child)
+    return path
+
+
+def _suspects(node: Json) -> list[tuple[str, Any]]:
+    """Definitions come first, or the search would end at a reference to the faulty one."""
+    return sorted(children(node), key=lambda each: not each[0].startswith(("$defs", "definitions")))
+
+
+def _too_costly(node: Json) -> str:
+    """Work that llguidance's limits do not count, and on which a small schema can spend minutes.
+
+    It compares the patterns of an object in pairs, and tries each remainder of an unbounded number.
+    """
+    if len(keyword(node, "patternProperties", dict)) > _MOST_PATTERNS:
+        return f"patternProperties has more than {_MOST_PATTERNS} patterns"
+    step = node.get("multipleOf")
+    unbounded = not node.keys() & BOUNDS
+    if unbounded and type(step) in (int, float) and _digits(step) > _MOST_DIGITS:
+        return f"a multipleOf of more than {_MOST_DIGITS} digits needs a minimum or a maximum"
+    return ""
+
+
+def _digits(number: Any) -> int:
+    return len(Decimal(str(number).removesuffix(".0")).as_tuple().digits)
+
+
+def _depth(root: Json) -> int:
+    """No path through a schema and its references is longer than this."""
+    inside: dict[int, list[int]] = {}
+    nodes: list[Any] = [root]
+    traceable = True
+    for node in nodes:
+        values = node.values() if isinstance(node, dict) else node
+        inner = [each for each in values if isinstance(each, dict | list)]
+        nodes += inner
+        if reference := keyword(node, "$ref", str):
+            inner.append(target(root, reference))
+        traceable &= None not in inner and (node is root or not keyword(node, "$id", str))
+        if inner:
+            inside[id(node)] = list(map(id, inner))
+    if traceable and len(inside) > DEEPEST:
+        with contextlib.suppress(graphlib.CycleError):
+            depths: dict[int, int] = {}
+            for key in graphlib.TopologicalSorter(inside).static_order():
+                depths[key] = 1 + max((depths[each] for each in inside.get(key, ())), default=0)
+            return depths[id(root)]
+    return len(inside)
