@@ -156,8 +156,8 @@ def test_any_json_will_do_for_a_tool_and_elsewhere_is_enforced_or_refused(schema
         ),
         ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "as a whole: oneOf"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "as a whole: Unsatisfiable"),
-        ({"properties": STEPS}, "at properties.a: a multipleOf of more than 5 digits needs"),
-        ({"items": {"multipleOf": 9999.83}}, "at items: a multipleOf"),
+        ({"properties": STEPS}, "at properties.a: multipleOf has more than 5 digits"),
+        ({"items": {"multipleOf": 9999.83}}, "at items: multipleOf"),
         ({"patternProperties": MANY}, "as a whole: patternProperties has more than 100"),
         ({"$ref": "#"}, "as a whole"),
         (chain(3000), "as a whole: it is nested too deeply"),
@@ -171,6 +171,12 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_place(talker, schema, pl
     with pytest.raises(RequestError) as refusal:
         talker(CODER).plan(tools=(Tool("f", "", schema, strict=True),))
     assert f"tools.f.parameters: the schema cannot be enforced {place}" in refusal.value.message
+
+
+@pytest.mark.parametrize("step", [86_400, 10**6])
+def test_a_short_or_round_step_is_enforced(talker, step):
+    spec = plan_completion(Constraint({"type": "integer", "multipleOf": step}), ())
+    assert talker(CODER).run(spec).write(str(3 * step)).end().said.text == str(3 * step)
 
 
 def test_the_search_for_the_place_gives_up_in_time(monkeypatch):
@@ -187,7 +193,6 @@ def test_the_search_for_the_place_gives_up_in_time(monkeypatch):
         {"allOf": [{"properties": {k: TEXT}, "required": [k], "type": "object"} for k in "ab"]},
         {"type": "object", "propertyNames": TEXT, "additionalProperties": {"type": "boolean"}},
         {"type": "array", "uniqueItems": False, "items": TEXT | {"format": "path"}, "minItems": 1},
-        {"type": "integer", "multipleOf": 2**20, "minimum": 1, "maximum": 2**22},
         {"enum": ["<|im_end|>", "<|im_start|>"]},
     ],
 )

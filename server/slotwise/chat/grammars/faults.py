@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from slotwise.chat.grammars.lark import DEEPEST, fault, json_value
-from slotwise.chat.grammars.schemas import BOUNDS, Schema, children, descendants, keyword, target
+from slotwise.chat.grammars.schemas import Schema, children, descendants, keyword, target
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json
 
@@ -58,19 +58,15 @@ def _suspects(node: Json) -> list[tuple[str, Any]]:
 def _too_costly(node: Json) -> str:
     """Work that llguidance's limits do not count, and on which a small schema can spend minutes.
 
-    It compares the patterns of an object in pairs, and tries each remainder of an unbounded number.
+    It compares the patterns of an object in pairs, and tries each remainder of a number.
     """
     if len(keyword(node, "patternProperties", dict)) > _MOST_PATTERNS:
         return f"patternProperties has more than {_MOST_PATTERNS} patterns"
-    step = node.get("multipleOf")
-    unbounded = not node.keys() & BOUNDS
-    if unbounded and type(step) in (int, float) and _digits(step) > _MOST_DIGITS:
-        return f"a multipleOf of more than {_MOST_DIGITS} digits needs a minimum or a maximum"
+    if type(step := node.get("multipleOf")) in (int, float):
+        digits = Decimal(str(step).removesuffix(".0")).as_tuple().digits
+        if len(digits) > _MOST_DIGITS and sum(digits) > 1:  # a power of ten is quick
+            return f"multipleOf has more than {_MOST_DIGITS} digits"
     return ""
-
-
-def _digits(number: Any) -> int:
-    return len(Decimal(str(number).removesuffix(".0")).as_tuple().digits)
 
 
 def _depth(root: Json) -> int:

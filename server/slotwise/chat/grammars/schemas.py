@@ -16,7 +16,6 @@ TYPE_NAMES = {
     float: "number",
     type(None): "null",
 }
-BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 MOST_PARTS = 64  # that one schema is taken to be made of, through references and combinators
 
 _NAMED = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")

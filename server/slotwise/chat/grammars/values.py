@@ -20,7 +20,6 @@ from slotwise.chat.grammars.lark import (
     lexeme,
 )
 from slotwise.chat.grammars.schemas import (
-    BOUNDS,
     TYPE_NAMES,
     Schema,
     compact,
@@ -49,11 +48,12 @@ _BARE_KEY = r"[A-Za-z_][0-9A-Za-z_.\-]*"
 _COMMA = lexeme("," + GAP)
 
 _ANY_TYPE = ("object", "array", "string", "number", "boolean", "null")
+_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 # The keywords that are left to llguidance, for each type.
 _LEFT = {
     "string": {"minLength", "maxLength", "pattern", "format"},
-    "number": {*BOUNDS, "multipleOf"},
-    "integer": {*BOUNDS, "multipleOf"},
+    "number": _BOUNDS,
+    "integer": _BOUNDS,
     "array": {"prefixItems", "additionalItems", "minItems", "maxItems"},
     "object": {"patternProperties", "minProperties", "maxProperties"},
 }
