@@ -105,11 +105,22 @@ def test_a_preset_is_found_by_name_and_yields_to_a_later_file(read, name):
     assert settings.ctx_size == preset.settings.ctx_size
 
 
-def test_a_flag_beats_a_file_that_says_the_same_thing_another_way(read):
-    file = "cpu-moe = true\nrope-scale = 4\nchat-template-file = 'mine.jinja'"
-    settings = read(file, "-ncmoe", "12", "--rope-freq-scale", "0.5", "--chat-template", "chatml")
-    assert (settings.cpu_moe, settings.n_cpu_moe) == (False, 12)
-    assert (settings.frequency_scale, settings.chat_template_file) == (0.5, None)
+@pytest.mark.parametrize(
+    ("file", "line", "expected"),
+    [
+        ("cpu-moe = true", "-ncmoe 12", {"n_cpu_moe": 12}),
+        ("rope-scale = 4", "--rope-freq-scale 0.5", {"rope_freq_scale": 0.5}),
+        ("chat-template-file = 'mine'", "--chat-template chatml", {"chat_template": "chatml"}),
+        ("grammar-file = 'mine'", "-j {}", {"json_schema": {}}),
+        ("load-mode = 'mmap'", "--no-mmap", {"mmap": False}),
+        ("no-mmap = true\nmlock = true", "-lm dio", {"load_mode": "dio"}),
+        ("no-mmap = true", "--mlock", {"mmap": False, "mlock": True}),
+        ("hf = 'a/b'\nhff = 'one'", "-hf c/d", {"hf_repo": "c/d"}),
+        ("hf = 'a/b'\nhff = 'one'", "-hff two", {"hf_repo": "a/b", "hf_file": "two"}),
+    ],
+)
+def test_a_flag_replaces_a_files_way_to_say_the_same_thing(read, file, line, expected):
+    assert read(file, *line.split()).model_dump(exclude_defaults=True) == expected
 
 
 def test_an_unknown_preset_lists_the_known_ones():

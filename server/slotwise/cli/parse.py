@@ -16,13 +16,16 @@ from slotwise.core.settings.flag import Section
 
 S = TypeVar("S", bound=Section)
 
-# Two ways to say one thing, then their details. Either replaces them all in a weaker place.
+# Ways to say one thing. Any of them replaces them all in a weaker place.
 ALTERNATIVES = (
-    ("model", "hf_repo", "hf_file"),
-    ("spec_draft_model", "spec_draft_hf"),
-    ("cpu_moe", "n_cpu_moe"),
-    ("chat_template", "chat_template_file"),
-    ("rope_scale", "rope_freq_scale"),
+    {"model", "hf_repo"},
+    {"spec_draft_model", "spec_draft_hf"},
+    {"cpu_moe", "n_cpu_moe"},
+    {"load_mode", "mmap"},
+    {"load_mode", "mlock"},
+    {"chat_template", "chat_template_file"},
+    {"grammar", "grammar_file", "json_schema", "json_schema_file"},
+    {"rope_scale", "rope_freq_scale"},
 )
 ESCAPED = ("reverse_prompt", "dry_sequence_breakers")
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
@@ -91,10 +94,10 @@ def _sort(givens: Iterable[Given], notes: list[str]) -> Uses:
 
 
 def _over(weak: Uses, strong: Uses) -> Uses:
-    for fields in ALTERNATIVES:
-        if strong.keys() & fields[:2]:
-            weak = {field: uses for field, uses in weak.items() if field not in fields}
-    return weak | strong
+    replaced = {field for ways in ALTERNATIVES if strong.keys() & ways for field in ways}
+    if "hf_repo" in replaced:
+        replaced.add("hf_file")
+    return {field: uses for field, uses in weak.items() if field not in replaced} | strong
 
 
 def _unescape(uses: list[Given]) -> list[Given]:

@@ -30,8 +30,7 @@ def from_words(words: Sequence[str], table: Table) -> Iterator[Given]:
     rest = list(words)
     while rest:
         word = rest.pop(0)
-        name, equals, inline = word.partition("=") if word.startswith("-") else (word, "", "")
-        name = name.replace("_", "-").strip()
+        name, equals, inline = _partition(word)
         if not name:  # a space after a line's backslash, or an empty "$EXTRA"
             continue
         if name not in table:
@@ -41,12 +40,18 @@ def from_words(words: Sequence[str], table: Table) -> Iterator[Given]:
             yield _boolean(table[name], inline if equals else True, name)
         elif equals:
             yield Given(option, inline, name)
-        elif rest and rest[0].partition("=")[0] not in table:
+        elif rest and _partition(rest[0])[0] not in table:
             yield Given(option, rest.pop(0), name)
         elif isinstance(option, Option) and "on" in option.leaves:
             yield Given(option, "on", name)  # -fa took no value in older llama-servers
         else:
             raise StartupError(f"{name} needs a value")
+
+
+def _partition(word: str) -> tuple[str, str, str]:
+    """At a flag's equals sign, with its name spelled as the tables have it."""
+    name, equals, inline = word.partition("=") if word.startswith("-") else (word, "", "")
+    return name.replace("_", "-").strip(), equals, inline
 
 
 def _unknown(word: str, table: Table) -> str:

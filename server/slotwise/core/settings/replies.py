@@ -46,10 +46,10 @@ SAMPLER_LETTERS = dict(zip("edskypmxt", SAMPLERS, strict=True))
 
 
 def _samplers(names: tuple[str, ...]) -> tuple[str, ...]:
-    if len(names) == 1 and set(names[0]) <= SAMPLER_LETTERS.keys() and names[0] != "temp":
-        names = tuple(SAMPLER_LETTERS[letter] for letter in names[0])
     names = tuple(name.replace("-", "_") for name in names)
     names = tuple(SAMPLER_NICKNAMES.get(name, name) for name in names)
+    if len(names) == 1 and set(names[0]) <= SAMPLER_LETTERS.keys():
+        names = tuple(SAMPLER_LETTERS[letter] for letter in names[0])
     if not set(names) <= set(SAMPLERS):
         raise ValueError(f"the samplers are {', '.join(SAMPLERS)}")
     return names
