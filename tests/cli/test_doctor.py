@@ -50,6 +50,13 @@ def test_flags_that_cannot_run_are_not_blamed_on_the_file(dense_model):
     assert result.stdout.endswith("Verdict: CPU could not be tested.\n")
 
 
+def test_the_checks_log_as_the_flags_say_and_unused_flags_are_named(dense_model):
+    result = slotwise("doctor", "-m", dense_model, "-dev", "none", "-v", "-c", 64, "--temp", 0)
+    assert "llama_model_loader" in result.stderr
+    assert "--temperature has no effect in this command" in result.stderr
+    assert "--ctx-size has no effect on a check-up" in result.stderr
+
+
 def test_a_sound_device_passes_and_one_with_wrong_logits_fails(smol_model, tmp_path):
     with RpcWorker("--tensor-cache", tmp_path) as worker:
         words = ["doctor", "-m", smol_model, "-t", 1, "--rpc", worker.endpoint, "-dev", "RPC0"]

@@ -170,6 +170,35 @@ def test_a_flag_that_cannot_matter_gets_a_note_and_keeps_its_value_to_itself():
     ]
 
 
+@pytest.mark.parametrize(
+    ("line", "note"),
+    [
+        ("-m m -hf a/b", "--model has no effect beside --hf-repo"),
+        ("-md d -hfd a/b", "--spec-draft-model has no effect beside --spec-draft-hf"),
+        ("-cmoe -ncmoe 3", "--n-cpu-moe has no effect beside --cpu-moe"),
+        ("-lm dio --mlock --no-mmap", "--mlock, --mmap have no effect beside --load-mode"),
+        ("--chat-template a --chat-template-file b", "--chat-template has no effect beside"),
+        ("--rope-scale 2 --rope-freq-scale 1", "--rope-freq-scale has no effect beside"),
+        ("--fit off -fitt 0", "--fit-target has no effect with --fit off"),
+        ("--cache-disk 0 --cache-dir d", "--cache-dir has no effect with --cache-disk 0"),
+        ("--pooling mean", "--pooling has no effect without --embeddings"),
+        ("--embeddings --pooling cls -ngld 1 -np 2", "--parallel, --spec-draft-ngl have no effect"),
+        ("-ngld 1", "--spec-draft-ngl has no effect without a draft model"),
+        ("-md d --spec-type none", "--spec-draft-model has no effect with --spec-type none"),
+        ("-md d --preset qwen3.6-35b-a3b-16gb", "--spec-draft-model has no effect unless"),
+        ("--spec-type none --spec-default", "--spec-type none,ngram-mod drafts nothing"),
+    ],
+)
+def test_a_flag_that_another_overrules_gets_one_note(line, note):
+    (found,) = parsed(line).notes
+    assert found.startswith(note)
+
+
+@pytest.mark.parametrize("drafters", ["auto", "draft-simple", "auto,ngram-mod,draft-simple"])
+def test_a_draft_model_that_is_used_gets_no_note(drafters):
+    assert parsed(f"-md d -ngld 1 --spec-type {drafters}").notes == []
+
+
 def test_variables():
     assert given_by(
         "-c 64",
@@ -228,7 +257,7 @@ def test_a_command_can_add_flags_of_its_own():
 
 def test_a_command_notes_the_server_flags_that_it_does_not_use():
     words = ["--preset", "qwen3.6-35b-a3b-32gb", "--port", "1", "-ngl", "3"]
-    devices, _, notes = parse(Devices, words, {"LLAMA_ARG_HOST": "::"})
+    devices, _, notes = parse(Devices, words, {"LLAMA_ARG_HOST": "::", "LLAMA_ARG_PORT": "2"})
     assert Settings.of(devices) == Settings(n_gpu_layers=3)
     (note,) = notes
     assert "--hf-repo, --port, --temperature" in note

@@ -23,7 +23,7 @@ def test_the_table_has_a_row_for_each_device_depth_and_test(hybrid_model):
 
 
 def test_json_with_a_servers_preset(moe_model):
-    flags = ["--preset", "qwen3.6-35b-a3b-16gb", "-o", "json"]
+    flags = ["--preset", "qwen3.6-35b-a3b-16gb", "-o", "json", "--log-jsonl"]
     done = slotwise("bench", "-m", moe_model, *QUICK, *flags)
     prompt, generation = json.loads(done.stdout)
     assert (prompt["n_prompt"], generation["n_gen"], prompt["type_k"]) == (32, 4, "q8_0")

@@ -1,7 +1,9 @@
 """From a command line to a first answer, or to one line that says what is wrong."""
 
+import os
 import shlex
 import socket
+import threading
 
 import pytest
 
@@ -88,6 +90,14 @@ def test_variables_and_a_config_file_reach_the_server(dense_model, tmp_path):
         assert (served["params"]["top_k"], served["params"]["temperature"]) == (7, 0.25)
         assert (reply["model"], reply["usage"]["completion_tokens"]) == ("mine", 5)
         assert server.log.count("LLAMA_ARG_CACHE_REUSE has no effect") == 1
+
+
+def test_a_key_file_may_be_a_pipe(dense_model, tmp_path):
+    os.mkfifo(pipe := tmp_path / "keys")
+    threading.Thread(target=pipe.write_text, args=["secret\n"], daemon=True).start()
+    with Server(dense_model, "-c", 256, "--api-key-file", pipe, key="secret") as server:
+        assert server.http.get("/props").status_code == 200
+        assert server.http.get("/props", headers={"Authorization": "Bearer x"}).status_code == 401
 
 
 def test_without_the_starter_its_fallback_is_converted_and_works_offline(hub):

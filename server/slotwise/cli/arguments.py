@@ -3,42 +3,43 @@
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 
 from slotwise.cli import commands, reference
+from slotwise.cli.notes import no_effect
 from slotwise.cli.parse import S, parse
-from slotwise.core import logs
+from slotwise.core.settings import Settings
 from slotwise.core.settings.flag import Section
-from slotwise.core.settings.serving import Logs
 
 log = logging.getLogger(__name__)
 
 
-def read(model: type[S], words: Sequence[str], command: str) -> S:
-    """The settings, with logging set up. A flag such as --help ends the process here."""
-    settings, general, notes = parse(model, words, os.environ)
-    start_logging(settings if isinstance(settings, Logs) else Logs())
+def read(model: type[S], words: Sequence[str], command: str, *, prints: bool = True) -> S:
+    """The flags, with logging set up. One such as --help ends the process here.
+
+    A command that `prints` its results has standard output to itself.
+    """
+    flags, general, notes = parse(model, words, os.environ)
+    settings = Settings.of(flags)
+    settings.start_logging(spare_stdout=prints)
     if general.help:
         print(_help(model, command), flush=True)
     elif general.version:
         print(f"slotwise {version('slotwise')} (llama-cpp-python {version('llama-cpp-python')})")
     elif general.list_devices:
-        print(_devices(getattr(settings, "rpc", ())))
+        print(_devices(settings.rpc))
     else:
         for note in notes:
             log.warning("%s", note)
-        return settings
+        return flags
     sys.exit(0)
 
 
-def start_logging(wanted: Logs) -> None:
-    logs.configure(
-        jsonl=wanted.log_jsonl,
-        verbose=wanted.verbose,
-        quiet=wanted.log_disable,
-        file=wanted.log_file,
-    )
+def note_unused(flags: Section, fields: Iterable[str], circumstance: str) -> None:
+    """Warn of those among `fields` that the user has set."""
+    if given := flags.model_fields_set.intersection(fields):
+        log.warning("%s", no_effect(given, circumstance))
 
 
 def _help(model: type[Section], command: str) -> str:

@@ -41,7 +41,7 @@ class Option:
 
     @property
     def name(self) -> str:
-        return f"--{self.field.replace('_', '-')}"
+        return long_flag(self.field)
 
     @property
     def names(self) -> list[str]:
@@ -78,6 +78,10 @@ def _leaves(annotation: Any) -> Iterator[Any]:
         yield annotation
     for argument in arguments:
         yield from _leaves(argument)
+
+
+def long_flag(field: str) -> str:
+    return f"--{field.replace('_', '-')}"
 
 
 def variable(flag: str) -> str:

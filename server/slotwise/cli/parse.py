@@ -1,6 +1,5 @@
 """Merge what the user wrote into settings. Flags beat variables, which beat config files."""
 
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -8,10 +7,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from slotwise.cli.foreign import Foreign
-from slotwise.cli.options import General, Option, flags, options, variables
+from slotwise.cli.notes import about, no_effect
+from slotwise.cli.options import General, Option, flags, long_flag, options, variables
 from slotwise.cli.sources import Given, from_config, from_environment, from_words
 from slotwise.core.errors import StartupError
-from slotwise.core.settings.engine import Context
+from slotwise.core.settings import Settings
 from slotwise.core.settings.flag import Section
 
 S = TypeVar("S", bound=Section)
@@ -58,24 +58,16 @@ def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) 
     if general.spec_default:
         use = uses["spec_default"][-1]._replace(value="ngram-mod")
         uses["spec_type"] = [*uses.get("spec_type", ()), use]
-    unused = uses.keys() - model.model_fields.keys() - General.model_fields.keys() - exported.keys()
-    if unused:
-        notes.append(unused_note(unused, "in this command"))
+    # Variables are left out: an image sets them for the server, whichever command is run.
+    written = uses.keys() - (exported.keys() - typed.keys())
+    if unused := written - model.model_fields.keys() - General.model_fields.keys():
+        notes.append(no_effect(unused, "in this command"))
     if not general.jinja:
         notes.append("--no-jinja has no effect: templates are always Jinja")
     if any(not str(use.value).strip(", ") for use in uses.get("api_key", ())):
         notes.append("an empty --api-key is no key")
     settings = _validate(model, uses)
-    if isinstance(settings, Context):
-        threads, cpus = max(settings.n_threads, settings.n_threads_batch), os.cpu_count()
-        if cpus and threads > cpus:  # as in a line that was copied from a larger machine
-            notes.append(f"{threads} threads on {cpus} CPUs will be very slow; ask for fewer")
-    return Parsed(settings, general, notes)
-
-
-def unused_note(fields: Iterable[str], circumstance: str) -> str:
-    names = sorted(f"--{field.replace('_', '-')}" for field in fields)
-    return f"{', '.join(names)} {'have' if names[1:] else 'has'} no effect {circumstance}"
+    return Parsed(settings, general, [*notes, *about(Settings.of(settings))])
 
 
 def _sort(givens: Iterable[Given], notes: list[str]) -> Uses:
@@ -119,7 +111,7 @@ def _validate(model: type[S], uses: Uses) -> S:
         raise StartupError(reason)
     field = str(problem["loc"][0])
     if field not in known:
-        raise StartupError(f"--{field.replace('_', '-')} is required")
+        raise StartupError(f"{long_flag(field)} is required")
     shown = f" {problem['input']!r:.80}" if known[field].info.repr else ""
     raise StartupError(f"{uses[field][-1].where}{shown}: {reason}")
 

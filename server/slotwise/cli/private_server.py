@@ -15,7 +15,6 @@ from pathlib import Path
 
 import httpx
 
-from slotwise.cli.arguments import start_logging
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
 
@@ -64,7 +63,7 @@ def _serve(settings: Settings, model_path: Path, report: Connection) -> None:
         target=_end_with_parent, args=[Path(settings.host).parent], daemon=True
     ).start()
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # standard output is for replies
-    start_logging(settings)
+    settings.start_logging()
     if not settings.verbose:
         logging.getLogger("slotwise").setLevel(logging.WARNING)
 

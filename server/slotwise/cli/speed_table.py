@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import Progress, TaskID
 
 from slotwise.backend import devices
 from slotwise.backend.context import Context, Shape
 from slotwise.backend.model import Model
 from slotwise.core.settings import Settings
-from slotwise.models.plan import fit
+from slotwise.models.plan import fit_one
 from slotwise.models.speed import Test, measure, work
 
 Row = dict[str, Any]
@@ -30,12 +30,11 @@ def rows(
     """The model is loaded for each contender in turn, placed as the server would place it."""
     gpus = [devices.choose(settings) for settings in contenders]  # a wrong name fails at once
     n_ctx = max(test.n_depth + test.tokens for test in tests)
-    alone = {"ctx_size": n_ctx, "parallel": 1, "spec_type": ("none",)}
     total = len(contenders) * work(tests, repetitions, contenders[0].warmup)
     with _progress() as progress:
         task = progress.add_task("Measuring", total=total)
         for given, chosen in zip(contenders, gpus, strict=True):
-            settings = fit(given.model_copy(update=alone), path)
+            settings = fit_one(given, path, n_ctx)
             shape = Shape(n_ctx, sequences=2, outputs=1)  # `Memory` keeps the second for itself
             with Model(path, settings) as model, Context(model, settings, shape) as context:
                 setup = _setup(path, settings, context, chosen)
@@ -58,7 +57,7 @@ def _progress() -> Progress:
     )
 
 
-def _advance(progress: Progress, task: Any, tokens: int) -> None:
+def _advance(progress: Progress, task: TaskID, tokens: int) -> None:
     before = int(progress.tasks[task].percentage)
     progress.advance(task, tokens)
     if int(progress.tasks[task].percentage) > before:

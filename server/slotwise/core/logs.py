@@ -1,4 +1,4 @@
-"""Where log lines go, and in what form. Both processes call `configure` once.
+"""Where log lines go, and in what form. Each process calls `configure` once.
 
 A record's `extra={"fields": {...}}` become keys of its JSON line.
 """
@@ -33,10 +33,11 @@ class _JsonLines(logging.Formatter):
 
 
 def configure(
-    *, jsonl: bool = False, verbose: bool = False, quiet: bool = False, file: Path | None = None
+    *, jsonl: bool, verbose: bool, quiet: bool, file: Path | None, spare_stdout: bool = False
 ) -> None:
     """Text goes to stderr and JSON lines to stdout, as in llama-server; `file` gets a copy."""
-    handlers: list[logging.Handler] = [logging.StreamHandler(sys.stdout if jsonl else sys.stderr)]
+    stream = sys.stdout if jsonl and not spare_stdout else sys.stderr
+    handlers: list[logging.Handler] = [logging.StreamHandler(stream)]
     if file is not None:
         try:
             handlers.append(logging.FileHandler(file, encoding="utf-8"))

@@ -20,8 +20,6 @@ log = logging.getLogger(__name__)
 def locate(settings: Settings) -> Path:
     """The model's first file, downloaded and converted if need be."""
     if settings.hf_repo:
-        if settings.model:
-            log.warning("--model is ignored beside --hf-repo")
         path = checked(_fetch(settings, settings.hf_repo, settings.hf_file))
     elif settings.hf_file:
         raise StartupError("--hf-file needs --hf-repo")

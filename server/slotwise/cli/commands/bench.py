@@ -1,24 +1,16 @@
 """Measure prompt and generation speed by device and depth, in llama-bench's table."""
 
 import json
-import logging
 from typing import Annotated, Literal
 
 from slotwise import models
-from slotwise.cli import arguments
-from slotwise.cli.parse import unused_note
+from slotwise.cli import arguments, notes
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
 from slotwise.core.settings.engine import Context, Rope
 from slotwise.core.settings.flag import Count, Flag, Listed, Positive, Section, meaning
 from slotwise.core.settings.loading import Devices, Source
 from slotwise.core.settings.serving import Logs
-
-log = logging.getLogger(__name__)
-
-# One sequence runs, in a context that is as long as the deepest test.
-SERVING_ONLY = {"ctx_size", "parallel", "cont_batching", "kv_unified", "embeddings", "pooling"}
-SERVING_ONLY |= {"sleep_idle_seconds", "hang_seconds", "alias", "tags"}
 
 
 class Tests(Section):
@@ -43,15 +35,14 @@ class Flags(Tests, Source, Devices, Context, Rope, Logs):
 
 def run(words: list[str]) -> int:
     flags = arguments.read(Flags, words, "bench")
-    if unused := flags.model_fields_set & SERVING_ONLY:
-        log.warning("%s", unused_note(unused, "on a benchmark"))
+    arguments.note_unused(flags, notes.SERVING, "on a benchmark")
 
     from slotwise.cli import speed_table  # loads the library
     from slotwise.models.speed import every_test
 
     if not (tests := every_test(flags.n_prompt, flags.n_gen, flags.n_depth)):
         raise StartupError("-p, -n and -d leave nothing to measure")
-    given = Settings.of(flags).model_copy(update={"embeddings": False})
+    given = Settings.of(flags)
     choices = [tuple(names.split("/")) for names in flags.device or ()]
     contenders = [given.model_copy(update={"device": names}) for names in choices] or [given]
     rows = speed_table.rows(models.locate(given), contenders, tests, flags.repetitions)

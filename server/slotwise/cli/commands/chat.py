@@ -1,6 +1,5 @@
 """Talk in the terminal, to a model or to a running server."""
 
-import logging
 import math
 from contextlib import AbstractContextManager
 from typing import Annotated, Any
@@ -11,7 +10,6 @@ from pydantic import Field
 from slotwise import models
 from slotwise.cli import arguments, terminal
 from slotwise.cli.conversation import Conversation, ReplyFailed
-from slotwise.cli.parse import unused_note
 from slotwise.cli.private_server import private_server
 from slotwise.cli.remote import remote
 from slotwise.core.errors import StartupError
@@ -22,8 +20,6 @@ from slotwise.core.settings.flag import File, Flag, Listed, Section
 from slotwise.core.settings.loading import Devices, Source
 from slotwise.core.settings.replies import Chat, Samplers
 from slotwise.core.settings.serving import Logs
-
-log = logging.getLogger(__name__)
 
 # The settings that a request can carry to a running server, with their names there.
 REQUEST_FIELDS = {field: field for field in Samplers.model_fields} | {
@@ -76,6 +72,8 @@ def run(words: list[str]) -> int:
 
 
 def _local(flags: Flags) -> AbstractContextManager[httpx.Client]:
+    if flags.cache_disk is None:
+        arguments.note_unused(flags, ["cache_dir"], "on a chat without --cache-disk")
     settings = Settings.of(flags)
     path = models.locate(settings)
     alone = {
@@ -89,8 +87,7 @@ def _local(flags: Flags) -> AbstractContextManager[httpx.Client]:
 
 def _remote(flags: Flags, url: str) -> httpx.Client:
     read = {*REQUEST_FIELDS, *Talk.model_fields, *Logs.model_fields, "hf_token"}
-    if unused := flags.model_fields_set - read:
-        log.warning("%s", unused_note(unused, "with --url"))
+    arguments.note_unused(flags, Flags.model_fields.keys() - read, "with --url")
     return remote(url, flags.api_key)
 
 

@@ -6,15 +6,17 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from slotwise import models
 from slotwise.backend import build, devices
 from slotwise.backend.context import Context, Shape
 from slotwise.backend.model import Model
-from slotwise.cli import arguments
+from slotwise.cli import arguments, notes
 from slotwise.core.errors import StartupError
-from slotwise.core.settings import Settings
+from slotwise.core.settings import Settings, engine
+from slotwise.core.settings.loading import Devices, Source
+from slotwise.core.settings.serving import Logs
 from slotwise.models import checkup, plan
 from slotwise.models.checkup import Reading
 
@@ -22,6 +24,12 @@ T = TypeVar("T")
 
 BATCHED, STEPPED = 64, 8  # GPUs switch to their batch kernels by 32 tokens
 SHAPE = Shape(n_ctx=256, sequences=1, outputs=BATCHED)
+# A server's flags must not spare a device, so these keep their defaults.
+PLACING = {"n_gpu_layers", "split_mode", "tensor_split", "main_gpu", "override_tensor", "fit"}
+
+
+class Flags(Source, Devices, engine.Context, engine.Rope, Logs):
+    """All that `doctor` reads."""
 
 
 class _Fault(StartupError):
@@ -29,7 +37,9 @@ class _Fault(StartupError):
 
 
 def run(words: list[str]) -> int:
-    settings = arguments.read(Settings, words, "doctor")
+    flags = arguments.read(Flags, words, "doctor")
+    arguments.note_unused(flags, {*notes.SERVING, *PLACING, "warmup"}, "on a check-up")
+    settings = Settings.of(flags, without=PLACING)
     path = models.locate(settings)
     facts, names, unused = _isolated(_survey, settings)
     for name, fact in [*facts, ("Model", str(path))]:
@@ -41,7 +51,7 @@ def run(words: list[str]) -> int:
     for name in ["CPU", *names]:
         try:
             reading = _isolated(_read, settings, path, name)
-            sound, finding = judge(reading, reference)
+            sound, finding = _judge(reading, reference)
         except _Fault as error:
             sound, finding = False, str(error)
         except StartupError as error:
@@ -57,7 +67,7 @@ def run(words: list[str]) -> int:
     return 1 if faults else 0
 
 
-def judge(reading: Reading, reference: Reading | None) -> tuple[bool, str]:
+def _judge(reading: Reading, reference: Reading | None) -> tuple[bool, str]:
     if not reading.is_finite:
         return False, "its logits are NaN or infinite"
     if reading.is_noise:
@@ -92,23 +102,23 @@ def _survey(settings: Settings) -> tuple[list[tuple[str, str]], list[str], str |
 
 def _read(settings: Settings, path: Path, name: str) -> Reading:
     """On one device, with as much of the model on it as fits."""
-    alone: dict[str, Any] = {"device": ("none" if name == "CPU" else name,), "main_gpu": 0}
-    alone |= {"tensor_split": (), "override_tensor": (), "split_mode": "layer"}
-    alone |= {"n_gpu_layers": None, "fit": "on"}
-    alone |= {"ctx_size": SHAPE.n_ctx, "parallel": 1, "spec_type": ("none",)}
-    alone |= {"spec_draft_model": None}
-    settings = plan.fit(settings.model_copy(update=alone), path)
+    device = "none" if name == "CPU" else name
+    settings = plan.fit_one(settings.model_copy(update={"device": (device,)}), path, SHAPE.n_ctx)
     with Model(path, settings) as model, Context(model, settings, SHAPE) as context:
         return checkup.read(context, BATCHED, STEPPED)
 
 
-def _isolated(work: Callable[..., T], *given: object) -> T:
+def _isolated(work: Callable[..., T], settings: Settings, *given: object) -> T:
     """In a process of its own, because a faulty device or driver takes its process down."""
-    ctrl_c_ends_it = signal.signal, (signal.SIGINT, signal.SIG_DFL)  # even in a long call
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), *ctrl_c_ends_it) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _begin, (settings,)) as pool:
         try:
-            return pool.submit(work, *given).result()
+            return pool.submit(work, settings, *given).result()
         except BrokenProcessPool:
             raise _Fault("llama.cpp crashed") from None
         except RuntimeError as error:
             raise _Fault(str(error)) from None
+
+
+def _begin(settings: Settings) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it, even in a long call
+    settings.start_logging(spare_stdout=True)

@@ -15,7 +15,10 @@ from slotwise import models
 from slotwise.cli import arguments
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
+from slotwise.core.settings.engine import Context, Rope, Speculation
 from slotwise.core.settings.flag import Flag, Listed, Section
+from slotwise.core.settings.loading import Devices, Source
+from slotwise.core.settings.serving import Logs
 from slotwise.models.plan import wording
 from slotwise.models.plan.machine import Machine, imagined_gpus
 from slotwise.models.plan.report import Report, report
@@ -41,15 +44,16 @@ class Planning(Section):
     as_json: Annotated[bool, Flag("Print JSON, with sizes in bytes.", "--json")] = False
 
 
-class Flags(Planning, Settings):
-    pass
+class Flags(Planning, Source, Devices, Context, Rope, Speculation, Logs):
+    """All that `plan` reads."""
 
 
 def run(words: list[str]) -> int:
     flags = arguments.read(Flags, words, "plan")
-    path = models.locate(flags)
-    settings = flags.model_copy(update={"spec_draft_model": models.locate_draft(flags)})
-    plan = report(settings, path, _machine(flags))
+    settings = Settings.of(flags)
+    path = models.locate(settings)
+    settings = settings.model_copy(update={"spec_draft_model": models.locate_draft(settings)})
+    plan = report(settings, path, _as_described(Machine.here(settings), flags))
     if flags.as_json:
         print(msgspec.json.format(msgspec.json.encode(plan)).decode())
     else:
@@ -57,8 +61,7 @@ def run(words: list[str]) -> int:
     return 0 if plan.fits else 1
 
 
-def _machine(flags: Flags) -> Machine:
-    machine = Machine.here(flags)
+def _as_described(machine: Machine, flags: Planning) -> Machine:
     if flags.ram:
         machine = dataclasses.replace(machine, ram_free=flags.ram, ram_total=flags.ram)
     if flags.unified_memory and flags.vram[1:]:

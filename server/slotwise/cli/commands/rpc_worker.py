@@ -37,7 +37,7 @@ class Flags(Logs):
 
 
 def run(words: list[str]) -> int:
-    flags = arguments.read(Flags, words, "rpc-worker")
+    flags = arguments.read(Flags, words, "rpc-worker", prints=False)
     gpus, cpu = devices.accelerators(), devices.cpu()
     lent = devices.named(flags.device, [*gpus, cpu]) or devices.preferred(gpus) or [cpu]
     if flags.tensor_cache:

@@ -3,6 +3,7 @@
 A field is named after its long flag. None means "not given: decide for me".
 """
 
+from collections.abc import Set
 from typing import Self
 
 from slotwise.core.settings.engine import Cache, Context, Rope, Speculation
@@ -18,7 +19,7 @@ class Settings(
     """The sections as one flat, frozen record. It reaches the worker as JSON."""
 
     @classmethod
-    def of(cls, part: Section) -> Self:
+    def of(cls, part: Section, without: Set[str] = frozenset()) -> Self:
         """The settings among a command's flags, with defaults for the rest."""
-        given = part.model_fields_set & cls.model_fields.keys()
+        given = (part.model_fields_set - without) & cls.model_fields.keys()
         return cls.model_validate({field: getattr(part, field) for field in given})

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
+from slotwise.core import logs
 from slotwise.core.errors import StartupError
 from slotwise.core.files import read_text
 from slotwise.core.settings.flag import File, Flag, Listed, Positive, Section
@@ -90,4 +91,13 @@ class Logs(Section):
     verbose: Annotated[bool, Flag("Log everything, llama.cpp too.", "-v --log-verbose")] = False
     log_jsonl: Annotated[bool, Flag("Log one JSON object on each line.")] = False
     log_file: Annotated[File | None, Flag("Write the log to this file as well.")] = None
-    log_disable: Annotated[bool, Flag("Log nothing.")] = False
+    log_disable: Annotated[bool, Flag("Log nothing but errors.")] = False
+
+    def start_logging(self, *, spare_stdout: bool = False) -> None:
+        logs.configure(
+            jsonl=self.log_jsonl,
+            verbose=self.verbose,
+            quiet=self.log_disable,
+            file=self.log_file,
+            spare_stdout=spare_stdout,
+        )

@@ -29,6 +29,12 @@ def fit(settings: Settings, path: Path) -> Settings:
     return usage.settings
 
 
+def fit_one(settings: Settings, path: Path, n_ctx: int) -> Settings:
+    """For a single sequence of `n_ctx` tokens, with no drafts."""
+    alone = {"ctx_size": n_ctx, "parallel": 1, "spec_type": ("none",)}
+    return fit(settings.model_copy(update=alone), path)
+
+
 def warn_of_devices(settings: Settings) -> None:
     """A model must never end up on the CPU, or on a suspect build, without a word."""
     if settings.device == ("none",) or settings.n_gpu_layers == 0:
