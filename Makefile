@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install -q --disable-pip-version-check --no-deps
 
-.PHONY: run test lint bench setup flags lock
+.PHONY: run test lint bench setup install flags lock
+.PHONY: test-parity test-vulkan test-gpu test-page test-cluster test-agents soak
 
 run: setup
 	$(BIN)/slotwise $(ARGS)
@@ -33,6 +34,9 @@ setup: .venv/.ready
 	@$(INSTALL) --no-build-isolation -e .
 	@touch $@
 
+install:
+	PYTHON=$(PYTHON) scripts/install.sh $(or $(PREFIX),$(error name a folder: make install PREFIX=DIR))
+
 flags: setup
 	$(BIN)/python -m slotwise.cli.reference > docs/flags.md
 
@@ -42,14 +46,11 @@ lock:
 		--no-emit-package llama-cpp-python --no-annotate --custom-compile-command "make lock" \
 		-o requirements.lock
 
-# Builds llama-server, which takes minutes, so it is not part of `make test`.
-.PHONY: test-parity
+# The checks below are slow or need more than a compiler, so `make test` leaves them out.
+
+# Builds llama-server.
 test-parity: setup
 	$(BIN)/pytest -s tests/parity/check_*.py $(ARGS)
-
-.PHONY: install test-vulkan test-gpu
-install:
-	PYTHON=$(PYTHON) scripts/install.sh $(or $(PREFIX),$(error name a folder: make install PREFIX=DIR))
 
 # Compiles the Vulkan backend and runs it on Mesa's software driver, so it needs no GPU.
 test-vulkan: setup
@@ -60,7 +61,6 @@ test-gpu: setup
 	$(BIN)/pytest tests/e2e
 	$(BIN)/python -m benchmarks $(ARGS)
 
-.PHONY: test-page test-cluster soak
 # Needs Chromium or Chrome on the PATH, or CHROMIUM=/path/to/it.
 test-page: setup
 	@$(BIN)/pip install -q --disable-pip-version-check playwright
@@ -78,7 +78,6 @@ soak: setup
 	$(BIN)/python -m tests.soak $(ARGS)
 
 # Installs real coding agents and benchmarks (1 GB), and leaves them no network but loopback.
-.PHONY: test-agents
 test-agents: setup
 	$(BIN)/python -m tests.agents.install
 	$(BIN)/python scripts/backend.py source > /dev/null

@@ -45,6 +45,12 @@ def test_rope_scale_is_the_inverse_of_the_frequency_scale():
     assert Settings(rope_scale=4).frequency_scale == Settings(rope_freq_scale=0.25).frequency_scale
 
 
+def test_a_context_stretches_from_its_original_length_and_never_shrinks():
+    assert Settings(rope_scale=4).stretched(1000) == 4000
+    assert Settings(rope_scale=4, yarn_orig_ctx=500).stretched(1000) == 2000
+    assert Settings(rope_scale=0.5).stretched(1000) == 1000
+
+
 def test_secrets_stay_out_of_the_repr():
     assert "secret" not in repr(Settings(api_key="secret", hf_token="secret"))
 

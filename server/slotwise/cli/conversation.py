@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import httpx
 
-Json = dict[str, Any]
+from slotwise.core.messages import Json
+
 Part = Literal["reasoning_content", "content"]
 PARTS: tuple[Part, ...] = ("reasoning_content", "content")
 

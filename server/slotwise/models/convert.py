@@ -3,6 +3,7 @@
 import fcntl
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,19 +49,19 @@ def check_config(path: Path, name: str) -> None:
 
 def convert(folder: Path, target: Path) -> Path:
     """Write `target` from the checkpoint in `folder`, whole or not at all."""
-    partial = target.with_suffix(".partial")
+    name, partial = target.stem.removesuffix("-Q8_0"), target.with_suffix(".partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             try:
                 if not target.exists():
-                    _write(folder, partial, target.stem.removesuffix("-Q8_0"))
+                    _write(folder, partial, name)
                     partial.replace(target)
             finally:
                 partial.unlink(missing_ok=True)
     except (ValueError, KeyError) as error:
-        raise _refusal(target.stem.removesuffix("-Q8_0"), error) from None
+        raise _refusal(name, error) from None
     except OSError as error:
         raise StartupError(f"cannot convert to {target}: {error}") from None
     return target
@@ -164,7 +165,8 @@ def _llama3_rope(config: Config) -> Floats:
 def _read_safetensors(folder: Path) -> Iterator[Weight]:
     """The safetensors package cannot give bfloat16 to numpy without reading a whole file."""
     paths = sorted(folder.glob("model*.safetensors"))
-    if not paths or f"-of-{len(paths):05}." not in paths[0].name.replace("model.", "-of-00001."):
+    shards = re.search(r"-of-(\d+)\.", paths[0].name) if paths else None
+    if len(paths) != (int(shards[1]) if shards else 1):
         raise ValueError("its safetensors files are missing")
     for path in paths:
         with path.open("rb") as file:

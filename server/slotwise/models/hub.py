@@ -48,7 +48,8 @@ def fetch(name: str, file: str | None, token: str | None, offline: bool) -> Path
         wanted = parts(choose(repo, names, file, quant))
         if missing := sorted(set(wanted) - set(names)):
             raise StartupError(f"{repo} lacks {missing[0]}")
-        return [download(name) for name in wanted][0]  # noqa: RUF015
+        first, *_ = map(download, wanted)
+        return first
 
     problem = "--offline is set"
     if not offline:

@@ -114,6 +114,10 @@ class Rope(Section):
         """What the two scale flags come to. None leaves it to the model."""
         return 1 / self.rope_scale if self.rope_scale else self.rope_freq_scale
 
+    def stretched(self, trained: int) -> int:
+        """The longest sequence that a model which was trained on `trained` tokens can follow."""
+        return max(trained, int((self.yarn_orig_ctx or trained) / (self.frequency_scale or 1)))
+
 
 class Cache(Section):
     """Prompt cache"""

@@ -66,10 +66,7 @@ def natural_context(settings: Settings, estimator: Estimator) -> int:
     """As given, or enough for one request of the longest length that the model knows."""
     if settings.ctx_size:
         return settings.ctx_size
-    trained = estimator.n_ctx_train or BEFORE_LAYERS
-    length = max(
-        trained, int((settings.yarn_orig_ctx or trained) / (settings.frequency_scale or 1))
-    )
+    length = settings.stretched(estimator.n_ctx_train or BEFORE_LAYERS)
     return min(length * (1 if settings.kv_unified else settings.parallel or DEFAULT_SLOTS), LONGEST)
 
 
