@@ -27,10 +27,13 @@ written in three places, and an earlier one wins:
 | A variable named after the first long flag, or as listed below | `LLAMA_ARG_CTX_SIZE=8192` |
 | A file given to `--config`; a later file wins | `ctx-size = 8192` |
 
-Every flag without a value has a `--no-` form, and its variable takes `1` or `0`. A list may be
-given several times, and its flags add to its variable. A flag without a default is left to the
-model or the machine. A sampling value comes from the request, else the flag, else the GGUF's
-`general.sampling.*`, else llama-server's default.
+A setting also replaces the other ways to say it in a later place: `-m` replaces a file's `hf-repo`,
+and `--no-mmap` its `load-mode`. One that another leaves without effect gets a note at start-up.
+
+A switch such as `--warmup` has a `--no-` form, and its variable takes `1` or `0`. Most lists, such
+as `--alias` and `--api-key`, may be given several times, and their flags add to their variable. A
+flag without a default is left to the model or the machine. A sampling value comes from the request,
+else the flag, else the GGUF's `general.sampling.*`, else llama-server's default.
 
 ## Config files
 
