@@ -65,6 +65,13 @@ def test_an_override_of_the_wrong_type_is_refused(dense_model):
         locate(Settings(model=dense_model, override_kv="llama.context_length=float:1e6"))
 
 
+def test_a_bias_for_a_token_that_the_model_lacks_is_refused(dense_model):
+    size = len(gguf.GGUFReader(dense_model).fields["tokenizer.ggml.tokens"].data)
+    assert locate(Settings(model=dense_model, logit_bias=[f"{size - 1}+1"]))
+    with pytest.raises(StartupError, match=f"--logit-bias: .* 0 to {size - 1}, got {size}"):
+        locate(Settings(model=dense_model, logit_bias=[f"{size}-inf"]))
+
+
 def test_a_draft_model_is_checked_too(tmp_path, draft_model):
     assert locate_draft(Settings(spec_draft_model=draft_model)) == draft_model
     with pytest.raises(StartupError, match="No such file"):

@@ -40,7 +40,7 @@ class Tensor(NamedTuple):
 
 
 class Header(NamedTuple):
-    metadata: dict[str, Any]  # without the arrays of strings
+    metadata: dict[str, Any]  # an array of strings has its length, but None for each string
     tensors: list[Tensor]
     size: int  # of the whole file
 
@@ -70,7 +70,7 @@ class Cursor:
         length = struct.Struct("<Q").unpack_from
         for _ in range(count):
             self.at += 8 + length(self.data, self.at)[0]
-        return None
+        return (None,) * count
 
     def tensor(self) -> Tensor:
         name = self.string()
@@ -79,8 +79,7 @@ class Cursor:
 
     def header(self) -> Header:
         _, _, n_tensors, n_keys = self.take("4sIQQ")
-        pairs = ((self.string(), self.value(*self.take("I"))) for _ in range(n_keys))
-        metadata = {key: value for key, value in pairs if value is not None}
+        metadata = {self.string(): self.value(*self.take("I")) for _ in range(n_keys)}
         tensors = [self.tensor() for _ in range(n_tensors)]
         padding = -self.at % metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         ends = (padding + tensor.offset + tensor.size for tensor in tensors)

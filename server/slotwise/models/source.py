@@ -5,6 +5,7 @@ import logging
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
@@ -25,8 +26,10 @@ def locate(settings: Settings) -> Path:
         raise StartupError("--hf-file needs --hf-repo")
     else:
         path = checked(settings.model or _starter(settings))
-    if settings.override_kv:
-        _check_overrides(settings, read_header(path).metadata)
+    if settings.override_kv or settings.logit_bias:
+        metadata = read_header(path).metadata
+        _check_overrides(settings, metadata)
+        _check_biases(settings, metadata)
     return path
 
 
@@ -54,12 +57,19 @@ def checked(path: Path) -> Path:
     return files[0].absolute()
 
 
-def _check_overrides(settings: Settings, metadata: dict[str, object]) -> None:
+def _check_overrides(settings: Settings, metadata: dict[str, Any]) -> None:
     """llama.cpp passes over a value of the wrong type, and goes on with the file's."""
     for key, value in settings.override_kv:
         kind = type(metadata.get(key, value))
         if kind not in (type(value), tuple):
             raise StartupError(f"--override-kv {key}: expected {kind.__name__}, as in the model")
+
+
+def _check_biases(settings: Settings, metadata: dict[str, Any]) -> None:
+    size = len(metadata.get("tokenizer.ggml.tokens", ()))
+    for token, _ in settings.logit_bias:
+        if token >= size:
+            raise StartupError(f"--logit-bias: token ids run from 0 to {size - 1}, got {token}")
 
 
 def _starter(settings: Settings) -> Path:
