@@ -1,6 +1,5 @@
 """How one model is spoken to: from a chat request to token ids and a plan for reading the reply."""
 
-import re
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -8,6 +7,7 @@ from msgspec.structs import replace
 from slotwise.chat import repairs, sources, tool_prompt
 from slotwise.chat.detection import detect
 from slotwise.chat.encoding import Encoder
+from slotwise.chat.frames import literals
 from slotwise.chat.opening import Rendered, continue_turn, open_turn
 from slotwise.chat.planner import plan_chat
 from slotwise.chat.quoting import unquote
@@ -17,9 +17,8 @@ from slotwise.chat.tidying import Said, as_text, said, tidy
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.messages import ChatRequest, Json, Message, Prompt, Thinking, Tool
 from slotwise.core.settings import Settings
+from slotwise.core.text import well_formed
 from slotwise.core.vocabulary import Vocabulary
-
-SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Chat:
@@ -37,8 +36,7 @@ class Chat:
         except RequestError as error:
             raise StartupError(error.message) from None
         self.format = detect(self._render_natively, self.template_source, settings.chat_format)
-        self._thought = (self.format.thought.open, self.format.thought.close)
-        self._encoder = Encoder(vocabulary, self._history, [repr(self.format), "<tool_response>"])
+        self._encoder = Encoder(vocabulary, self._history, literals((self.format, repairs.RESULT)))
 
     @property
     def capabilities(self) -> Json:
@@ -75,13 +73,10 @@ class Chat:
             budget=decision.tokens(max_tokens, n_ctx - len(prompt.tokens)),
             format=request.thinking.format or self._settings.reasoning_format,
         )
-        # The planner takes a last assistant message for the start of the reply.
-        last = Message("user")
-        if prefill:
-            last = Message("assistant", prefill.answer or "", prefill.reasoning)
         reply = plan_chat(
             self.format,
-            replace(request, messages=(last,), thinking=thinking),
+            replace(request, thinking=thinking),
+            prefill or Said("", None),
             unquote(opening),
             budget_message=self._settings.reasoning_budget_message,
         )
@@ -100,8 +95,8 @@ class Chat:
             if not (last.content or last.reasoning):
                 messages = earlier
             elif self._settings.prefill_assistant and request.add_generation_prompt:
-                messages, prefill = earlier, said(last, self._thought)
-        tidied = tidy(messages, self._thought) or [Message("user")]
+                messages, prefill = earlier, said(last, self.format.thought)
+        tidied = tidy(messages, self.format.thought) or [Message("user")]
         return replace(request, messages=tuple(tidied)), prefill
 
     def _render(self, request: ChatRequest, prefill: Said | None) -> tuple[Rendered, Decision]:
@@ -116,9 +111,9 @@ class Chat:
             rendered = open_turn(history, messages, tools, variables)
         if prefill:
             quoted = Said(*map(quoter.value, prefill))
-            rendered = continue_turn(history, rendered, quoted, variables, self._thought)
+            rendered = continue_turn(history, rendered, quoted, variables, self.format.thought)
         # Half a pair can still arrive as an escape inside a past call's arguments.
-        return Rendered(*(SURROGATE.sub("\ufffd", text) for text in rendered)), decision
+        return Rendered(*map(well_formed, rendered)), decision
 
     def _spoken(
         self, messages: repairs.Messages, tools: list[Tool]
@@ -134,11 +129,8 @@ class Chat:
         return messages, tools
 
     def _render_natively(self, request: ChatRequest) -> str:
-        variables = self._reasoner.decide(replace(request, thinking=_on(request))).variables
+        thinking = replace(request, thinking=Thinking(enabled=True))
+        variables = self._reasoner.decide(thinking).variables
         return self._history.render(
             request.messages, request.tools, variables, request.add_generation_prompt
         )
-
-
-def _on(request: ChatRequest) -> Thinking:
-    return Thinking(enabled=request.thinking.enabled is not False)
