@@ -156,9 +156,9 @@ def test_any_json_will_do_for_a_tool_and_elsewhere_is_enforced_or_refused(schema
         ),
         ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "as a whole: oneOf"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "as a whole: Unsatisfiable"),
-        ({"properties": STEPS}, "at properties.a: multipleOf has more than 5 digits"),
-        ({"items": {"multipleOf": 9999.83}}, "at items: multipleOf"),
-        ({"patternProperties": MANY}, "as a whole: patternProperties has more than 100"),
+        ({"properties": STEPS}, "at properties.a: multipleOf's digits make a number over"),
+        ({"items": {"multipleOf": 99999.83}}, "at items: multipleOf"),
+        ({"patternProperties": {f"p{n}": TEXT for n in range(601)}}, "as a whole: patternProp"),
         ({"$ref": "#"}, "as a whole"),
         (chain(3000), "as a whole: it is nested too deeply"),
         ({"not": TEXT, "x-guidance": {"lenient": True}}, "as a whole: Unimplemented"),
@@ -173,7 +173,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_place(talker, schema, pl
     assert f"tools.f.parameters: the schema cannot be enforced {place}" in refusal.value.message
 
 
-@pytest.mark.parametrize("step", [86_400, 10**6])
+@pytest.mark.parametrize("step", [86_400, 2**17, 10**7])
 def test_a_short_or_round_step_is_enforced(talker, step):
     spec = plan_completion(Constraint({"type": "integer", "multipleOf": step}), ())
     assert talker(CODER).run(spec).write(str(3 * step)).end().said.text == str(3 * step)

@@ -15,8 +15,9 @@ PATIENCE = 1  # CPU seconds in which to find the part at fault, as each try is a
 
 _TOO_DEEP = "it is nested too deeply"
 _LONGEST_PATH = 16
-_MOST_PATTERNS = 100
-_MOST_DIGITS = 5
+# Beyond these, compiling takes half a minute and more.
+_MOST_PATTERNS = 600
+_LARGEST_STEP = 5_000_000
 
 
 def check(schema: Schema, param: str) -> None:
@@ -64,8 +65,8 @@ def _too_costly(node: Json) -> str:
         return f"patternProperties has more than {_MOST_PATTERNS} patterns"
     if type(step := node.get("multipleOf")) in (int, float):
         digits = Decimal(str(step).removesuffix(".0")).as_tuple().digits
-        if len(digits) > _MOST_DIGITS and sum(digits) > 1:  # a power of ten is quick
-            return f"multipleOf has more than {_MOST_DIGITS} digits"
+        if Decimal((0, digits, 0)) > _LARGEST_STEP and sum(digits) > 1:  # a power of ten is quick
+            return f"multipleOf's digits make a number over {_LARGEST_STEP}"
     return ""
 
 
