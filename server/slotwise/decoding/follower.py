@@ -16,6 +16,7 @@ from slotwise.backend.context import Context, Piece, Rows
 from slotwise.backend.memory import Bytes, Memory
 
 _MOST_BEHIND = 64  # tokens
+_HEAD_PASS = 256  # tokens, which attend to each other in vain
 
 
 @dataclass(slots=True)
@@ -31,6 +32,7 @@ class Follower:
         self.memory = Memory(context)
         self._context = context
         self._head = context.mtp
+        self._pass = min(context.n_ubatch, _HEAD_PASS) if self._head else context.n_ubatch
         self._least_likely = least_likely
         # Models of one family pad their vocabularies differently.
         self._tokens = min(context.model.vocabulary.size, main.model.vocabulary.size)
@@ -60,8 +62,8 @@ class Follower:
         # A head has one layer, so its cells do not depend on attention. Computed apart from the
         # lane, they cost the same at any depth.
         apart = self.memory.scratch if self._head else lane
-        for at in range(0, len(tokens), self._context.n_ubatch):
-            end = min(at + self._context.n_ubatch, len(tokens))
+        for at in range(0, len(tokens), self._pass):
+            end = min(at + self._pass, len(tokens))
             self._decode([Piece(apart, position + at, tokens[at:end])], rows[at:end])
             if self._head:
                 self.memory.share(apart, lane, position + at, position + end)
