@@ -73,6 +73,11 @@ class Model:
         ) or llama_cpp.llama_model_is_hybrid(pointer)
 
     @property
+    def is_stateful(self) -> bool:
+        """Whether a part of its memory exists only for a sequence's newest position."""
+        return self.is_recurrent or self.n_swa > 0
+
+    @property
     def description(self) -> str:
         text = ctypes.create_string_buffer(256)
         llama_cpp.llama_model_desc(self.pointer, text, len(text))

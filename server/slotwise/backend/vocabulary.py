@@ -115,6 +115,10 @@ class Vocabulary:
                 return found
             room = -count
 
+    def tokenize_inner(self, text: str, *, parse_special: bool = True) -> list[int]:
+        spare = "\n" if self._spare_newline else ""
+        return self.tokenize(spare + text, parse_special=parse_special)[self._spare_newline :]
+
     def piece(self, token: int) -> bytes:
         piece = self._pieces.get(token)
         if piece is None:
@@ -135,6 +139,12 @@ class Vocabulary:
     def detokenize(self, tokens: Iterable[int]) -> str:
         """The pieces joined, as llama-server does: llama_detokenize would tidy their spaces."""
         return b"".join(map(self.piece, tokens)).decode(errors="replace")
+
+    @functools.cached_property
+    def _spare_newline(self) -> int:
+        """SentencePiece starts every text with a space, which can land on these tokens."""
+        spaced = self.piece(self.tokenize("x")[0]).startswith(b" ")
+        return len(self.tokenize("\n")) if spaced else 0
 
     def _named(self, lookup: Callable[[llama_cpp.llama_vocab_p], int]) -> int | None:
         token = lookup(self.pointer)

@@ -32,8 +32,6 @@ class Encoder:
         self.quoter = Quoter(markers)
         self._special = re.compile(any_of(markers))
         self._boundaries = Boundaries(history, self._special)
-        spaced = vocabulary.piece(vocabulary.tokenize("x")[0]).startswith(b" ")
-        self._newline = vocabulary.tokenize("\n") if spaced else []
         self._memo = Memo(self._tokenize)
 
     def encode(
@@ -65,9 +63,7 @@ class Encoder:
         pieces = self.quoter.pieces(rendered)
         tokens = self._vocabulary.tokenize(next(pieces))
         for piece in pieces:
-            # SentencePiece starts every text with a space. Here it lands on a spare newline.
-            more = self._vocabulary.tokenize(f"\n{piece}" if self._newline else piece)
-            tokens += more[len(self._newline) :]
+            tokens += self._vocabulary.tokenize_inner(piece)
         return tokens
 
     def _with_one_bos(self, tokens: list[int]) -> list[int]:

@@ -49,6 +49,9 @@ class Vocabulary(Protocol):
     ) -> list[int]:
         """User-defined tokens, such as `<think>`, are matched even without `parse_special`."""
 
+    def tokenize_inner(self, text: str, *, parse_special: bool = True) -> list[int]:
+        """As in the middle of a longer text, where no space is put before it."""
+
     def piece(self, token: int) -> bytes:
         """The token's bytes, with control tokens spelled out."""
 

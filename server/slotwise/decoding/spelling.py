@@ -30,8 +30,6 @@ class Spelling:
         }
         longest_first = sorted(filter(None, self._tokens), key=len, reverse=True)
         self._specials = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        spaced = vocabulary.piece(vocabulary.tokenize("x")[0]).startswith(b" ")
-        self._newline = vocabulary.tokenize("\n") if spaced else []
 
     def is_token(self, text: str) -> bool:
         return text in self._tokens
@@ -53,9 +51,7 @@ class Spelling:
         return tokens
 
     def _plain(self, text: str) -> list[int]:
-        # SentencePiece starts every text with a space. Here it lands on a spare newline.
-        spare = "\n" if self._newline else ""
-        tokens = self.vocabulary.tokenize(spare + text, parse_special=False)[len(self._newline) :]
+        tokens = self.vocabulary.tokenize_inner(text, parse_special=False)
         data = text.encode(errors="replace")
         if b"".join(map(self.vocabulary.piece, tokens)) == data and self.silent.isdisjoint(tokens):
             return tokens

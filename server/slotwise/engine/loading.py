@@ -53,7 +53,7 @@ def load(settings: Settings, path: Path, stack: ExitStack) -> Parts:
     model = stack.enter_context(Model(path, settings, mtp=drafts.drafter == "mtp"))
     replies = stack.enter_context(closing(Replies(model.vocabulary)))
     n_ctx = settings.ctx_size or model.n_ctx_train
-    shapes = layout.layout(settings, metadata, n_ctx, model.is_recurrent or model.n_swa > 0)
+    shapes = layout.layout(settings, metadata, n_ctx, model.is_stateful)
     context = stack.enter_context(Context(model, settings, shapes.main))
     if settings.warmup:
         checkup.warm_up(context)
@@ -112,9 +112,7 @@ def _memory(model: Model) -> MemoryKind:
 
 def _longest_request(settings: Settings, model: Model, n_ctx: int, slots: int) -> int:
     share = n_ctx if settings.kv_unified else n_ctx // slots
-    trained = settings.yarn_orig_ctx or model.n_ctx_train
-    stretched = int(trained / (settings.frequency_scale or 1))
-    return min(share, max(model.n_ctx_train, stretched) or share)
+    return min(share, settings.stretched(model.n_ctx_train) or share)
 
 
 def _is_crowded(context: Context, settings: Settings) -> bool:

@@ -21,7 +21,6 @@ from pathlib import Path
 import msgspec
 
 from slotwise.backend.model import Model
-from slotwise.core import logs
 from slotwise.core.cores import physical_cores
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.events import Failed
@@ -154,12 +153,7 @@ def serve(channel: Channel, stack: ExitStack) -> None:
     if not isinstance(order := channel.receive(None), m.Load):
         return
     settings, path = Settings.model_validate_json(order.settings), Path(os.fsdecode(order.path))
-    logs.configure(
-        jsonl=settings.log_jsonl,
-        verbose=settings.verbose,
-        quiet=settings.log_disable,
-        file=settings.log_file,
-    )
+    settings.start_logging()
     if settings.embeddings:
         warn_of_devices(settings)
         model = stack.enter_context(Model(path, settings))

@@ -11,7 +11,7 @@ DEFAULT_SLOTS = 4
 DEFAULT_DRAFT = 3
 LONGEST_LOOKUP = 63
 MOST_SEQUENCES = 256  # llama.cpp's limit
-# Where the head is known to work as `decoding.head` drives it. Others need to be asked for.
+# Where the head is known to work as `decoding.follower` drives it. Others need to be asked for.
 MTP_ARCHITECTURES = ("qwen35", "qwen35moe")
 
 
@@ -66,7 +66,7 @@ def speculation(settings: Settings, metadata: Mapping[str, Any]) -> Speculation:
 
 
 def layout(settings: Settings, metadata: Mapping[str, Any], n_ctx: int, stateful: bool) -> Layout:
-    """`stateful`: the model is recurrent or has a sliding window, so each sequence id costs."""
+    """If the model is `stateful`, each sequence id costs memory."""
     slots = settings.parallel or DEFAULT_SLOTS
     if slots > MOST_SEQUENCES - 2:
         raise StartupError(f"--parallel can be {MOST_SEQUENCES - 2} at most, got {slots}")

@@ -57,7 +57,7 @@ class Hollow:
                 tensors=[(t.name, sizes.tensor(t.type, math.prod(t.shape))) for t in loaded],
                 n_layers=model.n_layers + model.n_mtp_layers,
                 n_swa=model.n_swa,
-                stateful=model.is_recurrent or model.n_swa > 0,
+                stateful=model.is_stateful,
             )
         return self._outlines[mtp]
 
