@@ -29,7 +29,7 @@ def describe(workload: Workload) -> str:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="workloads (default: all)")
-    parser.add_argument("--rounds", type=int, metavar="N", help="default: 3, or 5 near 1x")
+    parser.add_argument("--rounds", type=int, metavar="N", help="default: 3 to 15")
     parser.add_argument(
         "--against",
         choices=("tuned", "same", "none"),

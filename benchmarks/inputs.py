@@ -76,6 +76,12 @@ def headless_hybrid() -> Path:
 
 
 @cache
+def tall_hybrid() -> Path:
+    """the tiny hybrid with 32 layers under its MTP head, as Qwen3.5-9B has"""
+    return write_hybrid(_scratch() / "tall.gguf", layers=32)
+
+
+@cache
 def wide_hybrid() -> Path:
     """the tiny hybrid without its MTP head, 64 wide, with Qwen3.5's 248,320 tokens"""
     return write_hybrid(_scratch() / "wide.gguf", mtp=False, vocab=248_320, embd=64)

@@ -8,6 +8,8 @@ from pathlib import Path
 from benchmarks.client import Json, Reply
 from benchmarks.server import Server
 
+NOISY = 15  # rounds, where a goal lies within the noise of a few
+
 
 @dataclass(frozen=True)
 class Metric:

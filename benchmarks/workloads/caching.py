@@ -7,8 +7,16 @@ from itertools import pairwise, takewhile
 from operator import eq
 
 from benchmarks.client import Json
-from benchmarks.inputs import agent_hybrid, code, headless_hybrid, hybrid, manual, smol_135m
-from benchmarks.workload import Metric, elapsed, exactly, message, workload
+from benchmarks.inputs import (
+    agent_hybrid,
+    code,
+    headless_hybrid,
+    hybrid,
+    manual,
+    smol_135m,
+    tall_hybrid,
+)
+from benchmarks.workload import NOISY, Metric, elapsed, exactly, message, workload
 
 QUESTIONS = ("What is this about?", "How do I start?", "Which tools do I need?", "Is it free?")
 READ_FILE = {
@@ -61,7 +69,7 @@ def restart(server):
     "-c 32768 -np 4 -t 2",
     Metric("time per history", "s", goal=0.95),
     tuned=["--ctx-checkpoints 0 --cache-ram 0"],
-    rounds=5,
+    rounds=NOISY,
 )
 def cold_history(server):
     """Three unrelated histories of 100 short messages (about 5,000 tokens), one after the other.
@@ -82,12 +90,18 @@ def cold_history(server):
     cold_history.flags,
     *cold_history.metrics,
     tuned=cold_history.tuned,
-    rounds=5,
+    rounds=NOISY,
 )
 def cold_headless(server):
     """The same histories. Above, slotwise also reads them into the MTP head, which llama-server
     does not load by default; here the cache is all that differs.
     """
+    return cold_history.run(server)
+
+
+@workload(tall_hybrid, cold_history.flags, *cold_history.metrics, rounds=5)
+def cold_tall(server):
+    """The same histories, with the head as small a share of the model as in a real one."""
     return cold_history.run(server)
 
 

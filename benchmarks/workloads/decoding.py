@@ -2,7 +2,7 @@
 
 from benchmarks.client import Json
 from benchmarks.inputs import headless_hybrid, smol_135m, wide_hybrid
-from benchmarks.workload import Metric, exactly, message, throughput, workload
+from benchmarks.workload import NOISY, Metric, exactly, message, throughput, workload
 
 TOPICS = ("a lighthouse keeper", "the history of tea", "a night train", "how bees find flowers")
 
@@ -17,7 +17,7 @@ def essays(tokens: int, **fields) -> list[Json]:
     "-c 8192 -np 4 -t 2",
     Metric("one stream", "tokens/s", goal=0.95),
     Metric("four streams", "tokens/s", goal=0.95),
-    rounds=15,  # its goal lies within the noise of five
+    rounds=NOISY,
 )
 def prose(server):
     """A story of 160 tokens alone, then four essays of 96 tokens at once. They are sampled at the
@@ -28,7 +28,7 @@ def prose(server):
 
 
 @workload(
-    headless_hybrid, "-c 8192 -np 4 -t 1", Metric("four streams", "tokens/s", goal=1), rounds=5
+    headless_hybrid, "-c 8192 -np 4 -t 1", Metric("four streams", "tokens/s", goal=1), rounds=NOISY
 )
 def overhead(server):
     """Four sampled streams of 768 tokens on a model so small that the server's own work counts,

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from benchmarks.inputs import code, smol_135m
-from benchmarks.workload import Metric, elapsed, exactly, message, throughput, workload
+from benchmarks.workload import NOISY, Metric, elapsed, exactly, message, throughput, workload
 
 
 @workload(
@@ -12,6 +12,7 @@ from benchmarks.workload import Metric, elapsed, exactly, message, throughput, w
     Metric("longest gap", "s", goal=10),
     Metric("both done", "s", goal=1 / 1.2),
     tuned=["-b 64"],
+    rounds=NOISY,
 )
 def stall(server):
     """A prompt of 1,500 tokens arrives some ten tokens into a stream of 128. The gap is the
@@ -31,7 +32,7 @@ def stall(server):
     Metric("decoding", "tokens/s", goal=0.95),
     Metric("prompts", "s", goal=0.95),
     env={"LLAMA_KV_ROWS_DISABLE": "1"},
-    rounds=5,
+    rounds=NOISY,
 )
 def deep_streams(server):
     """Four unrelated prompts of 800 tokens are computed at once, then sent again for 48 tokens
