@@ -1,5 +1,6 @@
 from dataclasses import dataclass, field
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -53,17 +54,42 @@ def test_streams_go_first_and_share_a_pass():
     assert shape(plan(requests, LIMITS, cpu, False)) == [[(2, 1), (3, 7)], [(1, 64)]]
 
 
+def cuts(gap, *others, costs, limits=LIMITS):
+    while gap:
+        yield (count := plan([*others, Request(1, gap)], limits, costs, False)[-1][0][1])
+        gap -= count
+
+
 def test_a_prompt_is_cut_so_that_no_pass_is_small_and_the_deep_ones_are_full():
     def passes(gap, *others, costs):
-        while gap:
-            count = plan([*others, Request(1, gap)], LIMITS, costs, False)[-1][0][1]
+        for count in cuts(gap, *others, costs=costs):
             yield from [512] * (count // 512) + [count % 512] * (count % 512 > 0)
-            gap -= count
 
     assert list(passes(220, Request(2, 1, 5), costs=cpu)) == [92, 64, 64]
     assert list(passes(530, costs=gpu)) == [82, 448]
     assert list(passes(1300, costs=gpu)) == [276, 512, 512]
     assert min(min(passes(gap, costs=gpu)) for gap in range(64, 5000, 7)) == 64
+
+
+@pytest.mark.parametrize(
+    ("batch", "ubatch", "gap", "expected"),
+    [
+        (1000, 512, 2100, [116, 448, 512, 512, 512]),
+        (2048, 384, 4000, [160, 1920, 1920]),
+        (300, 96, 1005, [45, 288, 288, 288, 96]),
+        (64, 64, 200, [8, 64, 64, 64]),
+        (100, 32, 200, [96, 96, 8]),
+    ],
+)
+def test_odd_batch_sizes_leave_the_deep_passes_full_too(batch, ubatch, gap, expected):
+    limits = LIMITS._replace(batch=batch, ubatch=ubatch)
+    assert list(cuts(gap, costs=gpu, limits=limits)) == expected
+
+
+def test_prompts_share_a_step_unless_one_is_cut():
+    requests = [Request(1, 900), Request(2, 300), Request(3, 400), Request(4, 1000)]
+    assert shape(plan(requests, LIMITS, gpu, False)) == [[(2, 300)], [(3, 400)], [(1, 900)]]
+    assert shape(plan(requests, LIMITS, gpu, True)) == [[(1, 388)]]
 
 
 def test_a_short_prompt_passes_a_long_one_which_still_advances():
@@ -79,7 +105,7 @@ others = st.tuples(st.integers(0, 3000), st.integers(0, 1), st.just([]))
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(
     st.lists(streams | others, max_size=12),
-    st.sampled_from([(16, 16), (64, 32), (2048, 512)]),
+    st.sampled_from([(16, 16), (64, 32), (65, 64), (100, 70), (300, 130), (2048, 512)]),
     st.booleans(),
     st.booleans(),
 )

@@ -101,8 +101,10 @@ def _cut(gap: int, budget: int, limits: Limits) -> int:
     full = min(budget, limits.ubatch)
     odd = gap % full
     if not odd or full < SMALL:
-        return min(gap, budget)
-    return odd if odd >= SMALL else min(odd + SMALL, gap, limits.batch)
+        return min(gap, budget - budget % full)
+    # Borrowing from a short pass would only leave that one with too few.
+    borrows = odd < SMALL and limits.ubatch >= 2 * SMALL
+    return min(odd + SMALL, gap) if borrows else odd
 
 
 def _pack(pieces: Call[D], limits: Limits) -> list[Call[D]]:
