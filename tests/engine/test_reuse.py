@@ -127,7 +127,8 @@ def test_a_retry_reuses_what_was_read_before_the_hang_up(model):
         rig.step(), rig.step()
         rig.loop.cancel(id)
         assert rig.stats.slots[0].job is None
-        assert rig.run(job(prompt)).cached == 128
+        assert (read := rig.stats.prompt_tokens_total) > 64
+        assert rig.run(job(prompt)).cached == read
 
 
 def test_salts_and_uncached_requests_share_nothing(rig):
@@ -145,6 +146,30 @@ def test_conversations_that_leave_the_pool_come_back_from_ram(model):
         cold.check(jobs[0], again := rig.run(jobs[0]))
         assert again.cached >= 340
         assert rig.stats.reused_tokens_total["ram"] >= 339
+
+
+def test_a_prompt_that_nearly_fills_the_pool_comes_back_from_ram(model):
+    with Rig(model) as rig, Cold(model) as cold:
+        made = job(chat(say("system", 1000), say("user", 900)), logprobs=0)
+        rig.run(made)
+        for _ in range(2):  # the second resumes where the first parted
+            rig.run(job(made.prompt.tokens[:1700] + text(rng, 300), 1))
+        cold.check(made, again := rig.run(made))
+        assert again.cached >= 1900
+
+
+@pytest.mark.parametrize("fixture", ["hybrid_model", "swa_model"])
+def test_a_stateful_prompt_waits_for_room_to_load_its_chunks(fixture, request):
+    model = request.getfixturevalue(fixture)
+    with Rig(model) as rig, Cold(model) as cold:
+        made = job(text(rng, 1000), logprobs=0)
+        for each in (made, job(text(rng, 1900)), job(made.prompt.tokens[:900] + text(rng, 40))):
+            rig.run(each)
+        neighbour = rig.submit(job(text(rng, 700), 100))
+        while not rig.outcomes[neighbour].tokens:
+            rig.step()
+        cold.check(made, again := rig.run(made))
+        assert again.cached == 996
 
 
 def test_what_exceeds_the_ram_budget_is_never_copied(hybrid_model, monkeypatch):

@@ -17,6 +17,7 @@ class Match(NamedTuple):
     state: Item | None = None  # None: the lane's own, or none is needed
     known: int = 0  # where the prompt parts from all that was seen before
     path: Path = []  # noqa: RUF012
+    peak: int = 0  # cells held for a moment, since a chunk is loaded whole
 
 
 def find(tokens: Tokens, salt: str, most: int, lanes: Lanes, tree: Tree, stateful: bool) -> Match:
@@ -44,13 +45,15 @@ def find(tokens: Tokens, salt: str, most: int, lanes: Lanes, tree: Tree, statefu
         length = chunks[-1][1] if chunks else shared
 
     shared = min(shared, length)
-    # Best is an idle lane that simply goes on. Next is a running one, whose cells must stay anyway.
-    sources = [lane for lane in peers if held[lane] >= shared > 0]
-    lane = max(sources, key=lambda it: (it.length == shared and not it.busy, it.busy), default=None)
     chunks = [
         (chunk, min(end, length)) for chunk, end in chunks if max(chunk.start, shared) < length
     ]
-    return Match(length, lane, shared, chunks, state, known, path)
+    if _peak(chunks, shared) > lanes.cells:  # so the first chunk must not repeat shared cells
+        shared = chunks[0][0].start
+    # Best is an idle lane that simply goes on. Next is a running one, whose cells must stay anyway.
+    sources = [lane for lane in peers if held[lane] >= shared > 0]
+    lane = max(sources, key=lambda it: (it.length == shared and not it.busy, it.busy), default=None)
+    return Match(length, lane, shared, chunks, state, known, path, _peak(chunks, shared))
 
 
 def _continuation(path: Path, reach: int, most: int) -> Path:
@@ -60,6 +63,11 @@ def _continuation(path: Path, reach: int, most: int) -> Path:
         if chunk.cells and chunk.start <= reach < (end := min(end, chunk.cells.end, most)):
             chunks.append((chunk, reach := end))
     return chunks
+
+
+def _peak(chunks: Path, shared: int) -> int:
+    ends = (it.cells.end + max(0, shared - it.start) for it, _ in chunks if it.cells)
+    return max(ends, default=0)
 
 
 def _is_mostly_waste(chunks: Path, shared: int) -> bool:

@@ -65,6 +65,8 @@ class Admission:
                 if leader := self._leader(sequence, self.running, found):
                     self._mark(*leader)
                     continue
+            # One chunk that finds no room would cost a stateful model the whole prefix.
+            sequence.peak = found.peak if self._prefixes.stateful else 0
             if not self._fits(sequence, found):
                 if sequence.overtaken >= _MOST_OVERTAKEN:
                     return
@@ -132,7 +134,7 @@ class Admission:
         headroom = min(_HEADROOM, lanes.cells // 32)
 
         def promise(each: Sequence) -> int:
-            return min(len(each.tokens) + headroom, each.limit)
+            return max(min(len(each.tokens) + headroom, each.limit), each.peak)
 
         promised = sum(promise(each) - each.lane.length for each in self.running)
         needed = lanes.active + promised + promise(sequence) - shared

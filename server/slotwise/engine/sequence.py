@@ -64,6 +64,7 @@ class Sequence:
         self.slot = -1
         self.marks: Marks = {}  # where checkpoints are due, in order
         self.filling: Filling | None = None
+        self.peak = 0  # cells that must be free for its filling
         self.source: Callable[[Lane], Filling] | None = None  # in place of the cache
         self.held = False  # it does not end when it is computed, and reports to no client
         self.awaited = 0  # the position that another request waits for it to reach
