@@ -102,6 +102,16 @@ def check_against_cold(model, results):
                 assert len(outcome.tokens) == made.options.max_tokens
 
 
+def test_long_prompts_keep_their_whole_sliding_window(swa_model):
+    """Forks leave a window's cells out of order, which a call of several passes cannot bear."""
+    rng = random.Random(0)
+    system = "system", text(rng, 100)
+    prompts = [chat(system, ("user", text(rng, 1500 + rng.randrange(1500)))) for _ in range(9)]
+    with Rig(swa_model, ctx_size=4096, spec_type=("none",)) as rig:
+        results = [(made := job(prompt, 4, logprobs=0), rig.run(made)) for prompt in prompts]
+    check_against_cold(swa_model, results)
+
+
 @pytest.mark.parametrize("name", WALKS)
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SLOTWISE_WALKS", 1))))
 def test_results_equal_a_cold_servers(name, seed, request, draft_model, tmp_path):

@@ -36,6 +36,9 @@ class Memory:
         # The windows' own cache is no larger than the pool, so it may not fit one each.
         windows = context.model.n_swa * context.sequences + context.n_ubatch
         self.cramped = self.windowed and windows > context.n_ctx
+        # llama.cpp places all passes of a call before it runs any. Placing a later one can drop
+        # cells that are still in the window of an earlier one, and that is not an error either.
+        self.longest_call = context.n_ubatch if self.windowed else context.n_batch
         self._empty_size = self._size(self.scratch, _WHOLE)
         # Loading these drops a sequence's state and keeps its cells. An empty window would be
         # skipped on loading, so that one holds a single token.

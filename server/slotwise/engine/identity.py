@@ -16,7 +16,7 @@ def of_cells(settings: Settings, context: Context, path: Path, drafter: str | No
     draft = settings.spec_draft_model if drafter == "model" else None
     metadata = context.model.vocabulary.metadata
     architecture = metadata["general.architecture"]
-    facts = (
+    facts: tuple[object, ...] = (
         version("llama-cpp-python"),
         [
             _of_file(each.with_name(name))
@@ -31,6 +31,8 @@ def of_cells(settings: Settings, context: Context, path: Path, drafter: str | No
         > int(metadata.get(f"{architecture}.rope.scaling.original_context_length", 2**31)),
         drafter,
     )
+    if context.model.n_swa:  # cells that were saved without `Memory.longest_call` may be wrong
+        facts += ("single passes",)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 

@@ -38,7 +38,7 @@ class Loop:
         self._context = context = parts.context
         self._memory = parts.prefixes.memories.main
         self._limits = scheduler.Limits(
-            context.n_batch, context.n_ubatch, context.outputs, self._memory.recurrent
+            self._memory.longest_call, context.n_ubatch, context.outputs, self._memory.recurrent
         )
         self._costs = Costs()
         shortest = parts.settings.spec_draft_n_min
