@@ -8,17 +8,21 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Self
 
 import msgspec
 
 from slotwise.engine import messages as m
 
-_TUNING = {
-    "OPENBLAS_NUM_THREADS": "1",  # numpy's idle threads would spin on the cores of llama.cpp
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # large pages for the KV pool and its copies
-}
+_LARGE_PAGES = "glibc.malloc.hugetlb=1"  # for the KV pool and its copies
+
+
+def environment(inherited: Mapping[str, str]) -> dict[str, str]:
+    """The user's own values win: of two tunables with one name, glibc takes the last."""
+    tunables = ":".join(filter(None, [_LARGE_PAGES, inherited.get("GLIBC_TUNABLES")]))
+    # numpy's idle threads would spin on the cores that llama.cpp needs.
+    return {"OPENBLAS_NUM_THREADS": "1", **inherited, "GLIBC_TUNABLES": tunables}
 
 
 class Process(asyncio.Protocol):
@@ -42,7 +46,7 @@ class Process(asyncio.Protocol):
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # out of the way of Ctrl-C
-                env=_TUNING | dict(os.environ),
+                env=environment(os.environ),
             )
         process = cls(child, hear)
         await asyncio.get_running_loop().create_unix_connection(lambda: process, sock=ours)
