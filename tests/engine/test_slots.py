@@ -68,6 +68,15 @@ def test_a_slot_that_left_the_cache_is_still_saved(hybrid_model, tmp_path):
         assert rig.slot("restore", 1, tmp_path / "empty.bin").tokens == 0
 
 
+def test_an_uncached_request_is_saved_under_its_own_salt(dense_model, tmp_path):
+    with Rig(dense_model) as rig:
+        rig.run(job(JOB.prompt, id_slot=1, cache_prompt=False, cache_salt="a"))
+        rig.slot("save", 1, tmp_path / "one.bin")
+    with Rig(dense_model) as rig:
+        rig.slot("restore", 0, tmp_path / "one.bin")
+        assert [rig.run(job(JOB.prompt, cache_salt=salt)).cached for salt in "ba"] == [0, 162]
+
+
 def test_erasing_forgets_the_prompt(hybrid_model):
     with Rig(hybrid_model, spec_type=("none",)) as rig:
         rig.run(JOB)

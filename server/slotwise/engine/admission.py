@@ -92,11 +92,11 @@ class Admission:
 
     def _slot_for(self, sequence: Sequence) -> Slot | None:
         """The one that this conversation had before, or else the longest unused."""
-        wanted = sequence.job.options.id_slot
+        wanted, salt = sequence.job.options.id_slot, sequence.job.options.cache_salt
         free = [it for it in self.slots if it.sequence is None and wanted in (None, it.id)]
 
         def claim(slot: Slot) -> tuple[int, float]:
-            shared = common(slot.tokens, sequence.tokens) if slot.salt == sequence.salt else 0
+            shared = common(slot.tokens, sequence.tokens) if slot.salt == salt else 0
             return shared if 2 * shared > len(slot.tokens) else 0, -slot.used
 
         return max(free, key=claim, default=None)
@@ -165,7 +165,7 @@ class Admission:
         self.running.remove(sequence)
         slot = self.slots[sequence.slot]
         slot.sequence, slot.used = None, time.monotonic()
-        slot.tokens, slot.salt = sequence.lane.tokens, sequence.salt
+        slot.tokens, slot.salt = sequence.lane.tokens, sequence.job.options.cache_salt
         sequence.slot, sequence.filling, sequence.draft = -1, None, []
 
 
