@@ -109,6 +109,17 @@ def test_files_expire_and_other_files_are_left_alone(files, start, reused):
     assert list(notes.parent.iterdir()) == [notes]
 
 
+def test_a_prompt_that_is_used_from_ram_does_not_expire(start, tmp_path, reused):
+    with start() as rig:
+        rig.run(JOB)
+        for _ in rig.prefixes.save_slowly():
+            rig.settle()
+        for path in (tmp_path / "cache").iterdir():
+            os.utime(path, (time.time() - EXPIRY - 1,) * 2)
+        rig.run(JOB)
+    assert reused() == 160
+
+
 def test_the_budget_holds_and_the_newest_stay(start, tmp_path):
     jobs = [job(text(rng, 200), 1) for _ in range(12)]
     with start(cache_disk=2, cache_ram=1, ctx_size=512) as rig:

@@ -78,11 +78,15 @@ class Disk:
                 label, blob = records.read(stream)
             if label != expected:
                 raise records.Damaged("it belongs to another prompt or model")
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # at once, since a crash would skip `stamp`
                 os.utime(file.path)
             return blob
 
         return self._reader.submit(work)
+
+    def stamp(self, file: File, used: float) -> None:
+        file.modified = used
+        self._writer.submit(os.utime, file.path, (used, used))
 
     def remove(self, file: File) -> None:
         self._writer.submit(file.path.unlink, missing_ok=True)

@@ -117,6 +117,12 @@ class Store:
         while self._unwritten.bytes > most and (item := self._unwritten.least()):
             self._write(item)
 
+    def stamp(self) -> None:
+        """Date each file by its last use in any tier, which is all that a restart knows of it."""
+        for item, file in self._file_of.items():
+            if self._disk and item.used > file.modified:
+                self._disk.stamp(file, item.used)
+
     def write_newest(self) -> bool:
         """Start writing one more item, unless none is left."""
         self._make_disk_room()

@@ -182,6 +182,7 @@ class Prefixes:
         for lane in self.lanes.idle():
             self._checkpoint_end(lane)
             yield
+        self.store.stamp()
         while self.store.write_newest():
             yield
 
@@ -192,6 +193,7 @@ class Prefixes:
                 pass
             if self.store.wait(deadline):
                 self._evict(lane)
+        self.store.stamp()
         self.store.flush(deadline)
 
     def _may_pause(self, lane: Lane) -> bool:
