@@ -5,16 +5,13 @@ from typing import Any
 
 import llama_cpp
 import numpy as np
-from numpy.typing import NDArray
 
 from slotwise.backend import library
-from slotwise.backend.context import Shape, parameters
+from slotwise.backend.context import Rows, Shape, parameters
 from slotwise.backend.model import Model
 from slotwise.core.embedding import POOLINGS
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
-
-Rows = NDArray[np.float32]
 
 
 class EmbeddingContext:

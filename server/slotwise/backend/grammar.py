@@ -17,9 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotwise.backend import library
+from slotwise.backend.sampler import CANDIDATE
 from slotwise.backend.vocabulary import Vocabulary
 
-_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _LONGEST_ERROR = 200
 _capturing = threading.Lock()
 
@@ -65,7 +65,7 @@ class Gbnf:
         return []  # only a pass over the whole vocabulary could tell
 
     def _allowed(self, tokens: NDArray[np.int64]) -> NDArray[np.bool_]:
-        candidates = np.zeros(len(tokens), _CANDIDATE)
+        candidates = np.zeros(len(tokens), CANDIDATE)
         candidates["id"] = tokens
         data = candidates.ctypes.data_as(llama_cpp.llama_token_data_p)
         array = llama_cpp.llama_token_data_array(data, len(tokens), -1, False)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from slotwise.backend.vocabulary import Vocabulary
 from slotwise.core.sampling import Sampling
 
-_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _RANDOM_SEED = 0xFFFFFFFF
 
 
@@ -44,14 +44,14 @@ class Chain:
     def survivors(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         """The candidates that the last choice was drawn from, and their probabilities."""
         size = self._array.size
-        left = np.frombuffer(ctypes.string_at(self._array.data, size * 12), _CANDIDATE)
+        left = np.frombuffer(ctypes.string_at(self._array.data, size * 12), CANDIDATE)
         return left["id"], left["p"]
 
     def accept(self, token: int) -> None:
         c.llama_sampler_accept(self._chain, token)
 
     def _allocate(self, size: int) -> None:
-        candidates = np.zeros(size, _CANDIDATE)
+        candidates = np.zeros(size, CANDIDATE)
         self._ids, self._logits = candidates["id"], candidates["logit"]
         self._data: Any = candidates.ctypes.data_as(c.llama_token_data_p)
 

@@ -1,7 +1,7 @@
 """The RAM and disk tiers: what to keep in each, and when to write.
 
-Nothing here waits for the disk, except `flush`. Instead, the oldest quarter of a full RAM tier is
-written ahead of its eviction. An item can only ever displace those that rank below it.
+Nothing here waits for the disk, except at shutdown. Instead, the oldest quarter of a full RAM tier
+is written ahead of its eviction. An item can only ever displace those that rank below it.
 """
 
 import logging

@@ -3,13 +3,11 @@
 import logging
 import time
 
-from slotwise.backend.context import Context
+from slotwise.core.stats import Stats
 from slotwise.decoding.costs import Costs
-from slotwise.decoding.follower import Follower
 from slotwise.decoding.governor import Governor
-from slotwise.engine.prefixes import Prefixes
+from slotwise.engine.loading import Parts
 from slotwise.engine.sequence import Sequence
-from slotwise.models.layout import Speculation
 
 log = logging.getLogger(__name__)
 
@@ -18,22 +16,16 @@ _TRIAL, _BROKEN = 64, 0.05  # drafts, and the share of them that must get a toke
 
 
 class Drafts:
-    def __init__(
-        self,
-        speculation: Speculation,
-        shortest: int,
-        context: Context,
-        follower: Follower | None,
-        costs: Costs,
-    ) -> None:
-        self._speculation, self._shortest = speculation, max(shortest, 1)
-        self._follower = follower
+    def __init__(self, parts: Parts, costs: Costs, totals: Stats) -> None:
+        speculation, context = parts.speculation, parts.context
+        self._speculation, self._shortest = speculation, max(parts.settings.spec_draft_n_min, 1)
+        self._follower, self._prefixes, self._totals = parts.follower, parts.prefixes, totals
         self._longest = min(context.n_ubatch, context.outputs) - 1
         recurrent = context.model.is_recurrent
         self._governor = Governor(costs, speculation.depth, recurrent, context.rollback)
         self._tries = self._hits = 0
 
-    def propose(self, sequences: list[Sequence], prefixes: Prefixes) -> None:
+    def propose(self, sequences: list[Sequence]) -> None:
         """Set the drafts of requests that have one token left to compute."""
         governor, governed = self._governor, self._speculation.governed
         requests, depth = len(sequences), self._speculation.depth
@@ -54,25 +46,31 @@ class Drafts:
             else:
                 rest.append(sequence)
         if depth and rest:
-            self._ask_follower(rest, depth, prefixes)
+            self._ask_follower(rest, depth)
 
     def verified(self, sequence: Sequence, accepted: int) -> None:
-        sequence.drafted += len(sequence.draft)
+        length, totals = len(sequence.draft), self._totals
+        sequence.drafted += length
         sequence.accepted += accepted
+        totals.drafts_total += 1
+        totals.draft_tokens_total += length
+        totals.draft_accepted_total += [0] * (accepted - len(totals.draft_accepted_total))
+        for index in range(accepted):
+            totals.draft_accepted_total[index] += 1
         if not sequence.from_follower:
             return
-        self._governor.verified(len(sequence.draft), accepted)
+        self._governor.verified(length, accepted)
         self._tries, self._hits = self._tries + 1, self._hits + (accepted > 0)
         if self._tries == _TRIAL and self._hits < _BROKEN * _TRIAL:
             source = "MTP head" if self._speculation.drafter == "mtp" else "draft model"
             text = "only %d of the %s's first %d drafts were right; it may not fit this model"
             log.warning(text, self._hits, source, _TRIAL)
 
-    def _ask_follower(self, sequences: list[Sequence], depth: int, prefixes: Prefixes) -> None:
+    def _ask_follower(self, sequences: list[Sequence], depth: int) -> None:
         assert self._follower is not None
         depth = min(depth, max(map(self._room, sequences)))
         # The follower's pool is as full as the main one.
-        if depth < self._shortest or not prefixes.make_room(len(sequences) * depth):
+        if depth < self._shortest or not self._prefixes.make_room(len(sequences) * depth):
             return
         heads = [(each.lane.id, each.lane.length, each.tokens[-1]) for each in sequences]
         started = time.perf_counter()

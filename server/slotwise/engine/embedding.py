@@ -1,6 +1,7 @@
 """What the worker runs with --embeddings: short inputs share a pass of the model."""
 
-from slotwise.backend.embedding import EmbeddingContext, Rows
+from slotwise.backend.context import Rows
+from slotwise.backend.embedding import EmbeddingContext
 from slotwise.backend.model import Model
 from slotwise.core.embedding import packed, pooling
 from slotwise.core.errors import StartupError

@@ -12,7 +12,7 @@ from slotwise.backend.context import Piece, Rows
 from slotwise.backend.memory import Bytes
 from slotwise.cache import marks
 from slotwise.core.errors import RequestError
-from slotwise.core.events import Event, Failed, Progress, Started
+from slotwise.core.events import Event, Failed
 from slotwise.core.stats import SlotStats, Stats
 from slotwise.decoding.costs import Costs
 from slotwise.engine import scheduler
@@ -40,11 +40,9 @@ class Loop:
         self._limits = scheduler.Limits(
             self._memory.longest_call, context.n_ubatch, context.outputs, self._memory.recurrent
         )
-        self._costs = Costs()
-        shortest = parts.settings.spec_draft_n_min
-        self._drafts = Drafts(parts.speculation, shortest, context, parts.follower, self._costs)
+        self._costs, self._totals = Costs(), Stats()
+        self._drafts = Drafts(parts, self._costs, self._totals)
         self._sequences: dict[int, Sequence] = {}
-        self._totals = Stats()
         self._oldest_first = cycle([False, False, False, True])
         self._may_admit = False  # whether anything has changed that a waiting request cares about
 
@@ -95,15 +93,14 @@ class Loop:
         return self.prefixes.tend() or worked or bool(calls) or self._may_admit
 
     def stats(self) -> Stats:
-        stats, prefixes = self._totals, self.prefixes
-        stats.slots = [_describe(slot.id, slot.sequence) for slot in self.admission.slots]
+        stats, lanes, store = self._totals, self.prefixes.lanes, self.prefixes.store
+        stats.slots = [
+            slot.sequence.stats() if slot.sequence else SlotStats(slot.id)
+            for slot in self.admission.slots
+        ]
         stats.waiting = len(self.admission.waiting)
-        stats.pool_used_tokens, stats.pool_active_tokens = (
-            prefixes.lanes.used,
-            prefixes.lanes.active,
-        )
-        stats.cache_ram_bytes = prefixes.store.ram_bytes
-        stats.cache_disk_bytes = prefixes.store.disk_bytes
+        stats.pool_used_tokens, stats.pool_active_tokens = lanes.used, lanes.active
+        stats.cache_ram_bytes, stats.cache_disk_bytes = store.ram_bytes, store.disk_bytes
         return stats
 
     def _fill(self, sequence: Sequence, deadline: float) -> None:
@@ -121,14 +118,10 @@ class Loop:
         sequence.marks = marks.ahead(sequence.marks, length)
         self._may_admit = True
         if sequence.cached is None and not sequence.held:
-            sequence.cached = length
+            sequence.start(self.events)
             for tier, tokens in reused.items():
                 totals = self._totals.reused_tokens_total
                 totals[tier] = totals.get(tier, 0) + tokens
-            queued = sequence.admitted - sequence.arrived
-            started = Started(sequence.slot, sequence.n_prompt, length, queued)
-            self.events.append((sequence.id, started))
-            self._report_progress(sequence)
             self._end_if_over(sequence)
 
     def _plan(self) -> list[Call[Sequence]]:
@@ -136,7 +129,7 @@ class Loop:
         running = self.admission.running
         ready = [each for each in running if not each.filling and each.reply.ready]
         if streams := [each for each in ready if _is_draftable(each)]:
-            self._drafts.propose(streams, self.prefixes)
+            self._drafts.propose(streams)
         oldest_first = next(self._oldest_first)
         while True:
             calls = scheduler.plan(
@@ -207,7 +200,7 @@ class Loop:
         tokens, draft = sequence.tokens, sequence.draft
         first = len(tokens)
         if len(logits) and not sequence.generated:
-            self._report_progress(sequence, sequence.n_prompt)
+            sequence.report_progress(sequence.n_prompt, self.events)
             self.urgent = True
         for index in range(len(logits)):
             if len(tokens) == first + index:  # or else this token was forced, and is there
@@ -226,12 +219,6 @@ class Loop:
                 kept = kept - len(draft) + accepted if state is None else 0
                 self._memory.rewind(piece.sequence, piece.position + kept, state)
             self._drafts.verified(sequence, accepted)
-            totals = self._totals
-            totals.drafts_total += 1
-            totals.draft_tokens_total += len(draft)
-            totals.draft_accepted_total += [0] * (accepted - len(totals.draft_accepted_total))
-            for index in range(accepted):
-                totals.draft_accepted_total[index] += 1
             sequence.draft = []
         sequence.lane.length += kept
         return kept
@@ -250,7 +237,7 @@ class Loop:
         if sequence.awaited and lane.length >= sequence.awaited:
             sequence.awaited, self._may_admit = 0, True
         if not sequence.generated:
-            self._report_progress(sequence)
+            sequence.report_progress(lane.length, self.events)
         self._end_if_over(sequence)
 
     def _checkpoint(self, sequence: Sequence, lasting: bool) -> None:
@@ -268,26 +255,10 @@ class Loop:
             self.events += [(sequence.id, event) for event in ending]
             self.cancel(sequence.id)
 
-    def _report_progress(self, sequence: Sequence, processed: int | None = None) -> None:
-        if sequence.job.options.return_progress:
-            counts = sequence.n_prompt, sequence.cached or 0, processed or sequence.lane.length
-            self.events.append(
-                (sequence.id, Progress(*counts, time.monotonic() - sequence.admitted))
-            )
-
 
 def _is_draftable(sequence: Sequence) -> bool:
     last = len(sequence.tokens) - 1
     return sequence.lane.length == last >= sequence.n_prompt and not sequence.marks
-
-
-def _describe(slot: int, sequence: Sequence | None) -> SlotStats:
-    if sequence is None:
-        return SlotStats(slot)
-    prompt, cached = sequence.n_prompt, sequence.cached or 0
-    computed = max(0, min(sequence.lane.length, prompt) - cached)
-    most = sequence.limit - prompt
-    return SlotStats(slot, sequence.id, prompt, cached, computed, sequence.generated, most)
 
 
 def _failure(error: Exception) -> Failed:

@@ -11,8 +11,8 @@ from slotwise.cache.lanes import Lane
 from slotwise.cache.marks import Marks
 from slotwise.cache.tokens import pack
 from slotwise.core.errors import ContextOverflow
-from slotwise.core.events import Event, Finished, Token, Usage
-from slotwise.core.stats import Tier
+from slotwise.core.events import Event, Finished, Progress, Started, Token, Usage
+from slotwise.core.stats import SlotStats, Tier
 from slotwise.decoding.lookup import Lookup
 from slotwise.decoding.reply import Reply
 from slotwise.decoding.sampler import Sampler
@@ -70,7 +70,7 @@ class Sequence:
         self.awaited = 0  # the position that another request waits for it to reach
         self.overtaken = 0
         self.cached: int | None = None  # None until it has started
-        self.arrived = self.admitted = self._first_token = time.monotonic()
+        self._arrived = self.admitted = self._first_token = time.monotonic()
 
     @property
     def generated(self) -> int:
@@ -96,6 +96,17 @@ class Sequence:
         """The tokens to compute before someone is served."""
         ahead = self.awaited - self.lane.length
         return ahead if ahead > 0 else len(self.tokens) - self.lane.length
+
+    def start(self, events: list[tuple[int, Event]]) -> None:
+        """Its lane holds all that the cache could give."""
+        self.cached, queued = self.lane.length, self.admitted - self._arrived
+        events.append((self.id, Started(self.slot, self.n_prompt, self.cached, queued)))
+        self.report_progress(self.cached, events)
+
+    def report_progress(self, processed: int, events: list[tuple[int, Event]]) -> None:
+        if self.job.options.return_progress:
+            seconds = time.monotonic() - self.admitted
+            events.append((self.id, Progress(self.n_prompt, self.cached or 0, processed, seconds)))
 
     def extend(self, logits: Rows, events: list[tuple[int, Event]]) -> None:
         """Add the token that these logits predict, and any that must follow it."""
@@ -127,6 +138,12 @@ class Sequence:
         )
         context_full = self._cut_by_context and not reason
         return [*held, Finished(reason or "length", usage, self.reply.stop, context_full)]
+
+    def stats(self) -> SlotStats:
+        prompt, cached = self.n_prompt, self.cached or 0
+        computed = max(0, min(self.lane.length, prompt) - cached)
+        most = self.limit - prompt
+        return SlotStats(self.slot, self.id, prompt, cached, computed, self.generated, most)
 
     def _draw(self, logits: Rows) -> int:
         """Masking costs a hundred times more than asking, and most tokens are allowed."""
