@@ -110,7 +110,8 @@ class Loop:
             self._before_call(scheduler.PACED)
         if (reused := advance(sequence.filling, deadline)) is None:
             return
-        sequence.filling, sequence.peak, length = None, 0, sequence.lane.length
+        sequence.filling, sequence.peak = None, 0
+        length = sequence.lane.length
         # A lane that simply goes on has no checkpoint here, to stand in for marks close by.
         near = [lasting for at, lasting in sequence.marks.items() if 0 <= at - length < marks.NEAR]
         if near and length:
