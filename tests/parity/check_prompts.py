@@ -181,7 +181,7 @@ def ours(chat, asked):
     return chat.render(request), chat.prepare(request, max_tokens=None, n_ctx=2**20)[0].tokens
 
 
-@pytest.mark.timeout(3600)
+@pytest.mark.timeout(900)
 def test_prompts_are_llama_servers(llama_server, llama_source, tmp_path):
     tally, surprises = Counter(), []
     for name, source in chat_templates(llama_source).items():
