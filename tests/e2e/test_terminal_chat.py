@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import signal
 import socket
 import sys
 import threading
@@ -88,7 +89,10 @@ class Terminal:
         self._keys, device = pty.openpty()
         attach = [(os.POSIX_SPAWN_OPEN, fd, os.ttyname(device), os.O_RDWR, 0) for fd in range(3)]
         env = {"TERM": "xterm", "LANG": "C.UTF-8"}
-        pid = os.posix_spawn(command[0], command, env, file_actions=attach, setsid=True)
+        # A shell's background job ignores SIGINT, and its children would inherit that.
+        pid = os.posix_spawn(
+            command[0], command, env, file_actions=attach, setsid=True, setsigdef=[signal.SIGINT]
+        )
         self.process, self._device, self._shown = psutil.Process(pid), device, b""
         threading.Thread(target=self._read, daemon=True).start()
 
