@@ -85,12 +85,16 @@ def measure(workload: Workload, contender: Contender) -> Run:
             server.start()
             server.chat(exactly(4, message("user", "Hello.")))
             server.replies.clear()
-            return tally(server, workload.run(server))
+            run = tally(server, workload.run(server))
+            # llama-server's SIGTERM handler takes a lock, and may hang. That spoils no figure.
+            if contender.program == inputs.SLOTWISE:
+                server.stop()
+            return run
         except RunFailed as error:
             print(server.log.read_text(errors="replace")[-2000:], file=sys.stderr)
             raise RunFailed(f"{contender.label}: {error}") from error
         finally:
-            server.stop()
+            server.kill()
 
 
 def tally(server: Server, figures: Sequence[float]) -> Run:

@@ -41,9 +41,17 @@ class Server(Client):
         try:
             self.process.wait(60)
         except subprocess.TimeoutExpired:
+            self.kill()
+            raise RunFailed("the server did not stop") from None
+
+    def kill(self) -> None:
+        """The worker too, which would otherwise go on to save its cache."""
+        if self.process.poll() is None:
+            for child in psutil.Process(self.process.pid).children(True):
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
             self.process.kill()
             self.process.wait()
-            raise RunFailed("the server did not stop") from None
 
     def resident(self) -> list[float]:
         """MiB in RAM for each process, the one that serves HTTP first."""

@@ -171,6 +171,7 @@ def agent(server):
     Metric("growth in RAM", "MiB", limit=16),
     Metric("on disk", "MiB", limit=16),
     env={"LLAMA_ARG_CACHE_DISK": "16"},
+    rounds=NOISY,
 )
 def many_conversations(server):
     """Short conversations fill the cache until there are 30, then 300, which overflow its
