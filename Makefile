@@ -24,7 +24,7 @@ bench: setup
 setup: .venv/.ready
 	@$(BIN)/python scripts/backend.py backends > /dev/null
 
-.venv/.ready: pyproject.toml requirements.lock scripts/backend.py
+.venv/.ready: pyproject.toml requirements.lock scripts/backend.py scripts/patches.py
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "slotwise needs Python 3.11 or later. Name one: make PYTHON=python3.12"; exit 1; }
 	@echo "Installing the Python packages into .venv."

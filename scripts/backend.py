@@ -1,6 +1,6 @@
 """Fetch and compile llama.cpp, once per machine.
 
-    backend.py source         unpack llama-cpp-python's source package
+    backend.py source         unpack llama-cpp-python's source package, and patch it
     backend.py wheel          compile the bindings
     backend.py module NAME    compile cuda, vulkan or rpc as a module that the bindings can load
     backend.py backends       add the modules that BACKEND names to the installed bindings
@@ -29,6 +29,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from subprocess import PIPE, STDOUT
 
+import patches
 import toolchains
 
 VERSION = "0.3.38"
@@ -108,10 +109,16 @@ def fingerprint(options: list[str]) -> str:
     with contextlib.suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return hashlib.sha256(repr((platform.machine(), features, options)).encode()).hexdigest()[:12]
+    return digest(platform.machine(), features, options, patches.ALL)
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:12]
 
 
 def source() -> Path:
+    root = f"llama_cpp_python-{VERSION}"
+
     def fetch(folder: Path) -> None:
         print("Downloading llama.cpp's source.", file=sys.stderr)
         pip("download", "-q", "--no-binary=:all:", "-d", folder, f"llama-cpp-python=={VERSION}")
@@ -123,8 +130,10 @@ def source() -> Path:
             tar.extraction_filter = getattr(tarfile, "data_filter", None)
             tar.extractall(folder)
         archive.unlink()
+        for patch in patches.ALL:
+            patch.apply(folder / root / "vendor" / "llama.cpp")
 
-    return cached(f"source-{VERSION}", fetch) / f"llama_cpp_python-{VERSION}"
+    return cached(f"source-{VERSION}-{digest(patches.ALL)}", fetch) / root
 
 
 def wheel() -> Path:
