@@ -1,6 +1,7 @@
 """What is wrong gets a 4xx that names the field; what is merely untidy is served."""
 
 import json
+import select
 
 import openai
 import pytest
@@ -143,12 +144,22 @@ def test_a_huge_body_is_refused_before_it_is_sent(hybrid):
 
 
 def test_large_bodies_share_one_budget(hybrid):
-    socks = [hybrid.connect() for _ in range(limits.BODIES_BYTES // limits.BODY_BYTES)]
-    large = {"content": "x", "padding": " " * 200_000}
-    for sock in socks:
+    def upload():
+        sock = hybrid.connect()
         sock.sendall(b"POST /tokenize HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % limits.BODY_BYTES)
         sock.sendall(bytes(limits.BODY_BYTES - 1))
-    wait_for(lambda: hybrid.http.post("/tokenize", json=large).headers.get("retry-after"))
+        return sock
+
+    def is_full():
+        # An upload that is still being read may be refused in place of the probe.
+        for refused in select.select(socks, [], [], 0)[0]:
+            refused.close()
+            socks[socks.index(refused)] = upload()
+        return hybrid.http.post("/tokenize", json=large).headers.get("retry-after")
+
+    socks = [upload() for _ in range(limits.BODIES_BYTES // limits.BODY_BYTES)]
+    large = {"content": "x", "padding": " " * 200_000}
+    wait_for(is_full)
     assert hybrid.post("/tokenize", content="x") == {"tokens": [ord("x")]}
     for sock in socks:
         sock.close()
