@@ -11,7 +11,7 @@ from slotwise.backend.model import Model
 from slotwise.core.errors import StartupError
 from slotwise.core.sampling import Sampling
 from slotwise.core.settings import Settings
-from tests.support.engine import Rig, chat, job, text
+from tests.support.engine import EXACT, Rig, chat, job, text
 from tests.support.random_models import write_dense, write_hybrid
 
 rng = random.Random(0)
@@ -23,8 +23,6 @@ SAMPLINGS = [
     Sampling(temperature=0.5, seed=2, presence_penalty=0.1, top_k=0),
 ]
 JOBS = [job(chat(SYSTEM, ("user", text(rng, 8) * 3)), 48, each) for each in SAMPLINGS]
-# Without rounding in the cache, the shape of a batch cannot tip a near tie.
-EXACT = {"flash_attn": "off", "cache_type_k": "f32", "cache_type_v": "f32"}
 
 
 @pytest.fixture(scope="module", params=[{}, {"experts": 8, "ff": 64}], ids=["dense", "experts"])

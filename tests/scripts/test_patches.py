@@ -9,6 +9,7 @@ import pytest
 from slotwise.backend.context import Context, Piece, Shape
 from slotwise.backend.model import Model
 from slotwise.core.settings import Settings
+from tests.support.engine import EXACT
 
 
 @pytest.fixture
@@ -43,12 +44,11 @@ def test_attention_by_tiles_equals_plain_attention(dense_model, lengths, threads
     pieces = [Piece(i, 0, random.integers(0, 256, n).tolist(), n) for i, n in enumerate(lengths)]
 
     def logits(flash_attn):
-        settings = Settings(device="none", threads=threads, flash_attn=flash_attn, **exact)
+        settings = Settings(device="none", threads=threads, **EXACT | {"flash_attn": flash_attn})
         with (
             Model(dense_model, settings) as model,
             Context(model, settings, Shape(512, sequences=2, outputs=256)) as context,
         ):
             return context.decode(pieces).copy()
 
-    exact = {"cache_type_k": "f32", "cache_type_v": "f32"}
     np.testing.assert_allclose(logits("on"), logits("off"), atol=0.01)
