@@ -68,6 +68,14 @@ class Token(_Event, frozen=True):
     top: tuple[tuple[int, float], ...] = ()
 
 
+class PromptToken(_Event, frozen=True):
+    """One token of the prompt, from the second on, before any `Token`. Sent on request."""
+
+    id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+
+
 class Usage(Struct, frozen=True, array_like=True, gc=False):
     prompt_tokens: int  # the whole prompt, its cached part included
     cached_tokens: int
@@ -100,6 +108,7 @@ Event = (
     | CallArguments
     | CallEnd
     | Token
+    | PromptToken
     | Finished
     | Failed
 )

@@ -41,6 +41,8 @@ class Tool(Struct, frozen=True):
     strict: bool = False
     # A Lark grammar that the tool's single string parameter must match.
     input_grammar: str | None = None
+    # Callable, but not listed with the others: the history defines it where it was loaded.
+    deferred: bool = False
 
 
 class ToolChoice(Struct, frozen=True):
@@ -55,6 +57,7 @@ class Constraint(Struct, frozen=True):
     schema: Json | None = None
     gbnf: str | None = None
     param: str = "response_format"  # the request field to blame
+    strict: bool = True  # False: keywords that no grammar can enforce are left out, not refused
 
 
 class Thinking(Struct, frozen=True):
@@ -64,6 +67,8 @@ class Thinking(Struct, frozen=True):
     effort: str | None = None
     budget: int | None = None  # tokens; -1 is unlimited
     format: Literal["none", "deepseek", "deepseek-legacy"] | None = None
+    # A client's standing default. Unlike `effort`, it never turns reasoning on or lifts a budget.
+    default_effort: str | None = None
 
 
 class ChatRequest(Struct, frozen=True):

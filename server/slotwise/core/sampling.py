@@ -78,6 +78,7 @@ class Options(Struct, frozen=True):
     max_tokens: int | None = None  # None: until the context is full; 0: read the prompt only
     min_tokens: int = 0
     logprobs: int | None = None  # how many alternatives to report with each token
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens, all but the first
     post_sampling_probs: bool = False  # report what is left after the samplers, not raw logits
     return_tokens: bool = False
     return_progress: bool = False

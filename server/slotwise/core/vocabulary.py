@@ -38,6 +38,9 @@ class Vocabulary(Protocol):
         """Control and user-defined tokens, by their text."""
 
     @property
+    def fim(self) -> Fim: ...
+
+    @property
     def longest_piece(self) -> int:
         """The most bytes that one token stands for."""
 

@@ -33,6 +33,8 @@ class Serving(Struct, frozen=True):
     options: Options = Options()
     constraint: Constraint = Constraint()
     stop: tuple[str, ...] = ()
+    n_ctx: int = 0
+    n_batch: int = 0
 
 
 class RawRequest(Struct, frozen=True):

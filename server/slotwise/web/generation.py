@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from msgspec import structs
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -41,7 +42,8 @@ async def generate(call: Call[Any], open_exchange: Callable[[Serving], Exchange]
     service, model = call.service, call.service.model
 
     def prepare() -> tuple[Exchange, list[Job]]:
-        exchange = open_exchange(model.serving)
+        n_ctx, n_batch = service.engine.served.n_ctx, service.settings.batch_size
+        exchange = open_exchange(structs.replace(model.serving, n_ctx=n_ctx, n_batch=n_batch))
         return exchange, model.jobs(exchange.generation, service.engine.served, call.entry.owner)
 
     _require_room(service, replies=1, tokens=1)  # before the work of preparing

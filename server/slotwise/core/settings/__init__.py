@@ -13,10 +13,16 @@ from slotwise.core.settings.replies import Chat, Samplers
 from slotwise.core.settings.serving import Access, Http, Logs
 
 
-class Settings(
-    Source, Devices, Context, Rope, Cache, Speculation, Samplers, Chat, Http, Access, Logs
-):
-    """The sections as one flat, frozen record. It reaches the worker as JSON."""
+class ModelSettings(Source, Devices, Context, Rope, Cache, Speculation, Samplers, Chat):
+    """What belongs to one served model."""
+
+
+class ServerSettings(Http, Access, Logs):
+    """What belongs to the server, whichever model it serves."""
+
+
+class Settings(ModelSettings, ServerSettings):
+    """All sections as one flat, frozen record, as the command line gives them."""
 
     @classmethod
     def of(cls, part: Section, without: Set[str] = frozenset()) -> Self:
