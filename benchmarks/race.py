@@ -86,9 +86,7 @@ def measure(workload: Workload, contender: Contender) -> Run:
             server.chat(exactly(4, message("user", "Hello.")))
             server.replies.clear()
             run = tally(server, workload.run(server))
-            # llama-server's SIGTERM handler takes a lock, and may hang. That spoils no figure.
-            if contender.program == inputs.SLOTWISE:
-                server.stop()
+            server.stop()
             return run
         except RunFailed as error:
             print(server.log.read_text(errors="replace")[-2000:], file=sys.stderr)

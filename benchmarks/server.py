@@ -13,6 +13,7 @@ import psutil
 from benchmarks.client import HOST, TIMEOUT, Client, RunFailed
 
 MIB = 2**20
+GRACE = 2  # seconds in which a server must act on SIGTERM
 
 
 class Server(Client):
@@ -30,14 +31,26 @@ class Server(Client):
             self.process = subprocess.Popen(self.command, env=self.env, stdout=log, stderr=log)
         deadline = time.monotonic() + TIMEOUT
         while self.process.poll() is None and time.monotonic() < deadline:
-            with suppress(RunFailed):
-                self.call("/health")
+            if self.healthy():
                 return
             time.sleep(0.02)
         raise RunFailed("the server did not start")
 
+    def healthy(self) -> bool:
+        with suppress(RunFailed):
+            self.call("/health")
+            return True
+        return False
+
     def stop(self) -> None:
         self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(GRACE)
+        # llama-server's signal handler takes the lock of its queue, and deadlocks if it interrupts
+        # the holder. It then still listens, unlike a server that is saving its cache, and a second
+        # signal ends it.
+        if self.process.poll() is None and self.healthy():
+            self.process.terminate()
         try:
             self.process.wait(60)
         except subprocess.TimeoutExpired:
