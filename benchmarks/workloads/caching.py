@@ -99,7 +99,9 @@ def cold_headless(server):
     return cold_history.run(server)
 
 
-@workload(tall_hybrid, cold_history.flags, *cold_history.metrics, rounds=5)
+@workload(
+    tall_hybrid, cold_history.flags, *cold_history.metrics, tuned=cold_history.tuned, rounds=5
+)
 def cold_tall(server):
     """The same histories, with the head as small a share of the model as in a real one."""
     return cold_history.run(server)
@@ -170,6 +172,7 @@ def agent(server):
     Metric("a hit among 300", "x among 30", limit=1.2),
     Metric("growth in RAM", "MiB", limit=16),
     Metric("on disk", "MiB", limit=16),
+    tuned=["--ctx-checkpoints 0"],
     env={"LLAMA_ARG_CACHE_DISK": "16"},
     rounds=NOISY,
 )

@@ -28,7 +28,11 @@ def prose(server):
 
 
 @workload(
-    headless_hybrid, "-c 8192 -np 4 -t 1", Metric("four streams", "tokens/s", goal=1), rounds=NOISY
+    headless_hybrid,
+    "-c 8192 -np 4 -t 1",
+    Metric("four streams", "tokens/s", goal=1),
+    tuned=["-kvu"],
+    rounds=NOISY,
 )
 def overhead(server):
     """Four sampled streams of 768 tokens on a model so small that the server's own work counts,

@@ -77,7 +77,11 @@ def reprint(server):
 
 
 @workload(
-    smol_360m, "-c 8192 -np 4 -t 2", Metric("time per object", "s", goal=1.7), equal_output=False
+    smol_360m,
+    "-c 8192 -np 4 -t 2",
+    Metric("time per object", "s", goal=1.7),
+    tuned=["--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 8"],
+    equal_output=False,
 )
 def schema(server):
     """Two short texts, one after the other, each become a JSON object of five long keys, which
@@ -102,6 +106,7 @@ def schema(server):
     Metric("one stream", "tokens/s", goal=1),
     Metric("four streams", "tokens/s", goal=1),
     Metric("drafts accepted", "%", goal=0.95),
+    tuned=["-kvu", "--no-spec-draft-backend-sampling"],
     rounds=5,
 )
 def mtp(server):
