@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 Json = dict[str, Any]
@@ -38,13 +39,22 @@ class Reply:
         return events
 
     @cached_property
-    def pieces(self) -> list[tuple[float, str]]:
-        """Generated text, with the time it arrived. Keep-alive events are not text."""
+    def deltas(self) -> list[tuple[float, Json]]:
+        """What the model said, with the time it arrived. Keep-alive events say nothing."""
         return [
-            (arrived, text)
+            (arrived, choice["delta"])
             for arrived, event in self.events
             for choice in event["choices"]
-            if (text := choice["delta"].get("content") or choice["delta"].get("reasoning_content"))
+            if any(map(choice["delta"].get, ("content", "reasoning_content", "tool_calls")))
+        ]
+
+    @cached_property
+    def pieces(self) -> list[tuple[float, str]]:
+        """Generated text, with the time it arrived."""
+        return [
+            (arrived, text)
+            for arrived, delta in self.deltas
+            if (text := delta.get("content") or delta.get("reasoning_content"))
         ]
 
     @property
@@ -54,6 +64,11 @@ class Reply:
     @property
     def first_token(self) -> float:
         return self.pieces[0][0]
+
+    @property
+    def longest_gap(self) -> float:
+        times = [arrived for arrived, _ in self.deltas]
+        return max((after - before for before, after in pairwise(times)), default=0)
 
     @property
     def ended(self) -> float:
@@ -78,7 +93,7 @@ class Client:
         self.replies: list[Reply] = []
 
     def chat(self, request: Json) -> Reply:
-        return self.together([request])[0]
+        return self._receive(self._new(request))
 
     def together(self, requests: list[Json]) -> list[Reply]:
         """Send all requests at once, and wait for all replies."""
@@ -113,8 +128,9 @@ class Client:
             return json.load(response)
 
     def _new(self, request: Json) -> Reply:
-        self.replies.append(Reply(request))
-        return self.replies[-1]
+        reply = Reply(request)
+        self.replies.append(reply)
+        return reply
 
     def _receive(self, reply: Reply) -> Reply:
         body = reply.request | {"stream": True, "stream_options": {"include_usage": True}}

@@ -1,10 +1,13 @@
 """The programs, models and text that the workloads use. All are the same on every machine."""
 
 import atexit
+import hashlib
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -12,7 +15,9 @@ from slotwise.core.settings import Settings
 from slotwise.models import locate
 from tests.support.random_models import write_hybrid
 
-BACKEND = Path(__file__).parent.parent / "scripts" / "backend.py"
+ROOT = Path(__file__).parent.parent
+BACKEND = ROOT / "scripts" / "backend.py"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slotwise" / "bench"
 SLOTWISE = (sys.executable, "-m", "slotwise")
 
 
@@ -22,9 +27,32 @@ def built(what: str) -> Path:
     return Path(done.stdout.decode().strip())
 
 
+def cached(name: str, make: Callable[[Path], object]) -> Path:
+    """A file in the user's cache folder, written by `make` unless an earlier run finished it."""
+    if not (CACHE / name).exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            make(Path(folder) / name)
+            (Path(folder) / name).replace(CACHE / name)
+    return CACHE / name
+
+
+def digest(*texts: str) -> str:
+    """For the name of a cached file, so that it is made again when these change."""
+    return hashlib.sha256(repr(texts).encode()).hexdigest()[:12]
+
+
+def llama_cpp_tree() -> Path:
+    return built("source") / "vendor" / "llama.cpp"
+
+
 @cache
 def _source(name: str) -> str:
-    return (built("source") / "vendor" / "llama.cpp" / name).read_text(encoding="utf-8")
+    return (llama_cpp_tree() / name).read_text(encoding="utf-8")
+
+
+def qwen_template() -> str:
+    return _source("models/templates/Qwen3.5-4B.jinja")
 
 
 def manual(start: int, length: int) -> str:
@@ -65,8 +93,7 @@ def hybrid() -> Path:
 @cache
 def agent_hybrid() -> Path:
     """the tiny hybrid with Qwen3.5's chat template"""
-    template = _source("models/templates/Qwen3.5-4B.jinja")
-    return write_hybrid(_scratch() / "agent.gguf", template=template)
+    return write_hybrid(_scratch() / "agent.gguf", template=qwen_template())
 
 
 @cache

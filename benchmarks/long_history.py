@@ -56,7 +56,7 @@ def run(server: Server, body: Json | None) -> tuple[float, float]:
 
 
 def main() -> None:
-    template = inputs.built("source") / "vendor/llama.cpp/models/templates/Qwen3.5-4B.jinja"
+    template = inputs.llama_cpp_tree() / "models/templates/Qwen3.5-4B.jinja"
     flags = ["-m", inputs.smol_135m(), "--chat-template-file", template, "-c", "2048", "-t", "1"]
     body = history()
     with tempfile.TemporaryDirectory() as folder:

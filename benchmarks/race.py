@@ -1,10 +1,11 @@
 """Run one workload on each contender in turn, round after round."""
 
+import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from benchmarks.workload import Workload, exactly, message
 @dataclass(frozen=True)
 class Run:
     figures: Sequence[float]
-    prompt_tokens: list[int]  # for each request, as is `generated`
+    prompt_tokens: list[int]  # for each request, shortest first; `generated` is in that order
     generated: list[int]
     computed: int
     drafted: int
@@ -36,6 +37,7 @@ class Contender:
     program: Sequence[str | Path]
     flags: str = ""
     runs: list[Run] = field(default_factory=list)
+    env: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
@@ -53,13 +55,19 @@ class Result:
     tuned: Contender | None = None
 
 
-def race(workload: Workload, our_flags: str = "", *, alone: bool = False) -> Result:
-    """All tuned flags run in the first round, and only the best of them after it."""
-    ours = Contender("slotwise", inputs.SLOTWISE, our_flags)
-    rivals = [
-        Contender("llama-server", [inputs.built("llama-server")], flags)
-        for flags in (() if alone else ("", *workload.tuned))
-    ]
+def slotwise(tree: Path, name: str = "slotwise", flags: str = "") -> Contender:
+    """The slotwise of a source tree, on this environment's packages and llama.cpp."""
+    path = [str(tree.resolve() / "server"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return Contender(name, inputs.SLOTWISE, flags, env={"PYTHONPATH": os.pathsep.join(path)})
+
+
+def llama_server(flags: str = "") -> Contender:
+    return Contender("llama-server", [inputs.built("llama-server")], flags)
+
+
+def race(workload: Workload, ours: Contender, *others: Contender) -> Result:
+    """Rivals after the first are tuned. All run in the first round, and only the best after it."""
+    rivals = list(others)
     first = workload.metrics[0]
     for number in range(workload.rounds):
         # The order turns round each time, so that a machine that drifts favours nobody.
@@ -68,7 +76,7 @@ def race(workload: Workload, our_flags: str = "", *, alone: bool = False) -> Res
             contender.runs.append(run := measure(workload, contender))
             took = f"{time.perf_counter() - started:.0f} s"
             print(
-                f"{workload.name} {number + 1} ({took}) {contender.label}: {run}", file=sys.stderr
+                f"{workload.label} {number + 1} ({took}) {contender.label}: {run}", file=sys.stderr
             )
         for rival in rivals:
             check_equal_work(workload, ours.runs[-1], rival.runs[-1])
@@ -80,7 +88,8 @@ def measure(workload: Workload, contender: Contender) -> Run:
     flags = f"{workload.flags} {contender.flags}".split()
     with tempfile.TemporaryDirectory(prefix="slotwise-bench-") as folder:
         command = [*contender.program, "-m", workload.model(), *flags]
-        server = Server(command, workload.env, Path(folder))
+        device = workload.simulate(Path(folder)) if workload.simulate else {}
+        server = Server(command, {**workload.env, **contender.env, **device}, Path(folder))
         try:
             server.start()
             server.chat(exactly(4, message("user", "Hello.")))
@@ -96,10 +105,12 @@ def measure(workload: Workload, contender: Contender) -> Run:
 
 
 def tally(server: Server, figures: Sequence[float]) -> Run:
+    # Agents that work at once send their requests in another order on each server.
+    replies = sorted(server.replies, key=lambda reply: reply.prompt_tokens)
     return Run(
         figures,
-        prompt_tokens=[reply.prompt_tokens for reply in server.replies],
-        generated=[reply.generated for reply in server.replies],
+        prompt_tokens=[reply.prompt_tokens for reply in replies],
+        generated=[reply.generated for reply in replies],
         computed=server.total("prompt_n"),
         drafted=server.total("draft_n"),
         accepted=server.total("draft_n_accepted"),

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib.metadata import version
@@ -15,20 +16,19 @@ from benchmarks.race import Contender, Result
 from benchmarks.workload import Metric
 
 WEB_PROCESS_LIMIT = 190  # MiB, which is 200 MB
-SPEED = ("Workload", "Measure", "slotwise", "llama-server", "Ratio", "Tuned", "Ratio", "Goal")
 WORK = ("Workload", "Server", "Rounds", "Prompt tokens computed", "Generated", "Drafts accepted")
 
 
-def opening(flags: str) -> str:
+def opening(rival: str, options: Sequence[str]) -> str:
     """Ends with the header of the table that `speeds` goes on with."""
-    further = f" Both servers also had `{flags}`." if flags else ""
+    further = f" Run with `{shlex.join(options)}`." if options else ""
     parts = [
         f"{hardware()}; Python {platform.python_version()}; "
         f"llama.cpp from llama-cpp-python {version('llama-cpp-python')}.{further}",
         "Figures are medians. A ratio above 1 favours slotwise; it is the median of the rounds' "
         "ratios, with the lowest and highest in brackets. Tuned is llama-server with the best of "
-        "the further flags that were tried.",
-        table(SPEED, ()),
+        "the further flags that were tried. Simulated rows ran on a simulated GPU.",
+        table(("Workload", "Measure", "slotwise", rival, "Ratio", "Tuned", "Ratio", "Goal"), ()),
     ]
     return "\n\n".join(parts)
 
@@ -65,17 +65,18 @@ def lines(rows: Iterable[Sequence[str]]) -> str:
 def speed_rows(result: Result) -> Iterator[list[str]]:
     for index, metric in enumerate(result.workload.metrics):
         ours = result.ours.median(index)
-        cells = [result.workload.name, f"{metric.name}, {metric.unit}", figure(result.ours, index)]
-        goals = [] if metric.limit is None else [within(metric, ours)]
+        cells = [result.workload.label, f"{metric.name}, {metric.unit}", figure(result.ours, index)]
+        goals = list(bounds(metric, ours))
+        compared = metric.compared and metric.limit is None
         for rival, goal in ((result.same, metric.goal), (result.tuned, metric.tuned_goal)):
             if rival is None:
                 cells += ["", ""]
                 continue
-            ratios = advantages(result, rival, index) if metric.limit is None else []
+            ratios = advantages(result, rival, index) if compared else []
             cells += [figure(rival, index), spread(ratios) if ratios else ""]
             if goal is not None:
                 whose = " tuned" if rival.flags else ""
-                goals.append(verdict(f"{goal:.2g}x{whose}", median(ratios) >= goal))
+                goals.append(verdict(f"{round(goal, 2):g}x{whose}", median(ratios) >= goal))
         yield [*cells, "; ".join(goals)]
 
 
@@ -94,7 +95,7 @@ def work_rows(result: Result) -> Iterator[list[str]]:
         runs = contender.runs
         drafted, accepted = sum(run.drafted for run in runs), sum(run.accepted for run in runs)
         yield [
-            result.workload.name,
+            result.workload.label,
             contender.label,
             str(len(runs)),
             f"{median(run.computed for run in runs):,.0f}",
@@ -108,8 +109,11 @@ def spread(ratios: Sequence[float]) -> str:
     return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def within(metric: Metric, value: float) -> str:
-    return verdict(f"at most {metric.limit:.3g}", value <= metric.limit)
+def bounds(metric: Metric, value: float) -> Iterator[str]:
+    if metric.limit is not None:
+        yield verdict(f"at most {metric.limit:.3g}", value <= metric.limit)
+    if metric.floor is not None:
+        yield verdict(f"at least {metric.floor:.3g}", value >= metric.floor)
 
 
 def verdict(goal: str, met: bool) -> str:

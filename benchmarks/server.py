@@ -21,6 +21,7 @@ class Server(Client):
         with socket.create_server((HOST, 0)) as probe:
             super().__init__(probe.getsockname()[1])
         self.command = [*command, "--host", HOST, "--port", str(self.port)]
+        self.folder = folder
         self.cache = folder / "cache"
         self.log = folder / "log"
         inherited = {key: value for key, value in os.environ.items() if key[:7] != "LLAMA_A"}

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from benchmarks.client import Json, Reply
 from benchmarks.server import Server
@@ -18,6 +19,8 @@ class Metric:
     goal: float | None = None  # the least advantage over llama-server with the same flags
     tuned_goal: float | None = None  # and over llama-server with its best flags
     limit: float | None = None  # the most that slotwise's own figure may be; then no ratio
+    floor: float | None = None  # the least that it may be
+    compared: bool = True  # whether a ratio of two servers' figures means anything
 
     def advantage(self, ours: float, theirs: float) -> float:
         """Above 1, slotwise is better. Only rates and shares are better when higher."""
@@ -26,6 +29,8 @@ class Metric:
 
 @dataclass(frozen=True)
 class Workload:
+    name: str
+    method: str
     run: Callable[[Server], Sequence[float]]  # gives one figure for each metric
     model: Callable[[], Path]
     flags: str
@@ -34,19 +39,24 @@ class Workload:
     env: Mapping[str, str] = field(default_factory=dict)
     rounds: int = 3
     equal_output: bool = True  # whether both servers must generate as many tokens
+    # Sets up a simulated GPU in a run's folder, and gives the variables that put a server on it.
+    simulate: Callable[[Path], Mapping[str, str]] | None = None
 
     @property
-    def name(self) -> str:
-        return self.run.__name__.replace("_", "-")
-
-    @property
-    def method(self) -> str:
-        return inspect.getdoc(self.run) or ""
+    def label(self) -> str:
+        return f"{self.name} (simulated)" if self.simulate else self.name
 
 
-def workload(model: Callable[[], Path], flags: str, *metrics: Metric, **options):
+def workload(
+    model: Callable[[], Path], flags: str, *metrics: Metric, **options: Any
+) -> Callable[[Callable[[Server], Sequence[float]]], Workload]:
     """Make a function a workload. Its docstring is the method that `--list` prints."""
-    return lambda run: Workload(run, model, flags, metrics, **options)
+
+    def declare(run: Callable[[Server], Sequence[float]]) -> Workload:
+        name, method = run.__name__.replace("_", "-"), inspect.getdoc(run) or ""
+        return Workload(name, method, run, model, flags, metrics, **options)
+
+    return declare
 
 
 def message(role: str, content: str, **fields) -> Json:

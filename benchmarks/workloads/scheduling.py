@@ -1,7 +1,5 @@
 """Streams that share the machine with long prompts."""
 
-from itertools import pairwise
-
 from benchmarks.inputs import code, smol_135m
 from benchmarks.workload import NOISY, Metric, elapsed, exactly, message, throughput, workload
 
@@ -22,8 +20,7 @@ def stall(server):
     story = exactly(128, message("user", "Tell a long story about a fox."))
     with server.meanwhile(story, after_chunks=10) as stream:
         other = server.chat(long_prompt)
-    times = [arrived for arrived, _ in stream.pieces]
-    return max(after - before for before, after in pairwise(times)), elapsed([stream, other])
+    return stream.longest_gap, elapsed([stream, other])
 
 
 @workload(

@@ -51,3 +51,11 @@ def test_only_text_counts_as_progress_and_arrives_with_its_last_byte():
     assert (reply.pieces, reply.ended, reply.generated) == ([(3, "Hi")], 4, 1)
     with pytest.raises(RunFailed, match="without its usage"):
         _ = Reply({}, 0, chunks[:3]).text
+
+
+def test_a_busy_device_has_a_floor_and_no_ratio():
+    ours, same, tuned = contender([8, 80]), contender([20, 60]), contender([10, 70], flags="-x")
+    done, busy = speed_rows(Result(WORKLOADS["recorded-four"], ours, same, tuned))
+    assert (done[4], done[6]) == ("2.50 (2.50 to 2.50)", "1.25 (1.25 to 1.25)")
+    assert done[7] == "1.25x tuned: met"
+    assert busy[2:] == ["80", "60", "", "70 (`-x`)", "", "at least 90: **missed**"]

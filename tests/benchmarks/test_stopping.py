@@ -30,7 +30,9 @@ sys.exit(len(signal.sigpending()))
 """
 
 
-@pytest.mark.parametrize(("then", "second_signals"), [(HANGS, 1), (SAVES, 0)])
+@pytest.mark.parametrize(
+    ("then", "second_signals"), [(HANGS, 1), (SAVES, 0)], ids=["hangs", "saves"]
+)
 def test_only_a_server_that_still_listens_is_told_twice(
     then, second_signals, tmp_path, monkeypatch
 ):
