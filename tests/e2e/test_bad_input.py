@@ -34,7 +34,6 @@ WRONG = [
     ({"messages": [USER, {"content": "x"}]}, "messages[1].role"),
     ({"messages": [{"role": "robot"}]}, "messages[0].role"),
     ({"messages": [{"role": "user", "content": 7}]}, "messages[0].content"),
-    ({"messages": [IMAGE]}, "messages[0].content"),
     ({"temperature": "warm"}, "temperature"),
     ({"temperature": "nan"}, "temperature"),
     ({"top_k": 2**40}, "top_k"),
@@ -100,9 +99,10 @@ def test_half_a_character_becomes_the_replacement_character(hybrid, written, rea
     )
 
 
-def test_an_image_in_the_history_does_not_end_the_conversation(hybrid):
-    messages = [IMAGE, {"role": "assistant", "content": "?"}, USER]
-    assert "[image omitted" in hybrid.post("/apply-template", messages=messages)["prompt"]
+@pytest.mark.parametrize("later", [[], [{"role": "assistant", "content": "?"}, USER]])
+def test_an_image_does_not_end_the_conversation(hybrid, later):
+    assert "[image omitted" in hybrid.post("/apply-template", messages=[IMAGE, *later])["prompt"]
+    assert "a note in place of each 'image'" in hybrid.log
 
 
 @pytest.mark.parametrize("size", [9_000, 10_000_000])

@@ -110,7 +110,7 @@ def test_tool_choice_and_output_format_bind_the_model(api):
     assert json.loads(reply.content[-1].text) == {"city": "Kyiv"}
 
 
-def test_only_an_image_in_the_newest_message_is_refused(api):
+def test_an_image_does_not_end_the_conversation(api):
     first = ask(api, "Weather?", tools=[WEATHER])
     results = [
         {"type": "tool_result", "tool_use_id": call.id, "content": content}
@@ -118,8 +118,29 @@ def test_only_an_image_in_the_newest_message_is_refused(api):
     ]
     history = (user([IMAGE]), {"role": "assistant", "content": first.content}, user(results))
     assert ask(api, *history, tools=[WEATHER]).content[-1].text == "Rain, then sun."
-    with pytest.raises(anthropic.BadRequestError, match="image input is not supported"):
-        ask(api, user([IMAGE]))
+    attached = user([IMAGE, {"type": "text", "text": "Hello"}])
+    assert ask(api, attached).content[-1].text == "Hi there. Bye."
+
+
+def test_a_request_for_a_hosted_tool_alone_is_refused(api):
+    with pytest.raises(anthropic.BadRequestError, match="needs 'web_search_20250305'"):
+        ask(api, "Hello", tools=[{"type": "web_search_20250305", "name": "web_search"}])
+
+
+def test_an_effort_without_thinking_asks_for_no_thought(api):
+    reply = ask(api, "Hello", output_config={"effort": "high"})
+    assert [block.type for block in reply.content] == ["text"]
+
+
+def test_a_tool_that_is_loaded_later_is_called(api):
+    search = WEATHER | {"name": "tool_search"}
+    first = ask(api, "Search!", tools=[search])
+    reference = {"type": "tool_reference", "tool_name": "goals__get"}
+    result = {"type": "tool_result", "tool_use_id": first.content[-1].id, "content": [reference]}
+    history = ("Search!", {"role": "assistant", "content": first.content}, user([result]), "Goal?")
+    late = WEATHER | {"name": "goals__get", "defer_loading": True}
+    second = ask(api, *history, tools=[late, search])
+    assert second.content[-1].name == "goals__get"
 
 
 def test_overflow_is_worded_so_that_claude_code_compacts(api):

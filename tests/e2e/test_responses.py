@@ -77,6 +77,20 @@ def test_a_custom_tool_s_grammar_overrules_the_model(api):
     assert reply.output[-1].input == "undo 1"
 
 
+def test_a_tool_that_a_search_finds_is_called(api):
+    search = {"type": "tool_search", "execution": "client", "parameters": SCHEMA}
+    *_, last = api.create(model="any", input="Search!", tools=[search], stream=True)
+    first, call = last.response, last.response.output[-1]
+    assert (call.type, call.execution) == ("tool_search_call", "client")
+    assert call.arguments == {"city": "Rome"}
+    group = {"type": "namespace", "name": "goals", "description": "Goals."}
+    group["tools"] = [WEATHER | {"name": "get", "defer_loading": True}]
+    found = {"type": "tool_search_output", "call_id": call.call_id, "tools": [group]}
+    later = [found, {"role": "user", "content": "Goal?"}]
+    second = api.create(model="any", previous_response_id=first.id, input=later, tools=[search])
+    assert (second.output[-1].namespace, second.output[-1].name) == ("goals", "get")
+
+
 def test_text_format_shapes_the_answer(api):
     schema = SCHEMA | {"properties": {"city": {"enum": ["Kyiv"]}}, "additionalProperties": False}
     format = {"type": "json_schema", "name": "place", "schema": schema, "strict": True}
@@ -152,7 +166,7 @@ def test_overflow_has_the_code_that_codex_knows(api):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content"),
+        ({"tools": [{"type": "web_search"}]}, "tools"),
         ({"input": [{"role": "robot", "content": "Hi"}]}, "input[0].role"),
         ({"input": [{"type": "function_call", "call_id": "a"}]}, "input[0].name"),
         ({"input": [{"type": "compaction", "encrypted_content": "?"}]}, "input[0]"),

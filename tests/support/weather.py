@@ -34,6 +34,7 @@ SCRIPT = {
     after_user("Hello"): says("A greeting.", "Hi there. Bye."),
     "Hello<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n": "Hi.<|im_end|>",
     after_user("Goal?"): says("Ask.", call("goals__get", city="Rome")),
+    after_user("Search!"): says("Find.", call("tool_search", city="Rome")),
     after_user("Patch!"): says("Edit.", call("patch", input=PATCH)),
     "undo 1": "\n</parameter>\n</function>\n</tool_call><|im_end|>",
     after_user("Where?"): says("JSON.", '{"city":"Lima"}'),

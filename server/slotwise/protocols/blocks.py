@@ -9,6 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Final
 
+import msgspec
+
 from slotwise.core.errors import RequestError
 from slotwise.core.events import (
     CallArguments,
@@ -46,6 +48,14 @@ def unseal(sealed: str | None) -> str:
         return base64.b64decode(sealed.removeprefix(_SEAL).encode()).decode(errors="replace")
     except binascii.Error:
         return ""
+
+
+def arguments_object(arguments: str) -> dict[str, msgspec.Raw]:
+    """Values keep the model's spelling. A call that was cut off has no arguments."""
+    try:
+        return msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
+    except (ValueError, RecursionError):
+        return {}
 
 
 class Blocks(ABC):

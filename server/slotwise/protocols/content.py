@@ -1,38 +1,64 @@
-"""What every protocol does with a message's parts, as the models served read only text."""
+"""A history's parts as text, which is all that the served models read.
 
-from collections.abc import Iterable, Sequence
+Nothing here refuses a part. Agents keep a refused message, so every later turn would fail too.
+"""
 
-from msgspec import Struct
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
 
-from slotwise.core.errors import RequestError
-from slotwise.core.messages import Parts
+from slotwise.core.messages import Json, Parts
+from slotwise.protocols.notices import log_once
 
-
-class Media(Struct, frozen=True):
-    """A part that is not text."""
-
-    kind: str  # "image", "audio", "file"
-
-
-def newest_user_message(roles: Sequence[str]) -> int | None:
-    """The position of the last user message, unless the model has already replied to it."""
-    for position in reversed(range(len(roles))):
-        if roles[position] == "user":
-            return position
-        if roles[position] == "assistant":
-            break
-    return None
+_MEDIA = ("image", "audio", "video")
+# Fields that mean something only to the server that wrote them.
+_OPAQUE = re.compile(r"encrypted_\w+|signature|fingerprint|cache_control|file_data")
+_ENVELOPE = ("type", "id", "call_id", "tool_use_id", "caller", "agent")
 
 
-def join(parts: Iterable[str | Media], *, newest: bool, param: str) -> str:
-    """One text. Media in the history becomes a note, so that the conversation can go on."""
-    texts = []
-    for part in parts:
-        if isinstance(part, str):
-            texts.append(part)
-        elif newest:
-            message = f"{param}: {part.kind} input is not supported; this server reads text only"
-            raise RequestError(message, param=param)
-        else:
-            texts.append(f"[{part.kind} omitted: this model reads text only]")
+def join(parts: Iterable[str]) -> str:
+    texts = list(parts)
     return Parts(*texts) if len(texts) > 1 else "".join(texts)
+
+
+def media_note(part_type: str) -> str:
+    """What the model reads in place of an image, a sound or a file."""
+    kind = next((kind for kind in _MEDIA if kind in part_type), "file")
+    log_once("this model reads text only: it gets a note in place of each %r", kind)
+    return f"[{kind} omitted: this model reads text only]"
+
+
+def json_text(value: Any) -> str:
+    """Arguments and results are JSON text in some APIs, and the value itself in others."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def readable_fields(item: Json) -> Json:
+    """What a model can use of an item or block whose type has no reader here."""
+    log_once("history items of type %r are shown to the model as plain data", str(item.get("type")))
+    fields: Json = _readable({key: value for key, value in item.items() if key not in _ENVELOPE})
+    return fields
+
+
+def as_data(item: Json) -> str:
+    """Such an item as text. Empty if it holds nothing readable."""
+    fields = readable_fields(item)
+    return f"[{item.get('type')}] {json_text(fields)}" if fields else ""
+
+
+def _readable(value: Any) -> Any:
+    match value:
+        case {"type": "base64"}:
+            return media_note(str(value.get("media_type")))
+        case str() if encoded := re.match(r"data:([\w/.+-]*);base64,", value):
+            return media_note(encoded[1])
+        case dict():
+            return {
+                key: _readable(field)
+                for key, field in value.items()
+                if field is not None and not _OPAQUE.fullmatch(key)
+            }
+        case list():
+            return [_readable(each) for each in value]
+    return value

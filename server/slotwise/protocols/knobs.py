@@ -110,7 +110,8 @@ class Knobs(Struct, kw_only=True):
     def _constraint(self, own: Constraint) -> Constraint | None:
         asked = [own] if own.schema is not None or own.gbnf else []
         if self.json_schema is not None:
-            asked.append(Constraint(self.json_schema or {"type": "object"}, param="json_schema"))
+            schema = self.json_schema or {"type": "object"}
+            asked.append(Constraint(schema, param="json_schema", strict=False))
         if self.grammar:
             asked.append(Constraint(gbnf=self.grammar, param="grammar"))
         if len({(repr(each.schema), each.gbnf) for each in asked}) > 1:

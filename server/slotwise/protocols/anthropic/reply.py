@@ -3,15 +3,13 @@
 import time
 from collections.abc import Sequence
 
-import msgspec
-
 from slotwise.core.errors import RequestError
 from slotwise.core.events import Finished, Started
 from slotwise.core.messages import Json, Prompt
 from slotwise.protocols import reports
 from slotwise.protocols.anthropic.errors import word
 from slotwise.protocols.anthropic.request import MessagesBody
-from slotwise.protocols.blocks import Blocks, seal
+from slotwise.protocols.blocks import Blocks, arguments_object, seal
 from slotwise.protocols.exchange import Serving, frame, new_id
 from slotwise.protocols.turn import Block
 
@@ -101,7 +99,7 @@ class Reply(Blocks):
     def _closed(self, block: Block) -> bytes:
         content, frames = self._content[-1], b""
         if block.kind == "call":
-            content["input"] = _input(block.text)
+            content["input"] = arguments_object(block.text)
         elif block.kind == "thought":
             content["thinking"] = "" if self._hides_thought else block.text
             content["signature"] = seal(block.text)
@@ -125,14 +123,6 @@ class Reply(Blocks):
 
 def _event(type: str, /, **fields: object) -> bytes:
     return frame({"type": type, **fields}, type)
-
-
-def _input(arguments: str) -> dict[str, msgspec.Raw]:
-    """Values keep the model's spelling. A call that was cut off has no input."""
-    try:
-        return msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
-    except (ValueError, RecursionError):
-        return {}
 
 
 def _usage(prompt: int, cached: int, output: int) -> Json:

@@ -1,6 +1,5 @@
 """The body of POST /v1/chat/completions, mapped to a `ChatRequest`."""
 
-import json
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -21,8 +20,6 @@ from slotwise.protocols.body import missing
 from slotwise.protocols.knobs import Alternatives, Limit, first
 from slotwise.protocols.openai.choices import ChoicesBody
 
-_MEDIA = ("image", "audio", "video")
-
 
 class Part(Struct):
     type: str | None = None
@@ -30,11 +27,11 @@ class Part(Struct):
     refusal: str | None = None
     thinking: str | None = None
 
-    def read(self) -> str | content.Media:
+    def read(self) -> str:
         text = first(self.text, self.refusal)
         if text is not None or self.type in (None, "text"):
             return text or ""
-        return content.Media(next((kind for kind in _MEDIA if kind in str(self.type)), "file"))
+        return content.media_note(str(self.type))
 
 
 class CalledFunction(Struct):
@@ -47,9 +44,7 @@ class PastCall(Struct):
     id: str | None = None
 
     def read(self) -> ToolCall:
-        arguments = self.function.arguments
-        if not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False)
+        arguments = content.json_text(self.function.arguments)
         return ToolCall(self.id or "", self.function.name, arguments)
 
 
@@ -63,7 +58,7 @@ class ChatMessage(Struct):
     tool_call_id: str | None = None
     name: str | None = None
 
-    def read(self, param: str, newest: bool) -> Message:
+    def read(self) -> Message:
         given = self.content or self.refusal or ""
         parts = [given] if isinstance(given, str) else given
         thoughts = [p.thinking for p in parts if isinstance(p, Part) and p.thinking]
@@ -74,7 +69,7 @@ class ChatMessage(Struct):
         )
         return Message(
             "tool" if self.role == "function" else self.role,
-            content.join(said, newest=newest, param=param),
+            content.join(said),
             self.reasoning_content or self.reasoning or "\n".join(thoughts),
             tuple(call.read() for call in self.tool_calls or ()),
             self.tool_call_id,
@@ -111,6 +106,8 @@ class NamedChoice(Struct):
 
 
 class NamedSchema(Struct):
+    name: str | None = None
+    strict: bool | None = None
     schema: Json | None = None
 
 
@@ -125,7 +122,8 @@ class ResponseFormat(Struct):
         schema = first(self.json_schema.schema if self.json_schema else None, self.schema)
         if schema is None and self.type == "json_schema":
             raise missing("response_format.json_schema.schema")
-        return Constraint(schema or {"type": "object"})
+        strict = bool(self.json_schema and self.json_schema.strict)
+        return Constraint(schema or {"type": "object"}, strict=strict)
 
 
 class ChatBody(ChoicesBody, kw_only=True):
@@ -153,12 +151,8 @@ class ChatBody(ChoicesBody, kw_only=True):
     def request(self) -> ChatRequest:
         if self.functions:
             raise RequestError("functions: not supported; send them as tools", param="functions")
-        newest = content.newest_user_message([message.role for message in self.messages])
         return ChatRequest(
-            tuple(
-                message.read(f"messages[{i}].content", i == newest)
-                for i, message in enumerate(self.messages)
-            ),
+            tuple(message.read() for message in self.messages),
             tuple(tool.read(f"tools[{i}]") for i, tool in enumerate(self.tools or ())),
             self._tool_choice(),
             self.response_format.read() if self.response_format else Constraint(),

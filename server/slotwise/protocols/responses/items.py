@@ -1,7 +1,6 @@
 """Input items, read into messages. What a model wrote in one turn is several items."""
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -12,115 +11,192 @@ from slotwise.core.messages import Json, Message, ToolCall
 from slotwise.protocols import content
 from slotwise.protocols.blocks import unseal
 from slotwise.protocols.body import convert
-from slotwise.protocols.responses.tools import full_name
+from slotwise.protocols.responses.options import ReasoningOptions, TextOptions
+from slotwise.protocols.responses.tools import TOOL_SEARCH, ResponsesTools, ToolUpdate, full_name
+
+# Where the record of a hosted tool's call keeps what came of it.
+_OUTCOME_FIELDS = ("status", "result", "results", "output", "outputs", "error")
+_CIPHERTEXT = "gAAAAA"  # how OpenAI's encrypted values start
 
 
-class Part(Struct):
+class ItemPart(Struct):
     type: str = "input_text"
     text: str | None = None
     refusal: str | None = None
+    encrypted_content: str | None = None  # plain text, between agents that one client runs
 
-    def read(self) -> str | content.Media:
+    def read(self) -> str:
+        if self.encrypted_content and not self.encrypted_content.startswith(_CIPHERTEXT):
+            return self.encrypted_content
         if self.text is not None or self.refusal is not None or self.type.endswith("text"):
             return self.text or self.refusal or ""
-        return content.Media(next((k for k in ("image", "audio") if k in self.type), "file"))
+        return content.media_note(self.type)
 
 
-Content = str | list[Part] | None
+ItemContent = str | list[ItemPart] | None
 
 
-class Said(Struct):
+class MessageItem(Struct):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content = None
+    content: ItemContent = None
 
 
-class Thought(Struct):
-    content: Content = None
-    summary: Content = None
+class AgentMessageItem(Struct):
+    author: str = "another agent"
+    recipient: str = "you"
+    content: ItemContent = None
+
+
+class ReasoningItem(Struct):
+    content: ItemContent = None
+    summary: ItemContent = None
     encrypted_content: str | None = None
 
 
-class Called(Struct):
+class CallItem(Struct):
     name: str
     call_id: str | None = None
     namespace: str | None = None
-    arguments: Any = None  # JSON text, but some clients send the object itself
+    arguments: Any = None
     input: str | None = None
+    execution: str | None = None
 
-    def read(self) -> ToolCall:
+    def read(self) -> Message:
         arguments = self.arguments if self.input is None else {"input": self.input}
-        if not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False)
-        return ToolCall(self.call_id or "", full_name(self.name, self.namespace), arguments)
+        name = full_name(self.name, self.namespace)
+        return _call(self.call_id, name, arguments)
 
 
-class Result(Struct):
+class OutputItem(Struct):
     call_id: str | None = None
-    output: Content = None
+    output: ItemContent = None
 
 
-def messages(items: Sequence[tuple[str, Json]]) -> list[Message]:
-    """Each item comes with its place in the request, for errors to name."""
-    roles = [str(item.get("role", _implied_role(item))) for _, item in items]
-    newest = content.newest_user_message(roles)
-    runs: list[list[Message]] = []
-    for position, (at, item) in enumerate(items):
-        if message := _read(item, at, position == newest):
-            if runs and _same_turn(runs[-1][-1], message):
-                runs[-1].append(message)
-            else:
-                runs.append([message])
-    return [_merged(run) for run in runs]
+class ToolsItem(Struct):
+    tools: list[Json]
+    call_id: str | None = None
+    role: str | None = None
+    execution: str | None = None
 
 
-def _implied_role(item: Json) -> str:
-    return "assistant" if item.get("type") in ("function_call", "custom_tool_call") else ""
+class ConfigurationItem(Struct):
+    reasoning: ReasoningOptions | None = None
+    text: TextOptions | None = None
+    tools: ToolUpdate | None = None
 
 
-def _read(item: Json, at: str, newest: bool) -> Message | None:
-    match "message" if "role" in item and "content" in item else item.get("type"):
-        case "message" | None:
-            said = convert(item, Said, at)
-            return Message(said.role, _text(said.content, newest, f"{at}.content"))
-        case "reasoning":
-            thought = convert(item, Thought, at)
-            text = _text(thought.content) or unseal(thought.encrypted_content)
-            text = text or _text(thought.summary)
-            return Message("assistant", reasoning=text) if text else None
-        case "function_call" | "custom_tool_call":
-            return Message("assistant", calls=(convert(item, Called, at).read(),))
-        case "function_call_output" | "custom_tool_call_output":
-            result = convert(item, Result, at)
-            return Message("tool", _text(result.output), call_id=result.call_id)
-        case "compaction":
-            message = f"{at}: only the server that compacted this history can read it"
-            raise RequestError(message, param=at)
-        case "input_text" | "input_image" | "input_file" | "output_text" | "text":
-            message = f"{at}: this part belongs in the content of a message"
-            raise RequestError(message, param=at)
-    return None  # the record of a hosted tool, or a client's own bookkeeping
+class ItemReader:
+    """Reads a conversation in order, since its items may change its tools and options."""
+
+    def __init__(self, tools: ResponsesTools) -> None:
+        self.reasoning: ReasoningOptions | None = None
+        self.text: TextOptions | None = None
+        self._tools = tools
+        self._replied = False  # whether there is an earlier prompt, which the cache may hold
+
+    def messages(self, items: Iterable[tuple[str, Json]]) -> list[Message]:
+        """Each item comes with its place in the request, for errors to name."""
+        turns: list[list[Message]] = []
+        for at, item in items:
+            for message in self._read(item, at):
+                self._replied |= message.role == "assistant"
+                if turns and _same_turn(turns[-1][-1], message):
+                    turns[-1].append(message)
+                else:
+                    turns.append([message])
+        return [_merged(turn) for turn in turns]
+
+    def _read(self, item: Json, at: str) -> Iterator[Message]:
+        match "message" if "role" in item and "content" in item else item.get("type"):
+            case "message" | None:
+                said = convert(item, MessageItem, at)
+                yield Message(said.role, _text(said.content))
+            case "agent_message":
+                sent = convert(item, AgentMessageItem, at)
+                heading = f"Message from {sent.author} to {sent.recipient}:"
+                yield Message("user", _lines([heading, _text(sent.content)]))
+            case "reasoning":
+                thought = convert(item, ReasoningItem, at)
+                text = _text(thought.content) or unseal(thought.encrypted_content)
+                if text := text or _text(thought.summary):
+                    yield Message("assistant", reasoning=text)
+            case "function_call" | "custom_tool_call":
+                yield convert(item, CallItem, at).read()
+            case "tool_search_call":
+                yield convert(item | {"name": TOOL_SEARCH}, CallItem, at).read()
+            case "function_call_output" | "custom_tool_call_output":
+                result = convert(item, OutputItem, at)
+                yield Message("tool", _text(result.output), call_id=result.call_id)
+            case "tool_search_output":
+                found = convert(item, ToolsItem, at)
+                text = self._tools.add(found.tools, f"{at}.tools") or "No tool was found."
+                yield Message("tool", text, call_id=found.call_id)
+            case "additional_tools":
+                yield from self._add_tools(convert(item, ToolsItem, at).tools, f"{at}.tools")
+            case "configuration_update":
+                yield from self._configure(convert(item, ConfigurationItem, at), at)
+            case "compaction" | "compaction_trigger" as type:
+                message = f"{at}: {type} items need the server that writes them, which is OpenAI's"
+                raise RequestError(message, param=at)
+            case "input_text" | "input_image" | "input_file" | "output_text" | "text":
+                message = f"{at}: this part belongs in the content of a message"
+                raise RequestError(message, param=at)
+            case type:
+                yield from _other_item(str(type), item)
+
+    def _add_tools(self, tools: list[Json], at: str) -> Iterator[Message]:
+        if self._replied:
+            yield Message("developer", self._tools.add(tools, at))
+        else:
+            self._tools.declare(tools, at)
+
+    def _configure(self, update: ConfigurationItem, at: str) -> Iterator[Message]:
+        self.reasoning = update.reasoning or self.reasoning
+        self.text = update.text or self.text
+        if update.tools:
+            yield Message("developer", self._tools.update(update.tools, f"{at}.tools"))
 
 
-def _text(given: Content, newest: bool = False, param: str = "input") -> str:
-    if isinstance(given, str):
-        return given
-    return content.join((part.read() for part in given or ()), newest=newest, param=param)
+def _other_item(type: str, item: Json) -> Iterator[Message]:
+    """The calls of OpenAI's own tools stay calls, so that their results stay a tool's words."""
+    id = str(item.get("call_id") or item.get("id") or "")
+    if type.endswith("_output"):
+        yield Message("tool", content.json_text(content.readable_fields(item)), call_id=id)
+    elif type.endswith("_call") or "call_id" in item:
+        arguments = content.readable_fields(item)
+        outcome = {name: arguments.pop(name) for name in _OUTCOME_FIELDS if name in arguments}
+        if type == "image_generation_call":
+            outcome["result"] = content.media_note(type)
+        yield _call(id, type.removesuffix("_call"), arguments)
+        if "call_id" not in item:  # no output item will follow
+            yield Message("tool", content.json_text(outcome), call_id=id)
+    elif text := content.as_data(item):
+        yield Message("user", text)
+
+
+def _call(id: str | None, name: str, arguments: Any) -> Message:
+    return Message("assistant", calls=(ToolCall(id or "", name, content.json_text(arguments)),))
+
+
+def _text(given: ItemContent) -> str:
+    return given if isinstance(given, str) else content.join(part.read() for part in given or ())
 
 
 def _same_turn(last: Message, message: Message) -> bool:
     """A thought opens a turn, so one that follows an answer belongs to the next."""
-    both = last.role == message.role == "assistant"
-    return both and not (message.reasoning and not last.reasoning)
+    if last.role != "assistant" or message.role != "assistant":
+        return False
+    return bool(last.reasoning) or not message.reasoning
 
 
-def _merged(run: list[Message]) -> Message:
-    if len(run) == 1:  # its parts stay apart, for the template to join
-        return run[0]
+def _merged(turn: list[Message]) -> Message:
+    if len(turn) == 1:  # its parts stay apart, for the template to join
+        return turn[0]
     return replace(
-        run[0],
-        content=_lines(message.content for message in run),
-        reasoning=_lines(message.reasoning for message in run),
-        calls=tuple(call for message in run for call in message.calls),
+        turn[0],
+        content=_lines(message.content for message in turn),
+        reasoning=_lines(message.reasoning for message in turn),
+        calls=tuple(call for message in turn for call in message.calls),
     )
 
 

@@ -8,11 +8,12 @@ from slotwise.core.errors import RequestError
 from slotwise.core.events import Finished, Started, Usage
 from slotwise.core.messages import Json, Prompt
 from slotwise.protocols import reports
-from slotwise.protocols.blocks import Blocks, seal
+from slotwise.protocols.blocks import Blocks, arguments_object, seal
+from slotwise.protocols.custom_tools import InputReader
 from slotwise.protocols.exchange import Serving, frame, new_id
 from slotwise.protocols.responses.request import ResponsesBody
 from slotwise.protocols.responses.store import Store, item_id
-from slotwise.protocols.responses.tools import InputReader, served
+from slotwise.protocols.responses.tools import TOOL_SEARCH, served
 from slotwise.protocols.turn import Block
 
 # For each type of item: how its id starts, the name of its events, and the field that they fill.
@@ -21,6 +22,7 @@ _ITEMS = {
     "message": ("msg", "output_text", "text"),
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+    "tool_search_call": ("tsc", "", "arguments"),  # it has no events of its own
 }
 
 
@@ -45,6 +47,8 @@ class _Item:
     def json(self, status: str, text: str | None) -> Json:
         if self.has_part:
             filled: Json = {"content": [] if text is None else [self.part(text)]}
+        elif self.fields["type"] == "tool_search_call":
+            filled = {self.field: arguments_object(text or "")}
         else:
             filled = {self.field: text or ""}
         return self.fields | filled | {"status": status}
@@ -52,7 +56,7 @@ class _Item:
 
 class Response(Blocks):
     def __init__(self, body: ResponsesBody, serving: Serving, store: Store, owner: str) -> None:
-        request, self._toolbox, self._input = body.read(store, owner)
+        request, self._tools, self._input = body.read(store, owner)
         super().__init__(body.generation(request, serving, max_tokens=body.max_output_tokens))
         self._store, self._owner = store, owner
         # A client that keeps its own history may keep nothing of a thought but this field.
@@ -117,7 +121,9 @@ class Response(Blocks):
             return _Item(*place, "reasoning", summary=[])
         if block.kind == "text":
             return _Item(*place, "message", role="assistant")
-        tool = self._toolbox.find(block.name)
+        tool = self._tools.find(block.name)
+        if tool.type == TOOL_SEARCH:
+            return _Item(*place, "tool_search_call", call_id=new_id("call_"), execution="client")
         return _Item(
             *place,
             "custom_tool_call" if tool.type == "custom" else "function_call",
@@ -135,15 +141,17 @@ class Response(Blocks):
             return b""
         item = self._item
         item.pieces.append(piece)
+        if not item.events:
+            return b""
         return self._event(f"{item.events}.delta", **item.place, delta=piece, **item.extra)
 
     def _closed(self, block: Block) -> bytes:
         item = self._item
         frames = self._delta(item.reader.rest()) if item.reader else b""
         text = "".join(item.pieces)
-        frames += self._event(
-            f"{item.events}.done", **item.place, **{item.field: text} | item.extra
-        )
+        if item.events:
+            whole = {item.field: text} | item.extra
+            frames += self._event(f"{item.events}.done", **item.place, **whole)
         if item.has_part:
             frames += self._event("content_part.done", **item.place, part=item.part(text))
         done = item.json("completed" if block.complete else "incomplete", text)

@@ -3,44 +3,23 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from slotwise.core.errors import RequestError
-from slotwise.core.messages import ChatRequest, Constraint, Json, Message, Thinking
+from slotwise.core.messages import ChatRequest, Json, Message, Thinking
 from slotwise.protocols import limits
 from slotwise.protocols.blocks import REASONING_FORMAT
-from slotwise.protocols.body import convert, missing
+from slotwise.protocols.body import convert
 from slotwise.protocols.knobs import Count, Knobs, Limit
-from slotwise.protocols.responses import items
+from slotwise.protocols.responses.items import ItemReader
+from slotwise.protocols.responses.options import ReasoningOptions, TextFormat, TextOptions
 from slotwise.protocols.responses.store import Store
-from slotwise.protocols.responses.tools import Choice, Toolbox
-
-
-class TextFormat(Struct, omit_defaults=True):
-    type: Literal["text", "json_object", "json_schema"]
-    name: str | None = None
-    schema: Json | None = None
-    strict: bool | None = None
-
-    def read(self) -> Constraint:
-        if self.type == "text":
-            return Constraint()
-        if self.schema is None and self.type == "json_schema":
-            raise missing("text.format.schema")
-        return Constraint(self.schema or {"type": "object"}, param="text.format")
-
-
-class TextOptions(Struct):
-    format: TextFormat | None = None
-
-
-class ReasoningOptions(Struct):
-    effort: str | None = None
+from slotwise.protocols.responses.tools import ResponsesChoice, ResponsesTools
 
 
 class Asked(NamedTuple):
     request: ChatRequest
-    toolbox: Toolbox
+    tools: ResponsesTools
     input: list[Json]  # with whatever the request only referred to
 
 
@@ -80,28 +59,27 @@ class ResponsesBody(Knobs, kw_only=True):
         placed = list(self._items(store, owner))
         if len(placed) > limits.MESSAGES:
             raise RequestError(f"input: over {limits.MESSAGES} items", param="input")
-        messages = items.messages(placed)
+        tools = ResponsesTools()
+        tools.declare(self.tools or (), "tools")
+        reader = ItemReader(tools)
+        messages = reader.messages(placed)
         if self.instructions:
             messages.insert(0, Message("system", self.instructions))
         if not messages:
             raise RequestError("input: there is no message in it", param="input")
 
-        toolbox = Toolbox()
-        toolbox.add(self.tools or (), "tools")
-        for at, item in placed:
-            if item.get("type") == "additional_tools":
-                toolbox.add(convert(item.get("tools"), list[Json], f"{at}.tools"), f"{at}.tools")
         given = self.tool_choice or "auto"
-        choice = given if isinstance(given, str) else convert(given, Choice, "tool_choice")
-
+        choice = given if isinstance(given, str) else convert(given, ResponsesChoice, "tool_choice")
+        format = (reader.text and reader.text.format) or self.format
+        effort = (reader.reasoning and reader.reasoning.effort) or self.effort
         request = ChatRequest(
             tuple(messages),
-            *toolbox.offer(choice, self.parallel_tool_calls is not False),
-            self.format.read(),
-            Thinking(None, self.effort, self.reasoning_budget_tokens, REASONING_FORMAT),
+            *tools.offer(choice, self.parallel_tool_calls is not False),
+            format.read(),
+            Thinking(None, effort, self.reasoning_budget_tokens, REASONING_FORMAT),
             template_kwargs=self.chat_template_kwargs or {},
         )
-        return Asked(request, toolbox, [item for _, item in placed])
+        return Asked(request, tools, [item for _, item in placed])
 
     def _items(self, store: Store, owner: str) -> Iterator[tuple[str, Json]]:
         if self.previous_response_id:

@@ -1,76 +1,70 @@
 """Responses has several kinds of tool; a model knows one, the function.
 
-A tool in a namespace gets a longer name. A custom tool, which takes free text, becomes a function
-with one string parameter. Hosted tools, such as web search, need OpenAI's servers and are skipped.
+A tool in a namespace gets a longer name. A custom tool and the client's tool search become
+functions too, and their calls are turned back on the way out.
 """
 
-import json
-import re
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json, Tool, ToolChoice
-from slotwise.core.text import well_formed
-from slotwise.protocols import limits
 from slotwise.protocols.body import convert
+from slotwise.protocols.custom_tools import InputGrammar, custom_tool
+from slotwise.protocols.toolset import Toolset, hosted_tool_error
 
-_SERVED = ("function", "custom", "namespace")
-_OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
-# Whole characters of a JSON string. The first half of a surrogate pair waits for the second.
-_CHARACTERS = re.compile(
-    r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?i:(?!d[89ab])[0-9a-f]{4})'
-    r"|\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4}|(?=[^\\]|\\[^u])))*+"
-)
+TOOL_SEARCH = "tool_search"  # the tool's type, and the name that the model calls it by
 
 
-class Format(Struct):
-    syntax: Literal["lark", "regex"] | None = None
-    definition: str | None = None
-
-    def lark(self) -> str | None:
-        if self.definition is None or self.syntax != "regex":
-            return self.definition
-        escapes = {"/": r"\/", "\n": r"\n"}
-        pattern = re.sub(r"\\.|[/\n]", lambda m: escapes.get(m[0], m[0]), self.definition)
-        return f"start: /{pattern}/"
-
-
-class Declared(Struct):
+class ResponsesTool(Struct):
     type: str
     name: Annotated[str, Meta(min_length=1)]
     description: str | None = None
     parameters: Any = None  # however odd, a schema does not fail the request
     strict: bool | None = None
-    format: Format | None = None
+    format: InputGrammar | None = None
     tools: list[Json] | None = None
     namespace: str | None = None
+    defer_loading: bool | None = None
+    execution: str | None = None
 
     def read(self) -> Tool:
         name, description = full_name(self.name, self.namespace), self.description or ""
-        if self.type == "function":
+        if self.type == "custom":
+            tool = custom_tool(name, description, self.format)
+        else:
             parameters = self.parameters if isinstance(self.parameters, dict) else None
-            return Tool(name, description, parameters, bool(self.strict))
-        grammar = self.format.lark() if self.format else None
-        text = {"type": "string"}
-        if grammar:
-            text["description"] = f"Plain text that matches this Lark grammar:\n{grammar}"
-        schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-        return Tool(name, description, schema, input_grammar=grammar)
+            tool = Tool(name, description, parameters, bool(self.strict))
+        return replace(tool, deferred=bool(self.defer_loading))
 
 
-class Choice(Struct):
+class ToolReference(Struct):
     type: str
     name: str | None = None
     namespace: str | None = None
-    mode: Literal["auto", "required"] = "auto"
-    tools: list["Choice"] = []
 
     @property
     def full_name(self) -> str:
-        return full_name(self.name or "", self.namespace)
+        return full_name(self.name or self.type, self.namespace)
+
+
+class ResponsesChoice(ToolReference):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[ToolReference] = []
+
+
+class ToolEntry(Struct):
+    definition: Json | None = None
+    reference: ToolReference | None = None
+
+
+class ToolUpdate(Struct):
+    add: list[ToolEntry] | None = None
+    remove: list[ToolReference] | None = None
+    replace: list[ToolEntry] | None = None
 
 
 def full_name(name: str, namespace: str | None) -> str:
@@ -78,79 +72,94 @@ def full_name(name: str, namespace: str | None) -> str:
 
 
 def served(tools: Iterable[Json]) -> list[Json]:
-    return [tool for tool in tools if tool.get("type") in _SERVED]
+    return [tool for tool in tools if _is_served(tool)]
 
 
-class Toolbox:
+def _is_served(tool: Json) -> bool:
+    if tool.get("type") == TOOL_SEARCH:
+        return tool.get("execution") == "client"
+    return tool.get("type", "function") in ("function", "custom", "namespace")
+
+
+class ResponsesTools:
     """A request's tools, by the names that the model sees."""
 
     def __init__(self) -> None:
-        self._tools: dict[str, Declared] = {}
+        self._toolset = Toolset()
+        self._declared: dict[str, ResponsesTool] = {}
 
-    def add(self, tools: Iterable[Json], at: str) -> None:
-        for tool in _declared(tools, at, None):
-            self._tools[full_name(tool.name, tool.namespace)] = tool
-            if len(self._tools) > limits.TOOLS:
-                raise RequestError(f"tools: over {limits.TOOLS} tools", param="tools")
+    def declare(self, tools: Iterable[Json], at: str) -> None:
+        """For the tools that a conversation starts with."""
+        for tool in self._read(tools, at):
+            self._toolset.declare(tool)
+        if self.find(TOOL_SEARCH).type != TOOL_SEARCH:
+            self._toolset.list_deferred()
 
-    def find(self, name: str) -> Declared:
+    def add(self, tools: Iterable[Json], at: str) -> str:
+        """For tools that come later. Returns the text that defines them."""
+        return "\n".join(self._toolset.add(tool) for tool in self._read(tools, at))
+
+    def update(self, update: ToolUpdate, at: str) -> str:
+        """Returns the text that tells the model of the change."""
+        toolset = self._toolset
+        before = toolset.names
+        if update.replace is not None:
+            for name in before:
+                toolset.remove(name)
+        lines = []
+        for entry in update.replace or update.add or ():
+            if entry.definition:
+                lines.append(self.add([entry.definition], at))
+            elif entry.reference:
+                lines += map(toolset.load, self._names(entry.reference))
+        for reference in update.remove or ():
+            for name in self._names(reference):
+                toolset.remove(name)
+        after = set(toolset.names)
+        lines += (toolset.remove(name) for name in before if name not in after)
+        return "\n".join(filter(None, lines))
+
+    def find(self, name: str) -> ResponsesTool:
         """The tool that the model means. A made-up one is for the client to refuse."""
-        return self._tools.get(name) or Declared("function", name)
+        return self._declared.get(name) or ResponsesTool("function", name)
 
     def offer(
-        self, choice: Literal["auto", "none", "required"] | Choice, parallel: bool
+        self, given: Literal["auto", "none", "required"] | ResponsesChoice, parallel: bool
     ) -> tuple[tuple[Tool, ...], ToolChoice]:
-        tools = tuple(tool.read() for tool in self._tools.values())
-        if isinstance(choice, str):
-            return tools, ToolChoice(choice, None, parallel)
-        if choice.type == "allowed_tools":
-            names = {each.full_name for each in choice.tools}
-            allowed = tuple(tool for tool in tools if tool.name in names)
-            return allowed, ToolChoice(choice.mode, None, parallel)
-        if choice.type not in ("function", "custom") or not choice.name:
-            message = "tool_choice: only a function or a custom tool can be chosen, by its name"
-            raise RequestError(message, param="tool_choice")
-        return tools, ToolChoice("required", choice.full_name, parallel)
+        allowed = None
+        if isinstance(given, str):
+            choice = ToolChoice(given, None, parallel)
+        elif given.type == "allowed_tools":
+            choice = ToolChoice(given.mode, None, parallel)
+            allowed = [name for reference in given.tools for name in self._names(reference)]
+        elif given.type not in ("function", "custom"):
+            raise hosted_tool_error(given.type, "tool_choice")
+        elif not given.name:
+            raise RequestError("tool_choice: the tool's name is missing", param="tool_choice")
+        else:
+            choice = ToolChoice("required", given.full_name, parallel)
+        return self._toolset.offer(choice, allowed), choice
 
+    def _names(self, reference: ToolReference) -> list[str]:
+        if reference.type == "namespace":
+            return [name for name, t in self._declared.items() if t.namespace == reference.name]
+        return [reference.full_name] if reference.full_name in self._declared else []
 
-def _declared(tools: Iterable[Json], at: str, group: Declared | None) -> Iterator[Declared]:
-    for i, entry in enumerate(tools):
-        if "type" not in entry or entry["type"] in _SERVED:
-            tool = convert(entry, Declared, f"{at}[{i}]")
+    def _read(
+        self, tools: Iterable[Json], at: str, group: ResponsesTool | None = None
+    ) -> Iterator[Tool]:
+        for i, entry in enumerate(tools):
+            if not _is_served(entry):
+                self._toolset.skip_hosted(str(entry["type"]))
+                continue
+            unnamed = {"name": TOOL_SEARCH} if entry.get("type") == TOOL_SEARCH else {}
+            tool = convert(entry | unnamed, ResponsesTool, f"{at}[{i}]")
             if group:
                 tool.namespace = group.name
                 if i == 0 and group.description:  # what holds for the whole group is said once
                     tool.description = f"{group.description}\n\n{tool.description or ''}".strip()
             if tool.type == "namespace":
-                yield from _declared(tool.tools or (), f"{at}[{i}].tools", tool)
+                yield from self._read(tool.tools or (), f"{at}[{i}].tools", tool)
             else:
-                yield tool
-
-
-class InputReader:
-    """A custom tool's text, read out of `{"input": "..."}` while that is being written."""
-
-    def __init__(self) -> None:
-        self._unread = ""
-        self._inside = False
-
-    def feed(self, piece: str) -> str:
-        self._unread += piece
-        if not self._inside:
-            if not (opening := _OPENING.match(self._unread)):
-                return ""
-            self._inside, self._unread = True, self._unread[opening.end() :]
-        found = _CHARACTERS.match(self._unread)
-        assert found is not None
-        self._unread = self._unread[found.end() :]
-        return well_formed(json.loads(f'"{found[0]}"', strict=False))
-
-    def rest(self) -> str:
-        """Where the model chose another shape: its only string, or else all that it wrote."""
-        if self._inside:
-            return ""
-        try:
-            (only,) = json.loads(self._unread).values()
-        except (ValueError, AttributeError, RecursionError):
-            return self._unread
-        return well_formed(only) if isinstance(only, str) else self._unread
+                self._declared[full_name(tool.name, tool.namespace)] = tool
+                yield tool.read()
