@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from slotwise.chat.sources import built_in
+from slotwise.chat.templates.sources import built_in
 from tests.support.chats import Speaker, chat_templates, vocabulary_for
 from tests.support.replies import Talker
 

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slotwise.backend.vocabulary import Vocabulary
-from slotwise.chat.memo import Memo
-from slotwise.chat.quoting import GUARD, Quoter, unquote
+from slotwise.chat.tokens.memo import Memo
+from slotwise.chat.tokens.quoting import GUARD, Quoter, unquote
 from slotwise.core.errors import ContextOverflow
 from slotwise.core.messages import Tool
 from tests.support.chats import Speaker, assistant, calling, result, system, user, vocabulary_for

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from slotwise.chat.formats import FORMATS
-from slotwise.chat.frames import GEMMA_QUOTE, Tags
-from slotwise.chat.reply import Region
+from slotwise.chat.families.formats import FORMATS
+from slotwise.chat.families.frames import GEMMA_QUOTE, Tags
+from slotwise.chat.spec import Region
 from slotwise.core.errors import StartupError
 from slotwise.core.messages import Constraint, Message, Thinking, Tool, ToolCall, ToolChoice
 from tests.support.chats import READ, result, user

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slotwise.chat.history import History
-from slotwise.chat.template import Template
+from slotwise.chat.templates.adapter import TemplateAdapter
+from slotwise.chat.templates.jinja import Template
 from slotwise.core.messages import Message, Parts, Tool, ToolCall
 from tests.support.chats import (
     GLM,
@@ -229,5 +229,5 @@ def test_a_call_keeps_its_name_where_only_its_id_is_printed():
     )
     calls = (ToolCall("x", "read", "{}"), ToolCall("y", "now", "{}"))
     turn = Message("assistant", calls=calls)
-    text = History(Template(source)).render([turn, result("x", "!"), result("y", "?")])
+    text = TemplateAdapter(Template(source)).render([turn, result("x", "!"), result("y", "?")])
     assert text == "[functions.read:0{}functions.now:1{}][functions.read:0!][functions.now:1?]"

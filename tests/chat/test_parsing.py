@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from slotwise.chat.parser import Parser
+from slotwise.chat.parsing.parser import Parser
 from slotwise.core.events import CallArguments, CallEnd, CallStart
 from slotwise.core.messages import Thinking, ToolChoice
 from tests.support.chats import assistant, user

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slotwise.backend.vocabulary import Vocabulary
-from slotwise.chat.formats import FORMATS
+from slotwise.chat.families.formats import FORMATS
 from slotwise.chat.grammars import faults
 from slotwise.chat.grammars.calls import call_grammar
 from slotwise.chat.planner import plan_completion

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from slotwise.chat.dialect import Chat
-from slotwise.chat.sources import built_in
-from slotwise.chat.template import Template
+from slotwise.chat.frontend import ChatFrontend
+from slotwise.chat.templates.jinja import Template
+from slotwise.chat.templates.sources import built_in
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.settings import Settings
 from tests.support.chats import (
@@ -90,7 +90,7 @@ def test_the_replacement_thinks_if_the_vocabulary_can(tmp_path):
 def test_a_models_second_template_serves_requests_with_tools(vocabulary, real_template):
     source = real_template("NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use")
     metadata = {"tokenizer.chat_template": ECHO, "tokenizer.chat_template.tool_use": source}
-    chat = Chat(vocabulary, metadata, Settings())
+    chat = ChatFrontend(vocabulary, metadata, Settings())
     assert chat.render(request(user("hi"), tools=())) == "[é hi]\n"
     assert chat.render(request(user())) == Speaker(vocabulary, source).text(user())
 
@@ -125,7 +125,7 @@ def test_templates_run_in_a_sandbox(source):
 
 
 def test_a_rendering_that_takes_too_long_is_given_up(monkeypatch):
-    monkeypatch.setattr("slotwise.chat.template.PATIENCE", 0.01)
+    monkeypatch.setattr("slotwise.chat.templates.jinja.PATIENCE", 0.01)
     endless = "{% for a in range(99999) %}{% for b in range(99999) %}.{% endfor %}{% endfor %}"
     with pytest.raises(RequestError, match="send fewer messages"):
         Template(endless).render([])

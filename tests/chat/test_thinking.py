@@ -2,9 +2,9 @@
 
 import pytest
 
-from slotwise.chat.history import History
-from slotwise.chat.template import Template
-from slotwise.chat.thinking import Reasoner
+from slotwise.chat.templates.adapter import TemplateAdapter
+from slotwise.chat.templates.jinja import Template
+from slotwise.chat.templates.thinking import Reasoner
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Thinking
 from slotwise.core.settings import Settings
@@ -20,7 +20,7 @@ def decide(real_template):
 
     def run(template, flags, fields, *, kwargs=None, max_tokens=1000, messages=None):
         if template not in histories:
-            histories[template] = History(Template(real_template(template)))
+            histories[template] = TemplateAdapter(Template(real_template(template)))
         asked = request(thinking=Thinking(**fields), template_kwargs=kwargs or {})
         decision = Reasoner(histories[template], Settings(**flags)).decide(asked)
         text = histories[template].render(messages or [user()], variables=decision.variables)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from benchmarks.client import RunFailed
 from benchmarks.server import Server
 from slotwise.backend.vocabulary import Vocabulary
-from slotwise.chat.shapes import Shape, declaration
+from slotwise.chat.templates.shapes import Shape, declaration
 from slotwise.core.messages import Tool
 from slotwise.protocols.body import convert
 from slotwise.protocols.openai.chat_request import ChatBody

@@ -1,11 +1,11 @@
-"""Short ways to write a history, and to load a `Chat` for any template."""
+"""Short ways to write a history, and to load a `ChatFrontend` for any template."""
 
 import json
 
 import gguf
 
 from slotwise.backend.vocabulary import Vocabulary
-from slotwise.chat.dialect import Chat
+from slotwise.chat.frontend import ChatFrontend
 from slotwise.core.messages import ChatRequest, Message, Tool, ToolCall
 from slotwise.core.settings import Settings
 from tests.support.byte_vocabulary import ByteVocabulary
@@ -91,11 +91,13 @@ def vocabulary_for(template, path):
 
 
 class Speaker:
-    """A `Chat` with its vocabulary."""
+    """A `ChatFrontend` with its vocabulary."""
 
     def __init__(self, vocabulary, template, **settings):
         self.vocabulary = vocabulary
-        self.chat = Chat(vocabulary, {"tokenizer.chat_template": template}, Settings(**settings))
+        self.chat = ChatFrontend(
+            vocabulary, {"tokenizer.chat_template": template}, Settings(**settings)
+        )
 
     def text(self, *messages, **fields):
         return self.chat.render(request(*messages, **fields))

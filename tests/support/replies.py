@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 import pytest
 
-from slotwise.chat.parser import Parser
-from slotwise.chat.reply import ReplySpec
+from slotwise.chat.parsing.parser import Parser
+from slotwise.chat.spec import ReplySpec
 from slotwise.core.events import CallEnd, CallStart
 from slotwise.core.messages import Thinking, Tool
-from slotwise.decoding.matchers import vet
+from slotwise.decoding.matchers import validate_grammar
 from slotwise.decoding.reply import Replies
 from slotwise.protocols.turn import Turn
 from tests.support.chats import READ, user
@@ -169,7 +169,7 @@ class Talker:
 
     def plan(self, *messages, tools=TOOLS, **fields):
         spec = self.speaker.prepare(*messages or [user()], tools=tools, **fields)[1]
-        vet(spec, self.vocabulary)
+        validate_grammar(spec, self.vocabulary)
         return msgspec.msgpack.decode(msgspec.msgpack.encode(spec), type=ReplySpec)
 
     def start(self, *messages, **fields):

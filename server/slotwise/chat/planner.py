@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from slotwise.chat.frames import Format
+from slotwise.chat.families.frames import Format
 from slotwise.chat.grammars.answers import answer_grammar, prose_grammar, thought_grammar
 from slotwise.chat.grammars.calls import call_grammar
 from slotwise.chat.grammars.lark import input_fault
-from slotwise.chat.reply import Grammar, Region, ReplySpec
-from slotwise.chat.tidying import Said
+from slotwise.chat.spec import Grammar, Region, ReplySpec
+from slotwise.chat.templates.tidying import Said
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import ChatRequest, Constraint, Tool
 
@@ -17,7 +17,7 @@ from slotwise.core.messages import ChatRequest, Constraint, Tool
 def plan_completion(constraint: Constraint, stop: tuple[str, ...]) -> ReplySpec:
     if not _is_set(constraint):
         return ReplySpec(stop)
-    return ReplySpec(stop, grammars={Region.ANSWER: answer_grammar(constraint)}, bound=True)
+    return ReplySpec(stop, grammars={Region.ANSWER: answer_grammar(constraint)}, constrained=True)
 
 
 def plan_chat(
@@ -71,12 +71,12 @@ def _steered(
             spec = replace(spec, start=Region.ANSWER)
     elif request.tools and not tools:
         grammars[Region.ANSWER] = prose_grammar(format, entered)
-    bound = required or bool(grammars)
-    if bound and thinks:
+    constrained = required or bool(grammars)
+    if constrained and thinks:
         grammars[Region.THOUGHT] = thought_grammar(format)
     if tools:
         several = choice.parallel and choice.name is None
-        calls = call_grammar(format, tools, several=several, whole=bound)
+        calls = call_grammar(format, tools, several=several, whole=constrained)
         grammars[Region.CALLS] = Grammar(calls.text)
         spec = replace(
             spec,
@@ -86,7 +86,7 @@ def _steered(
             strict=any(tool.strict for tool in tools),
             preceding="\n" if required else spec.preceding,
         )
-    return replace(spec, grammars=grammars, bound=bound)
+    return replace(spec, grammars=grammars, constrained=constrained)
 
 
 def _callable(request: ChatRequest) -> list[Tool]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from llguidance import LLMatcher
 
-from slotwise.chat.frames import GEMMA_QUOTE, Calls, Tags
+from slotwise.chat.families.frames import GEMMA_QUOTE, Calls, Tags
 from slotwise.chat.grammars.lark import BYTES, LIMITS
 
 _ESCAPES = dict(zip(b"\"'\\/bfnrt", b"\"'\\/\b\f\n\r\t", strict=True))

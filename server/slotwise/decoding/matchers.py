@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from slotwise.backend.grammar import Gbnf
 from slotwise.backend.vocabulary import Vocabulary
 from slotwise.chat.grammars.lark import LIMITS, fault
-from slotwise.chat.reply import Grammar, Region, ReplySpec
+from slotwise.chat.spec import Grammar, Region, ReplySpec
 from slotwise.core.errors import RequestError
-from slotwise.decoding.spelling import Spelling
+from slotwise.decoding.token_text import TokenText
 
 _SPECIAL = b"\xff"  # llguidance's mark on tokens that match no text
 
@@ -32,16 +32,16 @@ class Matcher(Protocol):
 
 
 class LarkMatcher:
-    def __init__(self, matcher: LLMatcher, spelling: Spelling) -> None:
+    def __init__(self, matcher: LLMatcher, token_text: TokenText) -> None:
         self._matcher = matcher
-        self._spelling = spelling
-        self._vocabulary = spelling.vocabulary
+        self._token_text = token_text
+        self._vocabulary = token_text.vocabulary
 
     def copy(self) -> "LarkMatcher":
-        return LarkMatcher(self._matcher.deep_copy(), self._spelling)
+        return LarkMatcher(self._matcher.deep_copy(), self._token_text)
 
     def allows(self, token: int) -> bool:
-        if token in self._spelling.silent:
+        if token in self._token_text.silent:
             return token in self._vocabulary.end_tokens and self.complete
         if self._matcher.is_stopped():
             return False
@@ -58,7 +58,7 @@ class LarkMatcher:
 
     def forced(self) -> list[int]:
         if self._matcher.is_stopped():
-            return _ends(self._spelling)[:1] if self.complete else []
+            return _ends(self._token_text)[:1] if self.complete else []
         return self._matcher.compute_ff_tokens()
 
     @property
@@ -75,8 +75,8 @@ class Matchers:
         self._tokenizer = functools.cache(_tokenizer)
         self.compile = functools.lru_cache(32)(self._submit)
 
-    def prepare(self, spelling: Spelling) -> None:
-        self._thread.submit(self._tokenizer, spelling)
+    def prepare(self, token_text: TokenText) -> None:
+        self._thread.submit(self._tokenizer, token_text)
 
     def wait(self) -> None:
         self._thread.submit(lambda: None).result()
@@ -84,22 +84,22 @@ class Matchers:
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    def _submit(self, grammar: Grammar, spelling: Spelling) -> Future[Matcher]:
-        return self._thread.submit(self._compile, grammar, spelling)
+    def _submit(self, grammar: Grammar, token_text: TokenText) -> Future[Matcher]:
+        return self._thread.submit(self._compile, grammar, token_text)
 
-    def _compile(self, grammar: Grammar, spelling: Spelling) -> Matcher:
+    def _compile(self, grammar: Grammar, token_text: TokenText) -> Matcher:
         matcher: Matcher
         if grammar.root:
             matcher = Gbnf.parse(self._vocabulary, grammar.text, grammar.root)
         else:
-            made = LLMatcher(self._tokenizer(spelling), grammar.text, log_level=0, limits=LIMITS)
-            matcher = LarkMatcher(made, spelling)
-        for token in spelling.tokens(grammar.prefill):
+            made = LLMatcher(self._tokenizer(token_text), grammar.text, log_level=0, limits=LIMITS)
+            matcher = LarkMatcher(made, token_text)
+        for token in token_text.tokens(grammar.prefill):
             matcher.accept(token)
         return matcher
 
 
-def vet(spec: ReplySpec, vocabulary: Vocabulary) -> None:
+def validate_grammar(spec: ReplySpec, vocabulary: Vocabulary) -> None:
     """The web side's last word on an answer's grammar, since GBNF needs llama.cpp to read it."""
     if spec.grammars and not vocabulary.end_tokens:
         raise RequestError("this model has no end token, so it cannot follow a grammar")
@@ -111,7 +111,7 @@ def vet(spec: ReplySpec, vocabulary: Vocabulary) -> None:
         except ValueError as error:
             raise RequestError(f"grammar: {error}", param="grammar") from None
         prefill = (
-            Spelling(vocabulary, frozenset()).tokens(grammar.prefill) if grammar.prefill else []
+            TokenText(vocabulary, frozenset()).tokens(grammar.prefill) if grammar.prefill else []
         )
         fits = all(map(matcher.accept, prefill))
     else:
@@ -121,8 +121,8 @@ def vet(spec: ReplySpec, vocabulary: Vocabulary) -> None:
         raise RequestError(message, param="messages")
 
 
-def _ends(spelling: Spelling) -> list[int]:
-    vocabulary = spelling.vocabulary
+def _ends(token_text: TokenText) -> list[int]:
+    vocabulary = token_text.vocabulary
     return sorted(vocabulary.end_tokens, key=lambda token: token != vocabulary.eos)
 
 
@@ -131,16 +131,16 @@ class _Tokens:
 
     bos_token_id = None
 
-    def __init__(self, spelling: Spelling) -> None:
-        self._spelling = spelling
-        self.eos_token_id = _ends(spelling)[0]
-        self.tokens = list(spelling.pieces)
-        for token in spelling.silent:
+    def __init__(self, token_text: TokenText) -> None:
+        self._token_text = token_text
+        self.eos_token_id = _ends(token_text)[0]
+        self.tokens = list(token_text.pieces)
+        for token in token_text.silent:
             self.tokens[token] = _SPECIAL + self.tokens[token]
 
     def __call__(self, data: bytes) -> list[int]:
-        return self._spelling.tokens(data.decode())
+        return self._token_text.tokens(data.decode())
 
 
-def _tokenizer(spelling: Spelling) -> LLTokenizer:
-    return LLTokenizer(TokenizerWrapper(_Tokens(spelling)), eos_token=_ends(spelling))
+def _tokenizer(token_text: TokenText) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Tokens(token_text)), eos_token=_ends(token_text))

@@ -13,16 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotwise.backend.vocabulary import Vocabulary
-from slotwise.chat.frames import Format
-from slotwise.chat.parser import Echo, Parser, Piece
-from slotwise.chat.reply import ReplySpec
+from slotwise.chat.families.frames import Format
+from slotwise.chat.parsing.parser import Echo, Parsed, Parser
+from slotwise.chat.spec import ReplySpec
 from slotwise.core.events import CallStart, Event, FinishReason, Text
+from slotwise.decoding.grammar_state import GrammarState
 from slotwise.decoding.lines import LineLimits
 from slotwise.decoding.matchers import Matchers
-from slotwise.decoding.spelling import Spelling, markers_of
-from slotwise.decoding.steering import Steering
 from slotwise.decoding.stops import Stops
 from slotwise.decoding.thought import Thought
+from slotwise.decoding.token_text import TokenText, markers_of
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 
@@ -31,20 +31,26 @@ class Replies:
     """What the replies of one model share. Close it before the model."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        spell = functools.cache(functools.partial(Spelling, vocabulary))
+        spell = functools.cache(functools.partial(TokenText, vocabulary))
 
         @functools.cache
-        def spelling(format: Format | None) -> Spelling:
+        def token_text(format: Format | None) -> TokenText:
             return spell(markers_of(vocabulary, format))
 
-        self._spelling = spelling
+        self._token_text = token_text
         self._matchers = Matchers(vocabulary)
-        self._matchers.prepare(spelling(None))  # most formats have no control tokens, and share it
+        self._matchers.prepare(
+            token_text(None)
+        )  # most formats have no control tokens, and share it
 
     def start(self, spec: ReplySpec) -> "Reply":
-        spelling = self._spelling(spec.format)
-        compiled = {r: self._matchers.compile(each, spelling) for r, each in spec.grammars.items()}
-        return Reply(spec, spelling, Steering(spec, spelling, compiled) if compiled else None)
+        token_text = self._token_text(spec.format)
+        compiled = {
+            r: self._matchers.compile(each, token_text) for r, each in spec.grammars.items()
+        }
+        return Reply(
+            spec, token_text, GrammarState(spec, token_text, compiled) if compiled else None
+        )
 
     def wait(self) -> None:
         """Until the vocabulary is indexed for grammars, which would slow the first replies."""
@@ -55,11 +61,13 @@ class Replies:
 
 
 class Reply:
-    def __init__(self, spec: ReplySpec, spelling: Spelling, steering: Steering | None) -> None:
+    def __init__(
+        self, spec: ReplySpec, token_text: TokenText, grammar: GrammarState | None
+    ) -> None:
         self._spec = spec
-        self._spelling = spelling
-        self._vocabulary = spelling.vocabulary
-        self._steering = steering
+        self._token_text = token_text
+        self._vocabulary = token_text.vocabulary
+        self._grammar = grammar
         self._utf8 = _Utf8("replace")
         self._stops = Stops(spec.stop) if spec.stop else None
         self._lines = LineLimits(spec.lines) if spec.lines else None
@@ -67,15 +75,15 @@ class Reply:
         self._thought: Thought | None = None
         if spec.format:
             closer = spec.format.thought.close
-            self._parser = Parser(spec, [closer] if spelling.is_token(closer) else [])
-            self._thought = Thought(spec, self._parser, spelling)
+            self._parser = Parser(spec, [closer] if token_text.is_token(closer) else [])
+            self._thought = Thought(spec, self._parser, token_text)
         self.reason: FinishReason | None = None
         self.stop: str | None = None
 
     @property
     def ready(self) -> bool:
         """False while its grammars are being compiled."""
-        return not self._steering or self._steering.ready
+        return not self._grammar or self._grammar.ready
 
     @property
     def reasoning_tokens(self) -> int:
@@ -85,7 +93,7 @@ class Reply:
         """Tokens that must come next. A reply that can only end is forced to."""
         if self._thought and self._thought.queue:
             return list(self._thought.queue)
-        return self._steering.forced() if self._steering else []
+        return self._grammar.forced() if self._grammar else []
 
     def allows(self, token: int) -> bool:
         if thought := self._thought:
@@ -93,12 +101,12 @@ class Reply:
                 return token == thought.queue[0]
             if token == thought.banned or thought.refuses(token):
                 return token in self._vocabulary.end_tokens and self._ends_on_calls()
-        return not self._steering or self._steering.allows(token)
+        return not self._grammar or self._grammar.allows(token)
 
     def _ends_on_calls(self) -> bool:
         """A thought that must be closed may stay open if it ends on calls that fit the grammar."""
         text = self._parser.tried_calls if self._parser else ""
-        return bool(text and self._steering and self._steering.fits_calls(text))
+        return bool(text and self._grammar and self._grammar.fits_calls(text))
 
     def mask(self, logits: NDArray[np.float32]) -> None:
         thought = self._thought
@@ -110,18 +118,18 @@ class Reply:
             return
         if thought and thought.banned is not None:
             logits[thought.banned] = -np.inf
-        if self._steering:
-            self._steering.mask(logits)
+        if self._grammar:
+            self._grammar.mask(logits)
 
     def accept(self, token: int) -> list[Event]:
-        steering, parser = self._steering, self._parser
-        if steering:
-            steering.accept(token)
-        special = token in self._spelling.special
+        grammar, parser = self._grammar, self._parser
+        if grammar:
+            grammar.accept(token)
+        special = token in self._token_text.special
         if token in self._vocabulary.end_tokens:
             return self._end()
         # GBNF may match any token by its text, which is then part of the answer.
-        silent = special and token in self._spelling.silent and not (steering and steering.live)
+        silent = special and token in self._token_text.silent and not (grammar and grammar.live)
         broken = self._utf8.decode(b"", final=True) if special else ""
         text = "" if silent else self._utf8.decode(self._vocabulary.piece(token))
         if not parser:
@@ -131,8 +139,8 @@ class Reply:
         partial = self._utf8.getstate()[0]
         if self._thought:
             self._thought.follow(bool(partial))
-        if steering:
-            steering.follow(parser, pieces, partial)
+        if grammar:
+            grammar.follow(parser, pieces, partial)
         return self._events(pieces)
 
     def flush(self) -> list[Event]:
@@ -149,7 +157,10 @@ class Reply:
 
     def _end(self) -> list[Event]:
         parser, broken = self._parser, self._utf8.decode(b"", final=True)
-        pieces = parser.feed(broken) + parser.finish() if parser else [Text(broken)] * len(broken)
+        if parser:
+            pieces = parser.feed(broken) + parser.finish()
+        else:
+            pieces = [Text(broken)] if broken else []
         events = self._events(pieces) + self._held()
         if parser and parser.calls_started and not self.reason:
             self.reason = "tool_calls" if parser.calls_ended == parser.calls_started else "length"
@@ -160,7 +171,7 @@ class Reply:
         held = self._stops.release() if self._stops else ""
         return [Text(held)] if held else []
 
-    def _events(self, pieces: Sequence[Piece]) -> list[Event]:
+    def _events(self, pieces: Sequence[Parsed]) -> list[Event]:
         """Stop strings apply to the answer alone."""
         events: list[Event] = []
         for piece in pieces:

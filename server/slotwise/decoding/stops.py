@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from slotwise.chat.scanner import Markers
+from slotwise.chat.parsing.scanner import Markers
 
 
 class Stops:

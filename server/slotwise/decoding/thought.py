@@ -2,20 +2,20 @@
 
 from collections import deque
 
-from slotwise.chat.parser import Parser
-from slotwise.chat.reply import Region, ReplySpec
-from slotwise.decoding.spelling import Spelling
+from slotwise.chat.parsing.parser import Parser
+from slotwise.chat.spec import Region, ReplySpec
+from slotwise.decoding.token_text import TokenText
 
 _GRACE = 8  # tokens past the budget, in which to finish a character
 
 
 class Thought:
-    def __init__(self, spec: ReplySpec, parser: Parser, spelling: Spelling) -> None:
+    def __init__(self, spec: ReplySpec, parser: Parser, token_text: TokenText) -> None:
         assert spec.format
         self._spec = spec
         self._format = spec.format
         self._parser = parser
-        self._spelling = spelling
+        self._token_text = token_text
         self.open = spec.start is Region.THOUGHT
         self._cuts = 0
         self.tokens = 0
@@ -25,19 +25,19 @@ class Thought:
 
     def refuses(self, token: int) -> bool:
         """Whether a token would escape the grammar that is waiting for the thought to end."""
-        if not self.open or not (self._spec.bound or self._spec.strict):
+        if not self.open or not (self._spec.constrained or self._spec.strict):
             return False
-        if token in self._spelling.vocabulary.end_tokens:
+        if token in self._token_text.vocabulary.end_tokens:
             return True
-        closer, piece = self._format.thought.close, self._spelling.vocabulary.piece(token)
+        closer, piece = self._format.thought.close, self._token_text.vocabulary.piece(token)
         after = (self._parser.undecided.encode() + piece).partition(closer.encode())[2]
-        return bool(after.strip(b"\n")) and not self._spelling.is_token(closer)
+        return bool(after.strip(b"\n")) and not self._token_text.is_token(closer)
 
     def close(self, message: str = "", then: str = "") -> None:
         closer = self._format.thought.close
-        if not message and not self._spelling.is_token(closer):
+        if not message and not self._token_text.is_token(closer):
             closer = closer.removeprefix(self._parser.undecided)
-        self.queue = deque(self._spelling.tokens(message + closer + then))
+        self.queue = deque(self._token_text.tokens(message + closer + then))
 
     def follow(self, mid_character: bool) -> None:
         """After the parser has read a token."""
@@ -55,12 +55,12 @@ class Thought:
         budget, format = self._spec.budget, self._format
         if budget is None or not self.open or self.queue:
             return
-        if self.tokens < budget + _GRACE * mid_character:
+        if self.tokens < budget + (_GRACE if mid_character else 0):
             return
         # A model that opens yet another thought is left no choice but to answer.
         self._cuts += 1
         again = self._cuts > 1
-        header = format.resume + format.text.open if again and not self._spec.bound else ""
+        header = format.resume + format.text.open if again and not self._spec.constrained else ""
         self.close("" if again else self._spec.budget_message, header)
-        if again and not header and not self._spec.bound:
-            self.banned = self._spelling.tokens(format.thought.open)[0]
+        if again and not header and not self._spec.constrained:
+            self.banned = self._token_text.tokens(format.thought.open)[0]

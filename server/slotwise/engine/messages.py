@@ -5,7 +5,7 @@ from typing import Generic, Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from slotwise.chat.reply import ReplySpec
+from slotwise.chat.spec import ReplySpec
 from slotwise.core.events import Event, Failed
 from slotwise.core.messages import Prompt
 from slotwise.core.sampling import Options, Sampling

@@ -11,16 +11,16 @@ from pathlib import Path
 from msgspec import structs
 
 from slotwise.backend.vocabulary import Vocabulary
-from slotwise.chat.dialect import Chat
-from slotwise.chat.encoding import refuse_hopeless
+from slotwise.chat.frontend import ChatFrontend
 from slotwise.chat.planner import plan_completion
-from slotwise.chat.reply import ReplySpec
+from slotwise.chat.spec import ReplySpec
+from slotwise.chat.tokens.encoding import refuse_hopeless
 from slotwise.core.errors import ContextOverflow, RequestError, StartupError
 from slotwise.core.messages import ChatRequest, Prompt
 from slotwise.core.sampling import Options
 from slotwise.core.settings import Settings
 from slotwise.core.stats import Served
-from slotwise.decoding.matchers import vet
+from slotwise.decoding.matchers import validate_grammar
 from slotwise.engine.messages import Job
 from slotwise.protocols import limits
 from slotwise.protocols.exchange import Generation, RawPrompt, Serving
@@ -33,7 +33,7 @@ class Model:
     def __init__(self, settings: Settings, path: Path) -> None:
         self.path = path
         self.vocabulary = Vocabulary.load(path, settings.override_kv)
-        self.chat = Chat(self.vocabulary, self.vocabulary.metadata, settings)
+        self.chat = ChatFrontend(self.vocabulary, self.vocabulary.metadata, settings)
         self.serving = Serving(
             model=settings.alias[0] if settings.alias else path.name,
             build=f"slotwise-{version('slotwise')}",
@@ -44,7 +44,7 @@ class Model:
             stop=settings.reverse_prompt,
         )
         try:
-            vet(plan_completion(self.serving.constraint, ()), self.vocabulary)
+            validate_grammar(plan_completion(self.serving.constraint, ()), self.vocabulary)
         except RequestError as error:
             cause = error.message.removeprefix(f"{error.param}: ")
             raise StartupError(f"{self.serving.constraint.param}: {cause}") from None
@@ -59,7 +59,7 @@ class Model:
             salt = hashlib.sha256(json.dumps([owner, options.cache_salt]).encode()).hexdigest()
             options = structs.replace(options, cache_salt=salt)
         prompts, reply = self._prompts(structs.replace(generation, options=options), served.n_ctx)
-        vet(reply, self.vocabulary)
+        validate_grammar(reply, self.vocabulary)
         samplings = [sampling.nth(n) for n in range(generation.n)]
         return [Job(prompt, each, options, reply) for prompt in prompts for each in samplings]
 

@@ -2,7 +2,7 @@
 
 import json
 
-from slotwise.chat.frames import Format, Frame, Slot
+from slotwise.chat.families.frames import Format, Frame, Hole
 from slotwise.chat.grammars.faults import check
 from slotwise.chat.grammars.lark import (
     ANY,
@@ -16,7 +16,7 @@ from slotwise.chat.grammars.lark import (
     markup,
 )
 from slotwise.chat.grammars.schemas import Schema, descendants, keyword, rewritten
-from slotwise.chat.reply import Grammar
+from slotwise.chat.spec import Grammar
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Constraint, Json
 
@@ -59,7 +59,7 @@ def answer_grammar(
 def prose_grammar(format: Format, entered: bool) -> Grammar:
     """Any answer that opens no call. `entered` says that the prompt holds its header."""
     openers = either(
-        markup(_up_to_slot(frame)) for frame in format.calls.leading if _up_to_slot(frame)
+        markup(_up_to_hole(frame)) for frame in format.calls.leading if _up_to_hole(frame)
     )
     entry = _entry(format) if format.resume and not entered else ""
     without = "" if openers == "()" else f" & ~{lexeme(ANY + openers + ANY)}"
@@ -74,10 +74,10 @@ def _optional(literal: str) -> str:
     return f"({exactly(literal)})?" if literal else ""
 
 
-def _up_to_slot(frame: Frame) -> Frame:
+def _up_to_hole(frame: Frame) -> Frame:
     """The markup that commits a model to a call, if the frame starts with any."""
-    end = frame.index(Slot.SURE if Slot.SURE in frame else Slot.NAME)
-    return () if Slot.NAME in frame[:end] else frame[:end]
+    end = frame.index(Hole.SURE if Hole.SURE in frame else Hole.NAME)
+    return () if Hole.NAME in frame[:end] else frame[:end]
 
 
 def _closed(root: Json) -> Json:

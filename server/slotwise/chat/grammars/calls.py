@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from slotwise.chat.frames import Format, Frame, Slot, Tags, around_arguments
+from slotwise.chat.families.frames import Format, Frame, Hole, Tags, around_arguments
 from slotwise.chat.grammars.faults import check
 from slotwise.chat.grammars.lark import GAP, Lark, either, exactly, fault, lexeme, markup
 from slotwise.chat.grammars.schemas import Schema
 from slotwise.chat.grammars.tagged import Tagged
 from slotwise.chat.grammars.values import Values
-from slotwise.chat.reply import ToolTypes
+from slotwise.chat.spec import ToolTypes
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Tool
 
@@ -57,7 +57,7 @@ class _Writer:
         format, calls = self._format, self._format.calls
         heads = [around_arguments(frame)[0] for frame in calls.frames]
         if whole:  # leave no room for a model that would rather not call
-            heads = [head for head in heads if Slot.WORD not in _before_sure(head)] or heads
+            heads = [head for head in heads if Hole.WORD not in _before_sure(head)] or heads
         call = self._lark.rule(*(self._call(tool, heads) for tool in tools))
         group = f"{lexeme(markup(calls.before))} {call} {self._tail}"
         if several and calls.between is not None:
@@ -74,7 +74,9 @@ class _Writer:
 
     def _call(self, tool: Tool, heads: Sequence[Frame]) -> str:
         syntax = self._format.calls.syntax
-        head = either(markup(head, tool.name) for head in heads) + GAP * isinstance(syntax, Tags)
+        head = either(markup(head, tool.name) for head in heads)
+        if isinstance(syntax, Tags):
+            head += GAP
         # A tool with no schema at all takes no arguments.
         schema = Schema(tool.parameters or {"properties": {}})
         if not self._relaxed or tool.strict:
@@ -106,7 +108,7 @@ class _Writer:
 
 
 def _before_sure(head: Frame) -> Frame:
-    return head[: head.index(Slot.SURE)] if Slot.SURE in head else ()
+    return head[: head.index(Hole.SURE)] if Hole.SURE in head else ()
 
 
 def _marker(literal: str) -> str:

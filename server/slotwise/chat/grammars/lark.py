@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from slotwise.chat.frames import Frame, Part, Slot, words
+from slotwise.chat.families.frames import Frame, FramePart, Hole, words
 from slotwise.core.messages import Json
 
 ANY = "(?s:.*)"
@@ -25,7 +25,7 @@ DEEPEST = 1000
 BYTES = LLTokenizer("byte")
 
 _WORD = r"[0-9A-Za-z_.\-]{0,32}"
-_SLOTS = {Slot.WORD: _WORD, Slot.ID: f'(, ?"id": ?"{_WORD}")?', Slot.SURE: ""}
+_HOLES = {Hole.WORD: _WORD, Hole.ID: f'(, ?"id": ?"{_WORD}")?', Hole.SURE: ""}
 _META = re.compile(r"[\\.+*?()|\[\]{}^$/\0-\x1f\x7f]")
 
 
@@ -72,13 +72,13 @@ def either(regexes: Iterable[str]) -> str:
 
 
 def markup(frame: Frame, name: str = "", kind: str = "[a-z]{1,8}") -> str:
-    """A regex for a frame that holds no arguments. `name` and `kind` fill those slots."""
-    slots = _SLOTS | {Slot.NAME: exactly(name), Slot.KIND: kind}
+    """A regex for a frame that holds no arguments. `name` and `kind` fill those holes."""
+    holes = _HOLES | {Hole.NAME: exactly(name), Hole.KIND: kind}
 
-    def regex(part: Part) -> str:
+    def regex(part: FramePart) -> str:
         if isinstance(part, tuple):
             return either(map(exactly, part))
-        return slots[part] if isinstance(part, Slot) else _literal(part)
+        return holes[part] if isinstance(part, Hole) else _literal(part)
 
     return "".join(map(regex, frame))
 

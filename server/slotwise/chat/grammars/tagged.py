@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from slotwise.chat.boundaries import common_start
-from slotwise.chat.frames import QUOTED, Tags
+from slotwise.chat.families.frames import QUOTED, Tags
 from slotwise.chat.grammars.lark import ANY, GAP, Lark, either, exactly, lexeme, markup
 from slotwise.chat.grammars.schemas import Schema, own_types
 from slotwise.chat.grammars.values import Fields, Values
+from slotwise.chat.tokens.boundaries import common_start
 
 _ANY_KEY = r'[^\s<>"\x00-\x1f]{1,64}'
 _NULL = "null|None"

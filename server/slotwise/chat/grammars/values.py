@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from slotwise.chat.frames import GEMMA_QUOTE, Syntax
+from slotwise.chat.families.frames import GEMMA_QUOTE, Syntax
 from slotwise.chat.grammars.faults import schema_fault
 from slotwise.chat.grammars.lark import (
     ANY,

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from slotwise.chat.boundaries import common_start
-from slotwise.chat.frames import Span
-from slotwise.chat.history import History
-from slotwise.chat.repairs import Messages
-from slotwise.chat.tidying import Said
+from slotwise.chat.families.frames import Span
+from slotwise.chat.templates.adapter import TemplateAdapter
+from slotwise.chat.templates.repairs import Messages
+from slotwise.chat.templates.tidying import Said
+from slotwise.chat.tokens.boundaries import common_start
 from slotwise.core.messages import Json, Tool
 
 
@@ -17,37 +17,41 @@ class Rendered(NamedTuple):
     opening: str = ""
 
 
-def open_turn(history: History, messages: Messages, tools: list[Tool], variables: Json) -> Rendered:
+def open_turn(
+    adapter: TemplateAdapter, messages: Messages, tools: list[Tool], variables: Json
+) -> Rendered:
     """The history with its generation prompt, which is what `add_generation_prompt` adds."""
-    text = history.render(messages, tools, variables)
+    text = adapter.render(messages, tools, variables)
     # A small history nearly always has the same one, and saves rendering a long one twice.
-    opening = _opening(history, "UCT" if messages[-1].role == "tool" else "U", variables)
+    opening = _opening(
+        adapter, "user call result" if messages[-1].role == "tool" else "user", variables
+    )
     if not text.endswith(opening):
-        opening = text[_shared(text, history.render(messages, tools, variables, False)) :]
-    if not opening and messages[-1].role == "tool" and _ends_turn(history, text):
+        opening = text[_shared(text, adapter.render(messages, tools, variables, False)) :]
+    if not opening and messages[-1].role == "tool" and _ends_turn(adapter, text):
         # Where results lie inside the model's turn, a template may end that turn and open no other.
-        return Rendered(text, _opening(history, "U", variables))
+        return Rendered(text, _opening(adapter, "user", variables))
     return Rendered(text.removesuffix(opening), opening)
 
 
-def _opening(history: History, letters: str, variables: Json) -> str:
-    text = history.probe(letters, variables)
-    return text[_shared(text, history.probe(letters, variables, closed=True)) :]
+def _opening(adapter: TemplateAdapter, outline: str, variables: Json) -> str:
+    text = adapter.probe(outline, variables)
+    return text[_shared(text, adapter.probe(outline, variables, closed=True)) :]
 
 
-def _ends_turn(history: History, text: str) -> bool:
-    ending = history.probe("UA", closed=True).partition("mark10")[2]
+def _ends_turn(adapter: TemplateAdapter, text: str) -> bool:
+    ending = adapter.probe("user answer", closed=True).partition("mark10")[2]
     return bool(ending.strip()) and text.endswith(ending)
 
 
 def continue_turn(
-    history: History, opened: Rendered, prefill: Said, variables: Json, thought: Span
+    adapter: TemplateAdapter, opened: Rendered, prefill: Said, variables: Json, thought: Span
 ) -> Rendered:
     """Starts the turn as the template would start a finished one, and stops inside its text."""
     reasoning, answer = prefill
     thinks = bool(reasoning) or answer is None
-    asked = history.probe("U", variables)
-    done = history.probe("UR" if thinks else "UA", variables, closed=True)
+    asked = adapter.probe("user", variables)
+    done = adapter.probe("user thought+answer" if thinks else "user answer", variables, closed=True)
     head, found, _ = done.partition("thought1" if answer is None else "mark10")
     shared = _shared(asked, head)
     text = opened.past + opened.opening

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from slotwise.chat.boundaries import Boundaries
-from slotwise.chat.history import History
-from slotwise.chat.memo import Memo
-from slotwise.chat.quoting import Quoter, any_of, unquote
+from slotwise.chat.templates.adapter import TemplateAdapter
+from slotwise.chat.tokens.boundaries import Boundaries
+from slotwise.chat.tokens.memo import Memo
+from slotwise.chat.tokens.quoting import Quoter, any_of, unquote
 from slotwise.core.errors import ContextOverflow
 from slotwise.core.messages import Message, Prompt, Role
 from slotwise.core.vocabulary import Vocabulary
@@ -19,11 +19,19 @@ SUSPECT = 6
 
 
 class Encoder:
-    def __init__(self, vocabulary: Vocabulary, history: History, known: Iterable[str]) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, adapter: TemplateAdapter, known: Iterable[str]
+    ) -> None:
         """`known` is the markup that the model or the server writes, beside the template's."""
         self._vocabulary = vocabulary
         # Other user-defined tokens, such as runs of spaces or <table>, are how a model reads text.
-        used = "\0".join([history.template.source, history.probe("SUBTRU"), *known])
+        used = "\0".join(
+            [
+                adapter.template.source,
+                adapter.probe("system user thought+answer+call result thought+answer user"),
+                *known,
+            ]
+        )
         markers = [
             text
             for text, token in vocabulary.specials.items()
@@ -31,7 +39,7 @@ class Encoder:
         ]
         self.quoter = Quoter(markers)
         self._special = re.compile(any_of(markers))
-        self._boundaries = Boundaries(history, self._special)
+        self._boundaries = Boundaries(adapter, self._special)
         self._memo = Memo(self._tokenize)
 
     def encode(

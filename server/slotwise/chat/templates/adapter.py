@@ -9,78 +9,47 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
-from slotwise.chat import repairs
-from slotwise.chat.repairs import Messages
-from slotwise.chat.shapes import REASONING_KEYS, Shape, declaration, simplified
-from slotwise.chat.template import Template, TemplateError
-from slotwise.core.messages import Json, Message, Role, Tool, ToolCall
+from slotwise.chat.templates import repairs
+from slotwise.chat.templates.jinja import Template, TemplateError
+from slotwise.chat.templates.probes import TOOL, sketch
+from slotwise.chat.templates.repairs import Messages
+from slotwise.chat.templates.shapes import REASONING_KEYS, Shape, declaration, simplified
+from slotwise.core.messages import Json, Tool
 
 Repair = Callable[[Messages], Messages]
 
-TOOL = Tool(
-    "probe",
-    "Probes.",
-    {
-        "type": "object",
-        "properties": {"key": {"type": "string", "description": "A key."}},
-        "required": ["key"],
-    },
+_LATE_SYSTEM = (
+    *("user answer user system", "system user answer user system"),
+    *("system user answer system user", "system user call result system"),
 )
-
-# In the order in which they apply. See `sketch` for the letters.
+_UNPAIRED = (
+    *("user result", "user answer result", "user call user"),
+    *("user call result result", "user call stray-result"),
+)
+# In the order in which they apply. The histories are outlines for `sketch`.
 REPAIRS: tuple[tuple[Repair, tuple[str, ...]], ...] = (
-    (repairs.attach_late_system, ("UAUS", "SUAUS", "SUASU", "SUCTS")),
-    (repairs.pair_results, ("UT", "UAT", "UCU", "UCTT", "UCX")),
-    (repairs.merge_runs, ("UACT",)),  # here too, as it can put text beside a call
-    (repairs.call_text_into_reasoning, ("UBT",)),
-    (repairs.call_text_into_result, ("UWT",)),
-    (repairs.call_text_apart, ("UWT",)),
-    (repairs.one_call_a_turn, ("UPTT",)),
-    (repairs.system_into_user, ("SU",)),
-    (repairs.attach_user_to_result, ("UCTU",)),
-    (repairs.system_into_last_user, ("SUCT",)),
-    (repairs.user_before_first_call, ("CTU",)),
-    (repairs.supply_user, ("S", "CT")),
-    (repairs.open_with_user, ("AU", "SAU")),
-    (repairs.merge_runs, ("UU", "UAAU")),
-    (repairs.fill_empty_turns, ("UEU",)),
-    (repairs.name_results, ("UCT",)),
-    (repairs.ids_from_names, ("UNT",)),
-    (repairs.nine_character_ids, ("UCT",)),
+    (repairs.attach_late_system, _LATE_SYSTEM),
+    (repairs.pair_results, _UNPAIRED),
+    (repairs.merge_runs, ("user answer call result",)),  # here too: it can put text beside a call
+    (repairs.call_text_into_reasoning, ("user thought+answer+call result",)),
+    (repairs.call_text_into_result, ("user answer+call result",)),
+    (repairs.call_text_apart, ("user answer+call result",)),
+    (repairs.one_call_a_turn, ("user call+call result result",)),
+    (repairs.system_into_user, ("system user",)),
+    (repairs.attach_user_to_result, ("user call result user",)),
+    (repairs.system_into_last_user, ("system user call result",)),
+    (repairs.user_before_first_call, ("call result user",)),
+    (repairs.supply_user, ("system", "call result")),
+    (repairs.open_with_user, ("answer user", "system answer user")),
+    (repairs.merge_runs, ("user user", "user answer answer user")),
+    (repairs.fill_empty_turns, ("user empty user",)),
+    (repairs.name_results, ("user call result",)),
+    (repairs.ids_from_names, ("user named-call result",)),
+    (repairs.nine_character_ids, ("user call result",)),
 )
 
 
-def sketch(letters: str) -> list[Message]:
-    """A history in which every text is a numbered mark.
-
-    System, User, Assistant; an assistant with Reasoning, or Empty; a Call, With text, after
-    Deliberation, with Both, in Parallel, or with a mark for its Name; a Tool result, or one with a
-    wrong id (X).
-    """
-    roles: dict[str, Role] = {"S": "system", "U": "user", "T": "tool", "X": "tool"}
-    messages, waiting = [], []
-    for place, letter in enumerate(letters):
-        text = "" if letter in "CDPNE" else f"mark{place}0"
-        name = f"value{place}9" if letter == "N" else TOOL.name
-        calls = tuple(
-            ToolCall(f"id{place}{n}", name, json.dumps({"key": f"value{place}{n}"}))
-            for n in range((letter in "CWDBPN") + (letter == "P"))
-        )
-        waiting += [call.id for call in calls]
-        answers = waiting.pop(0) if letter == "T" and waiting else "unknown"
-        messages.append(
-            Message(
-                roles.get(letter, "assistant"),
-                text,
-                f"thought{place}" if letter in "RDB" else "",
-                calls,
-                answers if letter in "TX" else None,
-            )
-        )
-    return messages
-
-
-class History:
+class TemplateAdapter:
     def __init__(self, template: Template) -> None:
         self.template = template
         self._repairs: list[Repair] = []
@@ -92,7 +61,7 @@ class History:
             self._repairs.insert(0, repair)
             if without == 0 or self._score(faults) >= without:
                 self._repairs.remove(repair)
-        round_ = self.probe("UCTA")
+        round_ = self.probe("user call result answer")
         self.lists_tools = TOOL.description in round_
         self.shows_calls = "value10" in round_
         self.shows_results = "mark20" in round_
@@ -119,7 +88,7 @@ class History:
 
     def _takes(self, tool: Tool, variables: Json | None) -> bool:
         with suppress(TemplateError):
-            return bool(self._render(sketch("U"), [tool], variables, True))
+            return bool(self._render(sketch("user"), [tool], variables, True))
         return False
 
     def _render(
@@ -132,9 +101,9 @@ class History:
         shaped = [self.shape.message(message) for message in messages]
         return self.template.render(shaped, declared, variables, add_generation_prompt=opened)
 
-    def probe(self, letters: str, variables: Json | None = None, *, closed: bool = False) -> str:
+    def probe(self, outline: str, variables: Json | None = None, *, closed: bool = False) -> str:
         """What the template makes of a sketch. Empty if it refuses."""
-        messages = sketch(letters)
+        messages = sketch(outline)
         tools = [TOOL] if any(message.calls for message in messages) else []
         with suppress(TemplateError):
             variables = {"enable_thinking": True, **(variables or {})}
@@ -147,10 +116,14 @@ class History:
     def _fit_shape(self) -> None:
         # Calls are rendered at their most acceptable, so that only the shape can be at fault.
         self._repairs = [repairs.name_results, repairs.nine_character_ids]
-        self._prefer([Shape(parts=True)], lambda: not self._score(["U"]))
-        self._prefer([self.shape._replace(reasoning_always=True)], lambda: not self._score(["UAU"]))
+        self._prefer([Shape(parts=True)], lambda: not self._score(["user"]))
         self._prefer(
-            [self.shape._replace(text_arguments=True)], lambda: "value10" in self.probe("UCTA")
+            [self.shape._replace(reasoning_always=True)],
+            lambda: not self._score(["user answer user"]),
+        )
+        self._prefer(
+            [self.shape._replace(text_arguments=True)],
+            lambda: "value10" in self.probe("user call result answer"),
         )
         self._prefer(
             (self.shape._replace(reasoning_key=key) for key in REASONING_KEYS), self._shows_thought
@@ -160,7 +133,8 @@ class History:
     def _prefer(self, others: Iterable[Shape], works: Callable[[], bool]) -> None:
         """Keeps the present shape unless it fails and one of the others works."""
         present = self.shape
-        for self.shape in [present, *others]:
+        for shape in [present, *others]:
+            self.shape = shape
             if works():
                 return
         self.shape = present
@@ -175,20 +149,22 @@ class History:
         return "\n"
 
     def _shows_thought(self) -> bool:
-        text = self.probe("UDT") + self.probe("UR", closed=True)
+        text = self.probe("user thought+call result")
+        text += self.probe("user thought+answer", closed=True)
         return "thought1" in text and not re.search("['\"]thinking", text)  # the parts, printed
 
     def _score(self, sketches: Iterable[str]) -> int:
         """How much is wrong with the renderings: 0 if every text shows, in its place."""
-        return sum(self._faults(letters) for letters in sketches)
+        return sum(self._faults(outline) for outline in sketches)
 
-    def _faults(self, letters: str) -> int:
-        text = self.probe(letters)
+    def _faults(self, outline: str) -> int:
+        text = self.probe(outline)
         if not text:
             return 100
-        messages = sketch(letters)
+        messages = sketch(outline)
         expected = re.findall(r"(?:mark|value)\d+", repr(messages))
         # Templates may place a first system prompt, and all of a turn with calls, as they like.
-        fixed = [m.content for m in messages[letters[0] == "S" :] if m.content and not m.calls]
+        turns = messages[1:] if messages[0].role == "system" else messages
+        fixed = [message.content for message in turns if message.content and not message.calls]
         places = [text.rfind(mark) for mark in fixed if mark in text]
         return sum(mark not in text for mark in expected) + (places != sorted(places))

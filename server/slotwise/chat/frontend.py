@@ -4,16 +4,16 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from slotwise.chat import repairs, sources, tool_prompt
-from slotwise.chat.detection import detect
-from slotwise.chat.encoding import Encoder
-from slotwise.chat.frames import literals
-from slotwise.chat.opening import Rendered, continue_turn, open_turn
+from slotwise.chat.families.detection import detect
+from slotwise.chat.families.frames import literals
 from slotwise.chat.planner import plan_chat
-from slotwise.chat.quoting import unquote
-from slotwise.chat.reply import ReplySpec
-from slotwise.chat.thinking import Decision, Reasoner
-from slotwise.chat.tidying import Said, as_text, said, tidy
+from slotwise.chat.spec import ReplySpec
+from slotwise.chat.templates import repairs, sources, tool_prompt
+from slotwise.chat.templates.opening import Rendered, continue_turn, open_turn
+from slotwise.chat.templates.thinking import Decision, Reasoner
+from slotwise.chat.templates.tidying import Said, as_text, said, tidy
+from slotwise.chat.tokens.encoding import Encoder
+from slotwise.chat.tokens.quoting import unquote
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.messages import ChatRequest, Json, Message, Prompt, Thinking, Tool
 from slotwise.core.settings import Settings
@@ -21,36 +21,36 @@ from slotwise.core.text import well_formed
 from slotwise.core.vocabulary import Vocabulary
 
 
-class Chat:
+class ChatFrontend:
     """Any number of threads may share one."""
 
     def __init__(
         self, vocabulary: Vocabulary, metadata: Mapping[str, str], settings: Settings
     ) -> None:
         self._settings = settings
-        self.template_name, self._history = sources.choose(vocabulary, metadata, settings)
-        self.template_source = self._history.template.source
-        self._implicit_bos = self._history.template.bos if vocabulary.adds_bos else ""
+        self.template_name, self._adapter = sources.choose(vocabulary, metadata, settings)
+        self.template_source = self._adapter.template.source
+        self._implicit_bos = self._adapter.template.bos if vocabulary.adds_bos else ""
         try:
-            self._reasoner = Reasoner(self._history, settings)
+            self._reasoner = Reasoner(self._adapter, settings)
         except RequestError as error:
             raise StartupError(error.message) from None
         self.format = detect(self._render_natively, self.template_source, settings.chat_format)
-        self._encoder = Encoder(vocabulary, self._history, literals((self.format, repairs.RESULT)))
+        self._encoder = Encoder(vocabulary, self._adapter, literals((self.format, repairs.RESULT)))
 
     @property
     def capabilities(self) -> Json:
         """What the template does by itself, under llama-server's names."""
-        history = self._history
+        adapter = self._adapter
         return {
-            "supports_string_content": not history.shape.parts,
-            "supports_typed_content": history.shape.parts,
-            "supports_tools": history.lists_tools,
-            "supports_tool_calls": history.shows_calls,
-            "supports_parallel_tool_calls": history.shows_calls
-            and not history.needs(repairs.one_call_a_turn),
-            "supports_object_arguments": history.shows_calls and not history.shape.text_arguments,
-            "supports_system_role": not history.needs(repairs.system_into_user),
+            "supports_string_content": not adapter.shape.parts,
+            "supports_typed_content": adapter.shape.parts,
+            "supports_tools": adapter.lists_tools,
+            "supports_tool_calls": adapter.shows_calls,
+            "supports_parallel_tool_calls": adapter.shows_calls
+            and not adapter.needs(repairs.one_call_a_turn),
+            "supports_object_arguments": adapter.shows_calls and not adapter.shape.text_arguments,
+            "supports_system_role": not adapter.needs(repairs.system_into_user),
             "supports_reasoning_effort": bool(self._reasoner.levels),
             "reasoning_effort_levels": self._reasoner.levels,
         }
@@ -86,7 +86,7 @@ class Chat:
         """The request with a tidy history, and apart from that, the start of the reply."""
         if not request.messages:
             raise RequestError("messages must not be empty", param="messages")
-        between = self._history.between_parts
+        between = self._adapter.between_parts
         *earlier, last = messages = [as_text(m, between) for m in request.messages]
         prefill = None
         if last.calls and request.add_generation_prompt:  # no model writes two turns running
@@ -100,18 +100,18 @@ class Chat:
         return replace(request, messages=tuple(tidied)), prefill
 
     def _render(self, request: ChatRequest, prefill: Said | None) -> tuple[Rendered, Decision]:
-        quoter, history = self._encoder.quoter, self._history
+        quoter, adapter = self._encoder.quoter, self._adapter
         request = quoter.request(request)
         decision = self._reasoner.decide(request)
         variables = decision.variables
         messages, tools = self._spoken(request.messages, list(request.tools))
         if not request.add_generation_prompt:
-            rendered = Rendered(history.render(messages, tools, variables, False))
+            rendered = Rendered(adapter.render(messages, tools, variables, False))
         else:
-            rendered = open_turn(history, messages, tools, variables)
+            rendered = open_turn(adapter, messages, tools, variables)
         if prefill:
             quoted = Said(*map(quoter.value, prefill))
-            rendered = continue_turn(history, rendered, quoted, variables, self.format.thought)
+            rendered = continue_turn(adapter, rendered, quoted, variables, self.format.thought)
         # Half a pair can still arrive as an escape inside a past call's arguments.
         return Rendered(*map(well_formed, rendered)), decision
 
@@ -119,18 +119,18 @@ class Chat:
         self, messages: repairs.Messages, tools: list[Tool]
     ) -> tuple[repairs.Messages, list[Tool]]:
         """Writes out as text whatever the template cannot say about tools."""
-        history, generic = self._history, self.format.generic
-        if generic or not history.shows_calls:
+        adapter, generic = self._adapter, self.format.generic
+        if generic or not adapter.shows_calls:
             messages = tool_prompt.calls_as_text(messages, self.format.calls)
-        if generic or not history.shows_results:
+        if generic or not adapter.shows_results:
             messages = tool_prompt.results_as_text(messages)
-        if tools and (generic or not history.lists_tools):
+        if tools and (generic or not adapter.lists_tools):
             return tool_prompt.with_tool_list(messages, tools, self.format.calls), []
         return messages, tools
 
     def _render_natively(self, request: ChatRequest) -> str:
         thinking = replace(request, thinking=Thinking(enabled=True))
         variables = self._reasoner.decide(thinking).variables
-        return self._history.render(
+        return self._adapter.render(
             request.messages, request.tools, variables, request.add_generation_prompt
         )

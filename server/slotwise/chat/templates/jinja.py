@@ -12,7 +12,7 @@ import jinja2
 from jinja2 import ext, meta, nodes, parser, sandbox
 from jinja2.utils import Namespace
 
-from slotwise.chat.quoting import GUARD, unquote
+from slotwise.chat.tokens.quoting import GUARD, unquote
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json
 

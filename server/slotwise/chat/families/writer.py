@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from slotwise.chat.frames import GEMMA_QUOTE, Calls, Frame, Slot, Tags
-from slotwise.chat.shapes import arguments_of
+from slotwise.chat.families.frames import GEMMA_QUOTE, Calls, Frame, Hole, Tags
+from slotwise.chat.templates.shapes import arguments_of
 from slotwise.core.messages import Json, ToolCall
 
 
@@ -16,9 +16,9 @@ def write_calls(style: Calls, calls: Sequence[ToolCall]) -> str:
         _fill(
             style.frames[0],
             {
-                Slot.NAME: call.name,
-                Slot.WORD: str(place),
-                Slot.ARGUMENTS: _arguments(style, arguments_of(call)),
+                Hole.NAME: call.name,
+                Hole.WORD: str(place),
+                Hole.ARGUMENTS: _arguments(style, arguments_of(call)),
             },
         )
         for place, call in enumerate(calls)
@@ -26,9 +26,9 @@ def write_calls(style: Calls, calls: Sequence[ToolCall]) -> str:
     return _fill(style.before, {}) + (style.between or "").join(written) + style.after
 
 
-def _fill(frame: Frame, slots: Mapping[Slot, str]) -> str:
+def _fill(frame: Frame, holes: Mapping[Hole, str]) -> str:
     parts = (part[0] if isinstance(part, tuple) else part for part in frame)
-    return "".join(slots.get(part, "") if isinstance(part, Slot) else part for part in parts)
+    return "".join(holes.get(part, "") if isinstance(part, Hole) else part for part in parts)
 
 
 def _arguments(style: Calls, arguments: Json) -> str:
@@ -41,7 +41,7 @@ def _arguments(style: Calls, arguments: Json) -> str:
 
 def _tagged(tags: Tags, key: str, value: Any) -> str:
     is_text = isinstance(value, str)
-    middle = _fill(tags.middle, {Slot.KIND: tags.string_kind if is_text else "false"})
+    middle = _fill(tags.middle, {Hole.KIND: tags.string_kind if is_text else "false"})
     text = value if is_text else plain_json(value)
     return f"{tags.open}{key}{middle}{tags.pad}{text}{tags.pad}{tags.close}"
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from slotwise.chat.frames import Format
+from slotwise.chat.families.frames import Format
 from slotwise.core.sampling import Lines
 
 
@@ -49,7 +49,7 @@ class ReplySpec(Struct, frozen=True):
 
     # The grammar of each region. That of a thought covers only its opening.
     grammars: dict[Region, Grammar] = {}
-    bound: bool = False  # all that is not thought follows one of them, and not only calls do
+    constrained: bool = False  # all that is not thought follows one of them, and not only calls do
     verbatim: bool = False  # the answer follows a grammar of the user's, so it holds no markers
 
     lines: Lines | None = None  # for plain text

@@ -5,31 +5,34 @@ in front of a special token do not depend on what follows it.
 """
 
 import re
+from itertools import product
 from os.path import commonprefix
 
-from slotwise.chat.history import TOOL, History
+from slotwise.chat.templates.adapter import TemplateAdapter
+from slotwise.chat.templates.probes import TOOL
 from slotwise.core.messages import Role
 
-# Groups of sketches, with one message of the role in small letters. What a group prints alike in
-# front of that message is a header of the role. Where two roles share one, the later role has it.
-SKETCHES: tuple[tuple[Role, str], ...] = (
-    ("system", "UAUs"),
-    ("tool", "UCt UCTCt"),
-    ("assistant", "UCTa UCTr UCTc UCTaU"),
-    ("assistant", "Ua Ur Uc UaU"),
-    ("user", "Su"),
-    ("user", "UCTu"),
-    ("user", "UAu"),
+# A role, outlines of what precedes its message, and ways to go on. What they all print in front
+# of that message is a header of the role. Where two roles share one, the later role has it.
+_TURNS = ("answer", "thought+answer", "call", "answer user")
+SKETCHES: tuple[tuple[Role, tuple[str, ...], tuple[str, ...]], ...] = (
+    ("system", ("user answer user",), ("system",)),
+    ("tool", ("user call", "user call result call"), ("result",)),
+    ("assistant", ("user call result",), _TURNS),
+    ("assistant", ("user",), _TURNS),
+    ("user", ("system",), ("user",)),
+    ("user", ("user call result",), ("user",)),
+    ("user", ("user answer",), ("user",)),
 )
 MARK = re.compile(r"(?:mark|thought|value)(\d)\d?")
 
 
 class Boundaries:
-    def __init__(self, history: History, special: re.Pattern[str]) -> None:
+    def __init__(self, adapter: TemplateAdapter, special: re.Pattern[str]) -> None:
         self._roles: dict[str, Role] = {}
-        for role, sketches in SKETCHES:
-            headers = [header for s in sketches.split() if (header := _header(history, s, special))]
-            if special.match(header := common_start(*headers)):
+        for role, starts, endings in SKETCHES:
+            headers = (_header(adapter, *pair, special) for pair in product(starts, endings))
+            if special.match(header := common_start(*filter(None, headers))):
                 self._roles[header] = role
         longest_first = sorted(self._roles, key=len, reverse=True)
         self._header = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -50,10 +53,10 @@ def common_start(*texts: str) -> str:
     return commonprefix(texts)  # noqa: RUF071 (these are not paths)
 
 
-def _header(history: History, letters: str, special: re.Pattern[str]) -> str:
-    at = next(place for place, letter in enumerate(letters) if letter.islower())
-    ending = _behind(history.probe(letters[:at], closed=True), at - 1)
-    rest = _behind(history.probe(letters.upper(), closed=True), at - 1)
+def _header(adapter: TemplateAdapter, start: str, sequel: str, special: re.Pattern[str]) -> str:
+    at = len(start.split())
+    ending = _behind(adapter.probe(start, closed=True), at - 1)
+    rest = _behind(adapter.probe(f"{start} {sequel}", closed=True), at - 1)
     if not (text := MARK.search(rest)) or text[1] != str(at):
         return ""
     gap = rest[: text.start()].partition(TOOL.name)[0]

@@ -10,10 +10,18 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from slotwise.chat.arguments import read_literal, read_tagged
-from slotwise.chat.frames import Frame, Slot, Span, Tags, around_arguments, first_word, words
-from slotwise.chat.reply import Region, ReplySpec
-from slotwise.chat.scanner import SPACE, Markers, Mismatch, Scanner, Wait
+from slotwise.chat.families.frames import (
+    Frame,
+    Hole,
+    Span,
+    Tags,
+    around_arguments,
+    first_word,
+    words,
+)
+from slotwise.chat.parsing.arguments import read_literal, read_tagged
+from slotwise.chat.parsing.scanner import SPACE, Markers, Mismatch, Scanner, Wait
+from slotwise.chat.spec import Region, ReplySpec
 from slotwise.core.events import CallArguments, CallEnd, CallStart, Reasoning, Text
 
 _QUOTING = tuple(" `'\"(")  # a marker after one of these is probably being talked about
@@ -25,7 +33,7 @@ class Echo(Struct, frozen=True):
     text: str
 
 
-Piece = Reasoning | Text | CallStart | CallArguments | CallEnd | Echo
+Parsed = Reasoning | Text | CallStart | CallArguments | CallEnd | Echo
 
 
 class Place(NamedTuple):
@@ -63,7 +71,7 @@ class Parser:
         self._scan = Scanner(exact)
         self._prose = _Prose()
         self._last = spec.preceding  # the answer's latest character
-        self._out: list[Piece] = []
+        self._out: list[Parsed] = []
         self.place = Place(spec.start, 0)
         self._trim = spec.trim
         self._may_think = spec.thinks
@@ -73,14 +81,14 @@ class Parser:
         self._trial: _Trial | None = None
         self._reading = self._reply()
 
-    def feed(self, text: str, *, special: bool = False) -> list[Piece]:
+    def feed(self, text: str, *, special: bool = False) -> list[Parsed]:
         """`special` says that the text is one special token."""
         self._scan.feed(text, special=special)
         next(self._reading, None)
         out, self._out = self._out, []
         return out
 
-    def finish(self, *, cut: bool = False) -> list[Piece]:
+    def finish(self, *, cut: bool = False) -> list[Parsed]:
         """Give up what is held back. Of a reply that was cut off, no call is completed."""
         in_header = self._scan.in_markup and (cut or bool(self._format.resume))
         if in_header or (cut and self.place.region is Region.CALLS):
@@ -250,8 +258,8 @@ class Parser:
         """Read a call up to its arguments, and return its name."""
         scan, calls, head = self._scan, self._format.calls, around_arguments(frame)[0]
         name = ""
-        if Slot.SURE in head:
-            at = head.index(Slot.SURE)
+        if Hole.SURE in head:
+            at = head.index(Hole.SURE)
             name = yield from scan.read(head[:at], self._spec.tools)
             if start is not None and self._last not in _QUOTING:
                 self._enter(Region.CALLS, start)
@@ -316,18 +324,18 @@ class _Trial:
         self.parser = Parser(answer)
         self.texts: list[str] = []
         self.failed = False
-        self._pieces: list[Piece] = []
+        self._pieces: list[Parsed] = []
 
     def feed(self, text: str) -> None:
         self.texts.append(text)
         self._keep(self.parser.feed(text))
 
-    def finish(self) -> list[Piece]:
+    def finish(self) -> list[Parsed]:
         """The calls, if the stretch was nothing but whole calls."""
         self._keep(self.parser.finish())
         whole = self.parser.calls_started == self.parser.calls_ended
         return self._pieces if whole and not self.failed else []
 
-    def _keep(self, pieces: list[Piece]) -> None:
+    def _keep(self, pieces: list[Parsed]) -> None:
         self._pieces += pieces
         self.failed |= any(isinstance(piece, Text | Reasoning) for piece in pieces)

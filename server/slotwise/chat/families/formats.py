@@ -1,8 +1,8 @@
 """The reply formats of the model families, in the order in which detection tries them."""
 
-from slotwise.chat.frames import THINK, Calls, Format, Frame, Slot, Span, Tags
+from slotwise.chat.families.frames import THINK, Calls, Format, Frame, Hole, Span, Tags
 
-NAME, ARGUMENTS, WORD, REST, KIND, SURE, ID = Slot
+NAME, ARGUMENTS, WORD, REST, KIND, SURE, ID = Hole
 
 
 _ENVELOPE: Frame = ('{"name": "', NAME, '", "arguments": ', ARGUMENTS, "}")
@@ -35,7 +35,7 @@ def _invoke(section: str, prefix: str = "", middle: Frame = ('">',)) -> Calls:
     return Calls((call,), tags, (f"<{section}>", SURE, "\n"), "\n", f"\n</{section}>")
 
 
-def _deepseek(*call: str | Slot) -> Calls:
+def _deepseek(*call: str | Hole) -> Calls:
     return Calls(
         (("<｜tool▁call▁begin｜>", *call, "<｜tool▁call▁end｜>"),),
         before=("<｜tool▁calls▁begin｜>", SURE),

@@ -11,7 +11,7 @@ from itertools import count, groupby
 
 from msgspec.structs import replace
 
-from slotwise.chat.frames import Span
+from slotwise.chat.families.frames import Span
 from slotwise.core.messages import Message, ToolCall
 
 Messages = Sequence[Message]

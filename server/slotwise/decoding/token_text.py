@@ -4,7 +4,7 @@ import functools
 import re
 
 from slotwise.backend.vocabulary import Vocabulary
-from slotwise.chat.frames import Format, literals
+from slotwise.chat.families.frames import Format, literals
 
 
 def markers_of(vocabulary: Vocabulary, format: Format | None) -> frozenset[int]:
@@ -17,7 +17,7 @@ def markers_of(vocabulary: Vocabulary, format: Format | None) -> frozenset[int]:
     )
 
 
-class Spelling:
+class TokenText:
     """Control tokens stand for no text, except for the `markers`."""
 
     def __init__(self, vocabulary: Vocabulary, markers: frozenset[int]) -> None:

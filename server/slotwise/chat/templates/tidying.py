@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from slotwise.chat.frames import THINK, Span
-from slotwise.chat.repairs import joined, rounds
+from slotwise.chat.families.frames import THINK, Span
+from slotwise.chat.templates.repairs import joined, rounds
 from slotwise.core.messages import Message, Parts
 
 # Claude Code opens its system prompt with a line that is new in every request, so that no prompt

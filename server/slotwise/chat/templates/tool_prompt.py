@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from slotwise.chat.frames import Calls
-from slotwise.chat.repairs import Messages, joined, result_as_text
-from slotwise.chat.shapes import declaration
-from slotwise.chat.writer import plain_json, write_calls
+from slotwise.chat.families.frames import Calls
+from slotwise.chat.families.writer import plain_json, write_calls
+from slotwise.chat.templates.repairs import Messages, joined, result_as_text
+from slotwise.chat.templates.shapes import declaration
 from slotwise.core.messages import Message, Tool, ToolCall
 
 INSTRUCTIONS = """\

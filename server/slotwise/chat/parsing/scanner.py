@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Generator, Iterable
 from typing import TypeVar
 
-from slotwise.chat.frames import Frame, Slot, first_word, words
+from slotwise.chat.families.frames import Frame, Hole, first_word, words
 
 T = TypeVar("T")
 Wait = Generator[None, None, T]
@@ -150,15 +150,15 @@ class Scanner:
                 yield from self.expect(part)
             elif isinstance(part, tuple):
                 self.take(len((yield from self.ahead(part)) or ""))
-            elif part is Slot.NAME:
+            elif part is Hole.NAME:
                 found = yield from self._name(names)
-            elif part is Slot.KIND:
+            elif part is Hole.KIND:
                 found = yield from self.run(_WORD)
-            elif part is Slot.WORD:
+            elif part is Hole.WORD:
                 yield from self.run(_WORD)
-            elif part is Slot.ID:
-                yield from self.attempt(self.read((', "id": "', Slot.WORD, '"')))
-            elif part is Slot.REST:
+            elif part is Hole.ID:
+                yield from self.attempt(self.read((', "id": "', Hole.WORD, '"')))
+            elif part is Hole.REST:
                 yield from self.before(first_word(frame[at + 1 :]))
         return found
 

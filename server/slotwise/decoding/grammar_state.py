@@ -1,7 +1,7 @@
 """Which grammars a reply is following. The parser's place in the reply starts and ends them.
 
-Free text costs nothing: in a thought no grammar runs, and unless the reply is bound, none does
-until a call opens. Before a bound reply has shown what it is, several run side by side.
+Free text costs nothing: in a thought no grammar runs, and unless the reply is constrained, none
+does until a call opens. Before a constrained reply has shown what it is, several run side by side.
 """
 
 from collections.abc import Mapping
@@ -11,29 +11,29 @@ from itertools import takewhile
 import numpy as np
 from numpy.typing import NDArray
 
-from slotwise.chat.parser import Parser, Piece, Place
-from slotwise.chat.reply import Region, ReplySpec
+from slotwise.chat.parsing.parser import Parsed, Parser, Place
+from slotwise.chat.spec import Region, ReplySpec
 from slotwise.core.errors import RequestError
 from slotwise.core.events import CallEnd, CallStart
 from slotwise.decoding.inputs import Input
 from slotwise.decoding.matchers import Matcher
-from slotwise.decoding.spelling import Spelling
+from slotwise.decoding.token_text import TokenText
 
 _TRIED = 256  # of the likeliest tokens, where each must be decoded to be judged
 _STRAYED = "the reply could not be held to its grammar: it has a dead end, or is too complex"
 
 
-class Steering:
+class GrammarState:
     def __init__(
-        self, spec: ReplySpec, spelling: Spelling, compiled: Mapping[Region, Future[Matcher]]
+        self, spec: ReplySpec, token_text: TokenText, compiled: Mapping[Region, Future[Matcher]]
     ) -> None:
         self._spec = spec
-        self._spelling = spelling
+        self._token_text = token_text
         self._compiled = compiled
         self._place = Place(spec.start, 0)
         self._live: dict[Region, Matcher] = {}
         self._input: Input | None = None
-        self._due = spec.bound and spec.start is not Region.THOUGHT
+        self._due = spec.constrained and spec.start is not Region.THOUGHT
 
     @property
     def ready(self) -> bool:
@@ -54,26 +54,26 @@ class Steering:
         return [tokens[0] for tokens in agreed]
 
     def allows(self, token: int) -> bool:
-        if self._input and not self._input.allows(self._spelling.vocabulary.piece(token)):
+        if self._input and not self._input.allows(self._token_text.vocabulary.piece(token)):
             return False
         if not self.live or any(matcher.allows(token) for matcher in self._live.values()):
             return True
-        return token in self._spelling.vocabulary.end_tokens and self._is_adrift()
+        return token in self._token_text.vocabulary.end_tokens and self._in_raw_value()
 
-    def _is_adrift(self) -> bool:
+    def _in_raw_value(self) -> bool:
         """Whether the model is in a raw value. Refused the end there, it would never stop."""
-        nul = self._spelling.bytes_.get(0)
-        return not self._spec.bound and nul is not None and self.allows(nul)
+        nul = self._token_text.bytes_.get(0)
+        return not self._spec.constrained and nul is not None and self.allows(nul)
 
     def fits_calls(self, text: str) -> bool:
         """Whether text that was written under no grammar is whole calls that follow theirs."""
         fresh, end = (
             self._compiled[Region.CALLS].result(),
-            min(self._spelling.vocabulary.end_tokens),
+            min(self._token_text.vocabulary.end_tokens),
         )
         matcher = fresh.copy()
-        for token in self._spelling.tokens(text.rstrip()):
-            if not self._spec.bound and not matcher.allows(token) and matcher.allows(end):
+        for token in self._token_text.tokens(text.rstrip()):
+            if not self._spec.constrained and not matcher.allows(token) and matcher.allows(end):
                 matcher = fresh.copy()  # the grammar is that of one group
             if not matcher.accept(token):
                 return False
@@ -82,7 +82,7 @@ class Steering:
     def mask(self, logits: NDArray[np.float32]) -> None:
         if self.live:
             allowed = np.logical_or.reduce([matcher.allowed() for matcher in self._live.values()])
-            ends = list(self._spelling.vocabulary.end_tokens)
+            ends = list(self._token_text.vocabulary.end_tokens)
             # A model that turns to prose after its calls is done: a mask would make it call again.
             done = Region.ANSWER not in self._live and allowed[ends].any()
             if done or not allowed.any():  # or at a dead end, which `accept` will report
@@ -93,7 +93,10 @@ class Steering:
                 logits[allowed] = 0
         if self._input:
             likeliest = np.argpartition(-logits, min(_TRIED, len(logits) - 1))[:_TRIED].tolist()
-            pieces, tokens = self._spelling.pieces, {*likeliest, *self._spelling.bytes_.values()}
+            pieces, tokens = (
+                self._token_text.pieces,
+                {*likeliest, *self._token_text.bytes_.values()},
+            )
             kept = [t for t in tokens if logits[t] > -np.inf and self._input.allows(pieces[t])]
             if kept:
                 values = logits[kept]
@@ -102,18 +105,18 @@ class Steering:
 
     def accept(self, token: int) -> None:
         if self._input:
-            self._input.accept(self._spelling.vocabulary.piece(token))
+            self._input.accept(self._token_text.vocabulary.piece(token))
         if self.live:
             self._live = {region: each for region, each in self._live.items() if each.accept(token)}
-            ends = token in self._spelling.vocabulary.end_tokens
-            if not self._live and (self._spec.bound or (self._spec.strict and not ends)):
+            ends = token in self._token_text.vocabulary.end_tokens
+            if not self._live and (self._spec.constrained or (self._spec.strict and not ends)):
                 raise RequestError(_STRAYED)
 
-    def follow(self, parser: Parser, pieces: list[Piece], partial: bytes) -> None:
+    def follow(self, parser: Parser, pieces: list[Parsed], partial: bytes) -> None:
         """After the parser has read a token. `partial` is the start of a character."""
         if parser.place != self._place:
             left, self._place = self._place.region, parser.place
-            if self._spec.bound:
+            if self._spec.constrained:
                 self._narrow(left, parser.place.region)
             elif parser.place.region is Region.CALLS:
                 self._join(parser.recent, partial)
@@ -139,12 +142,12 @@ class Steering:
     def _join(self, text: str, partial: bytes) -> None:
         """Starts the grammar of calls on what the model has written of one, if that fits."""
         matcher = self._compiled[Region.CALLS].result().copy()
-        tokens = self._spelling.tokens(text.lstrip())
-        tokens += [self._spelling.bytes_.get(byte, 0) for byte in partial]
+        tokens = self._token_text.tokens(text.lstrip())
+        tokens += [self._token_text.bytes_.get(byte, 0) for byte in partial]
         self._live = {Region.CALLS: matcher} if all(map(matcher.accept, tokens)) else {}
 
     def _leave(self, parser: Parser) -> None:
-        end = min(self._spelling.vocabulary.end_tokens)
+        end = min(self._token_text.vocabulary.end_tokens)
         whole = all(matcher.allows(end) for matcher in self._live.values())
         if self._spec.strict and parser.calls_started and not whole:
             raise RequestError(_STRAYED)

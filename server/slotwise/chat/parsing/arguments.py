@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Callable, Mapping
 
-from slotwise.chat.frames import GEMMA_QUOTE, QUOTED, Tags, first_word
+from slotwise.chat.families.frames import GEMMA_QUOTE, QUOTED, Tags, first_word
 from slotwise.chat.grammars.schemas import TYPE_NAMES
-from slotwise.chat.scanner import SPACE, Markers, Mismatch, Scanner, Wait
+from slotwise.chat.parsing.scanner import SPACE, Markers, Mismatch, Scanner, Wait
 
 Sink = Callable[[str], None]
 Types = frozenset[str]  # JSON Schema's names, with "number" for integers too; empty: any

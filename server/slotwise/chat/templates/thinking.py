@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from slotwise.chat.history import History
+from slotwise.chat.templates.adapter import TemplateAdapter
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import ChatRequest, Json
 from slotwise.core.settings import Settings
@@ -51,9 +51,9 @@ class Decision(NamedTuple):
 
 
 class Reasoner:
-    def __init__(self, history: History, settings: Settings) -> None:
+    def __init__(self, adapter: TemplateAdapter, settings: Settings) -> None:
         def probe(variables: Json) -> str:
-            return history.probe("U", variables)
+            return adapter.probe("user", variables)
 
         self._switch = next(
             (
@@ -66,8 +66,8 @@ class Reasoner:
         # A switch that changes only the system prompt, in a template that has no place for
         # thoughts, is an option of a model that does not usually think. It keeps its default.
         on, off = (probe({"enable_thinking": value}).partition("mark00") for value in (True, False))
-        self._thinks_unasked = history.shows_reasoning or on[0] == off[0] or on[2] != off[2]
-        self._history = history
+        self._thinks_unasked = adapter.shows_reasoning or on[0] == off[0] or on[2] != off[2]
+        self._adapter = adapter
         self._nonsense = probe(_effort("unheard of"))
         self._refused = {level for level in SHARES if not probe(_effort(level))}
         self.levels = [level for level in ("none", *SHARES) if self._knows(level)]
@@ -100,7 +100,7 @@ class Reasoner:
 
     def _knows(self, effort: str) -> bool:
         """A template that makes the same of a level as of nonsense does not know that level."""
-        return self._history.probe("U", _effort(effort)) not in ("", self._nonsense)
+        return self._adapter.probe("user", _effort(effort)) not in ("", self._nonsense)
 
     def _wish(self, wish: Wish, kwargs: Json) -> Wish:
         """Fills a wish in from the template variables that mean the same, and checks it."""

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from slotwise.chat.history import History, sketch
-from slotwise.chat.template import Template, TemplateError
+from slotwise.chat.templates.adapter import TemplateAdapter
+from slotwise.chat.templates.jinja import Template, TemplateError
+from slotwise.chat.templates.probes import sketch
 from slotwise.core.errors import StartupError
 from slotwise.core.files import read_text, shipped
 from slotwise.core.settings import Settings
@@ -26,7 +27,7 @@ def built_in() -> dict[str, Path]:
 
 def choose(
     vocabulary: Vocabulary, metadata: Mapping[str, str], settings: Settings
-) -> tuple[str, History]:
+) -> tuple[str, TemplateAdapter]:
     """The template's name, and the template. One that was asked for is never replaced."""
     asked = _asked(settings)
     name, source = asked or ("from the model", _with_tools(metadata))
@@ -92,13 +93,13 @@ def _with_tools(metadata: Mapping[str, str]) -> str:
     return "{% if tools +%}" + tools + "{%+ else +%}" + plain + "{%+ endif %}"
 
 
-def _load(source: str, vocabulary: Vocabulary, variables: dict[str, Any]) -> History:
+def _load(source: str, vocabulary: Vocabulary, variables: dict[str, Any]) -> TemplateAdapter:
     bos, eos = (
         "" if token is None else vocabulary.piece(token).decode(errors="replace")
         for token in (vocabulary.bos, vocabulary.eos)
     )
-    history = History(Template(source, bos=bos, eos=eos))
-    [question] = sketch("U")
-    if question.content not in history.render([question], variables=variables):
+    adapter = TemplateAdapter(Template(source, bos=bos, eos=eos))
+    [question] = sketch("user")
+    if question.content not in adapter.render([question], variables=variables):
         raise TemplateError("it does not print the user's message")
-    return history
+    return adapter

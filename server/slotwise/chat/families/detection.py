@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from slotwise.chat.formats import FORMATS, THOUGHTS
-from slotwise.chat.frames import THINK, Format
-from slotwise.chat.history import TOOL
-from slotwise.chat.parser import Parser, Piece
-from slotwise.chat.reply import ReplySpec
+from slotwise.chat.families.formats import FORMATS, THOUGHTS
+from slotwise.chat.families.frames import THINK, Format
+from slotwise.chat.parsing.parser import Parsed, Parser
+from slotwise.chat.spec import ReplySpec
+from slotwise.chat.templates.probes import TOOL
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.events import CallArguments, Text
 from slotwise.core.messages import ChatRequest, Message, ToolCall
@@ -68,7 +68,7 @@ def _turn(render: Render, prompt: str, *messages: Message) -> str:
     return text.partition(_RESULT.content)[0].removeprefix(header)
 
 
-def _read(format: Format, text: str) -> list[Piece]:
+def _read(format: Format, text: str) -> list[Parsed]:
     parser = Parser(ReplySpec(format=format, tools={TOOL.name: {}}))
     return parser.feed(text) + parser.finish()
 

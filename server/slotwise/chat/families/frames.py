@@ -1,6 +1,6 @@
 """How a family of models lays out a reply, as data that the parser and the grammars share.
 
-A frame is a sequence of literals, choices between literals, and slots. Literals are written as the
+A frame is a sequence of literals, choices between literals, and holes. Literals are written as the
 template writes them. The parser ignores the whitespace in them. A grammar reads a newline as "a
 little whitespace, or none".
 """
@@ -13,7 +13,7 @@ from typing import Literal
 from msgspec import Struct, structs
 
 
-class Slot(IntEnum):
+class Hole(IntEnum):
     NAME = 1  # of a declared tool
     ARGUMENTS = 2
     WORD = 3  # something short that nobody needs, such as an id
@@ -23,8 +23,8 @@ class Slot(IntEnum):
     ID = 7  # an "id" member of a JSON envelope, if there is one
 
 
-Part = str | tuple[str, ...] | Slot
-Frame = tuple[Part, ...]
+FramePart = str | tuple[str, ...] | Hole
+Frame = tuple[FramePart, ...]
 
 Syntax = Literal["json", "python", "gemma"]
 
@@ -50,7 +50,7 @@ class Tags(Struct, frozen=True):
     close: str
     pad: str = ""  # on each side of a value, and not part of it
     inline: bool = False  # the next tag need not start a line
-    string_kind: str = ""  # what `Slot.KIND` says of a string
+    string_kind: str = ""  # what `Hole.KIND` says of a string
     wrapper: tuple[str, str] | None = None  # around some values, and not part of them
 
 
@@ -71,7 +71,8 @@ class Calls(Struct, frozen=True):
     @property
     def end(self) -> str:
         """The marker that follows tagged arguments. Other syntaxes show where they end."""
-        return first_word(around_arguments(self.frames[0])[1]) * isinstance(self.syntax, Tags)
+        tail = around_arguments(self.frames[0])[1]
+        return first_word(tail) if isinstance(self.syntax, Tags) else ""
 
 
 THINK = Span("<think>", "</think>")
@@ -110,5 +111,5 @@ def first_word(frame: Frame) -> str:
 
 
 def around_arguments(frame: Frame) -> tuple[Frame, Frame]:
-    at = frame.index(Slot.ARGUMENTS)
+    at = frame.index(Hole.ARGUMENTS)
     return frame[:at], frame[at + 1 :]
