@@ -38,6 +38,13 @@ def test_an_open_server_needs_no_variable(hybrid, capsys):
     assert "LLAMA_API_KEY" not in text + advice
 
 
+def test_agents_are_told_not_to_search_the_web_through_the_server(hybrid, capsys):
+    connect.run(["claude", "--url", hybrid.url])
+    assert json.loads(capsys.readouterr().out)["permissions"] == {"deny": ["WebSearch"]}
+    connect.run(["codex", "--url", hybrid.url])
+    assert tomllib.loads(capsys.readouterr().out)["web_search"] == "disabled"
+
+
 def test_each_failure_names_its_cause(weather):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

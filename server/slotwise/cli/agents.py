@@ -81,8 +81,9 @@ def _claude(target: Target) -> Setup:
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.output),
     }
     helper = f"printenv {KEY}" if target.keyed else f"echo {_NO_KEY}"
+    permissions = {"deny": ["WebSearch"]}  # Anthropic's servers run that tool
     return _json(
-        {"apiKeyHelper": helper, "env": env},
+        {"apiKeyHelper": helper, "env": env, "permissions": permissions},
         "Save this as slotwise.json, then run: claude --settings slotwise.json",
     )
 
