@@ -11,5 +11,5 @@ def test_the_page_is_current():
 
 
 def test_help_shows_every_flag():
-    words = reference.usage(Settings).replace(",", " ").split()
+    words = reference.help_text(Settings, "serve").replace(",", " ").split()
     assert {name for option in options(Settings) for name in option.names} <= set(words)

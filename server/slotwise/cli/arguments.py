@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 
-from slotwise.cli import commands, reference
-from slotwise.cli.notes import no_effect
+from slotwise.cli import reference
 from slotwise.cli.parse import S, parse
+from slotwise.cli.precedence import no_effect
 from slotwise.core.settings import Settings
 from slotwise.core.settings.flag import Section
 
@@ -24,11 +24,14 @@ def read(model: type[S], words: Sequence[str], command: str, *, prints: bool = T
     settings = Settings.of(flags)
     settings.start_logging(spare_stdout=prints)
     if general.help:
-        print(_help(model, command), flush=True)
+        print(reference.help_text(model, command), flush=True)
     elif general.version:
         print(f"slotwise {version('slotwise')} (llama-cpp-python {version('llama-cpp-python')})")
     elif general.list_devices:
-        print(_devices(settings.rpc))
+        from slotwise.backend.devices import accelerators  # loads the library
+
+        devices = list(map(str, accelerators(settings.rpc))) or ["(none: models run on the CPU)"]
+        print("Available devices:", *devices, sep="\n  ")
     else:
         for note in notes:
             log.warning("%s", note)
@@ -40,19 +43,3 @@ def note_unused(flags: Section, fields: Iterable[str], circumstance: str) -> Non
     """Warn of those among `fields` that the user has set."""
     if given := flags.model_fields_set.intersection(fields):
         log.warning("%s", no_effect(given, circumstance))
-
-
-def _help(model: type[Section], command: str) -> str:
-    lines = ["Usage: slotwise [COMMAND] [FLAGS]", "", "Commands:"]
-    for name in commands.names() if command == "serve" else [command]:
-        lines.append(f"  {name:12}{(commands.load(name).__doc__ or '').splitlines()[0]}")
-    return "\n".join([*lines, reference.usage(model)])
-
-
-def _devices(endpoints: Sequence[str]) -> str:
-    from slotwise.backend.devices import accelerators  # loads the library
-
-    lines = [f"  {device}" for device in accelerators(endpoints)] or [
-        "  (none: models run on the CPU)"
-    ]
-    return "\n".join(["Available devices:", *lines])

@@ -2,7 +2,7 @@
 
 import difflib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -70,14 +70,11 @@ class Option:
     @property
     def leaves(self) -> list[Any]:
         """The plain types and the literal words that a value is made of."""
-        return list(_leaves(self.info.annotation))
+        return _leaves(self.info.annotation)
 
 
-def _leaves(annotation: Any) -> Iterator[Any]:
-    if not (arguments := get_args(annotation)):
-        yield annotation
-    for argument in arguments:
-        yield from _leaves(argument)
+def _leaves(annotation: Any) -> list[Any]:
+    return [leaf for argument in get_args(annotation) for leaf in _leaves(argument)] or [annotation]
 
 
 def long_flag(field: str) -> str:
@@ -104,14 +101,14 @@ class Spelling:
     negated: bool = False
 
 
-def _understood(model: type[Section]) -> list[Option]:
+def _accepted(model: type[Section]) -> list[Option]:
     """Every command reads the server's flags, so that one preset serves all. Its own come last."""
     return options(General) + options(Settings) + options(model)
 
 
 def flags(model: type[Section]) -> dict[str, Spelling]:
     table = {name: Spelling(foreign) for foreign in FOREIGN for name in foreign.names}
-    for option in _understood(model):
+    for option in _accepted(model):
         table |= dict.fromkeys(option.names, Spelling(option))
         table |= dict.fromkeys(option.negations, Spelling(option, negated=True))
     return table
@@ -122,10 +119,11 @@ def variables(model: type[Section]) -> dict[str, Spelling]:
     for foreign in FOREIGN:
         names = [variable(name) for name in foreign.names if name.startswith("--")]
         table |= dict.fromkeys(names + foreign.variables, Spelling(foreign))
-    for option in _understood(model):
+    for option in _accepted(model):
         table |= dict.fromkeys(option.variables, Spelling(option))
-        for name in option.variables if option.negations else ():
-            table[name.replace("_ARG_", "_ARG_NO_")] = Spelling(option, negated=True)
+        if option.negations:
+            negations = (name.replace("_ARG_", "_ARG_NO_") for name in option.variables)
+            table |= dict.fromkeys(negations, Spelling(option, negated=True))
     return table
 
 

@@ -1,5 +1,6 @@
-"""Merge what the user wrote into settings. Flags beat variables, which beat config files."""
+"""Turn flags, variables and config files into validated settings, and notes for the user."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -7,8 +8,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from slotwise.cli.foreign import Foreign
-from slotwise.cli.notes import about, no_effect
 from slotwise.cli.options import General, Option, flags, long_flag, options, variables
+from slotwise.cli.precedence import Layer, no_effect, notes_on_overruled, overlay
 from slotwise.cli.sources import Given, from_config, from_environment, from_words
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
@@ -16,21 +17,7 @@ from slotwise.core.settings.flag import Section
 
 S = TypeVar("S", bound=Section)
 
-# Ways to say one thing. Any of them replaces them all in a weaker place.
-ALTERNATIVES = (
-    {"model", "hf_repo"},
-    {"spec_draft_model", "spec_draft_hf"},
-    {"cpu_moe", "n_cpu_moe"},
-    {"load_mode", "mmap"},
-    {"load_mode", "mlock"},
-    {"chat_template", "chat_template_file"},
-    {"grammar", "grammar_file", "json_schema", "json_schema_file"},
-    {"rope_scale", "rope_freq_scale"},
-)
-ESCAPED = ("reverse_prompt", "dry_sequence_breakers")
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
-
-Uses = dict[str, list[Given]]  # by field
 
 
 class Parsed(NamedTuple, Generic[S]):
@@ -42,66 +29,63 @@ class Parsed(NamedTuple, Generic[S]):
 def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) -> Parsed[S]:
     table = flags(model)
     notes: list[str] = []
-    exported = _sort(from_environment(environment, variables(model)), notes)
-    typed = _sort(from_words(words, table), notes)
+    exported = _layer(from_environment(environment, variables(model)), notes)
+    typed = _layer(from_words(words, table), notes)
     # As in llama-server, a list given in both places holds both: no API key is dropped.
-    direct = _over(exported, typed)
-    direct |= {field: exported[field] + typed[field] for field in exported.keys() & typed.keys()}
+    direct = overlay(exported, {field: exported.get(field, []) + typed[field] for field in typed})
     general = _validate(General, direct)
     if general.escape:
-        direct |= {field: _unescape(direct[field]) for field in ESCAPED if field in direct}
-    uses: Uses = {}
+        for field in direct.keys() & {"reverse_prompt", "dry_sequence_breakers"}:
+            direct[field] = [_unescaped(use) for use in direct[field]]
+    merged: Layer = {}
     for name in general.config:
-        uses = _over(uses, _sort(from_config(name, table), notes))
-    uses = _over(uses, direct)
-    general = _validate(General, uses)
+        merged = overlay(merged, _layer(from_config(name, table), notes))
+    merged = overlay(merged, direct)
+    general = _validate(General, merged)
     if general.spec_default:
-        use = uses["spec_default"][-1]._replace(value="ngram-mod")
-        uses["spec_type"] = [*uses.get("spec_type", ()), use]
-    # Variables are left out: an image sets them for the server, whichever command is run.
-    written = uses.keys() - (exported.keys() - typed.keys())
+        use = merged["spec_default"][-1]._replace(value="ngram-mod")
+        merged["spec_type"] = [*merged.get("spec_type", ()), use]
+    command_flags = _validate(model, merged)
+
+    # Variables get no note: a container image sets them for the server, whichever command is run.
+    written = merged.keys() - (exported.keys() - typed.keys())
     if unused := written - model.model_fields.keys() - General.model_fields.keys():
         notes.append(no_effect(unused, "in this command"))
     if not general.jinja:
         notes.append("--no-jinja has no effect: templates are always Jinja")
-    if any(not str(use.value).strip(", ") for use in uses.get("api_key", ())):
+    if any(not str(use.value).strip(", ") for use in merged.get("api_key", ())):
         notes.append("an empty --api-key is no key")
-    settings = _validate(model, uses)
-    return Parsed(settings, general, [*notes, *about(Settings.of(settings))])
+    settings = Settings.of(command_flags)
+    notes += notes_on_overruled(settings)
+    threads, cpus = max(settings.n_threads, settings.n_threads_batch), os.cpu_count()
+    if cpus and threads > cpus:  # as in a line that was copied from a larger machine
+        notes.append(f"{threads} threads on {cpus} CPUs will be very slow; ask for fewer")
+    return Parsed(command_flags, general, notes)
 
 
-def _sort(givens: Iterable[Given], notes: list[str]) -> Uses:
-    uses: Uses = {}
+def _layer(givens: Iterable[Given], notes: list[str]) -> Layer:
+    """Settings by field. Any other flag of llama-server's is refused, or added to `notes`."""
+    layer: Layer = {}
     for given in givens:
         match given.option:
             case Option(field=field):
-                uses.setdefault(field, []).append(given)
+                layer.setdefault(field, []).append(given)
             case Foreign(arity=0) if not given.value:
-                pass
+                pass  # a switch that is off asks for nothing
             case Foreign(refused=True, reason=reason):
                 raise StartupError(f"{given.where} is not supported: {reason}")
             case Foreign(reason=reason):
                 notes.append(f"{given.where} has no effect: {reason}")
-    return uses
+    return layer
 
 
-def _over(weak: Uses, strong: Uses) -> Uses:
-    replaced = {field for ways in ALTERNATIVES if strong.keys() & ways for field in ways}
-    if "hf_repo" in replaced:
-        replaced.add("hf_file")
-    return {field: uses for field, uses in weak.items() if field not in replaced} | strong
+def _unescaped(use: Given) -> Given:
+    return use._replace(value=re.sub(r"\\(.)", lambda m: ESCAPES.get(m[1], m[0]), use.value))
 
 
-def _unescape(uses: list[Given]) -> list[Given]:
-    def character(match: re.Match[str]) -> str:
-        return ESCAPES.get(match[1], match[0])
-
-    return [use._replace(value=re.sub(r"\\(.)", character, use.value)) for use in uses]
-
-
-def _validate(model: type[S], uses: Uses) -> S:
-    known = {option.field: option for option in options(model) if option.field in uses}
-    values = {field: _value(option, uses[field]) for field, option in known.items()}
+def _validate(model: type[S], layer: Layer) -> S:
+    given = {option.field: option for option in options(model) if option.field in layer}
+    values = {field: _value(option, layer[field]) for field, option in given.items()}
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -110,10 +94,10 @@ def _validate(model: type[S], uses: Uses) -> S:
     if not problem["loc"]:
         raise StartupError(reason)
     field = str(problem["loc"][0])
-    if field not in known:
+    if field not in given:
         raise StartupError(f"{long_flag(field)} is required")
-    shown = f" {problem['input']!r:.80}" if known[field].info.repr else ""
-    raise StartupError(f"{uses[field][-1].where}{shown}: {reason}")
+    shown = f" {problem['input']!r:.80}" if given[field].info.repr else ""  # never a key
+    raise StartupError(f"{layer[field][-1].where}{shown}: {reason}")
 
 
 def _value(option: Option, uses: list[Given]) -> Any:

@@ -1,10 +1,11 @@
-"""The flags in words: --help, and docs/flags.md, which `make flags` writes from here."""
+"""The text of --help, and of docs/flags.md, which `make flags` writes from here."""
 
 import inspect
 import textwrap
 from collections.abc import Iterator
 from itertools import groupby
 
+from slotwise.cli import commands
 from slotwise.cli.foreign import FOREIGN
 from slotwise.cli.options import General, Option, options
 from slotwise.cli.sources import presets
@@ -17,45 +18,15 @@ INTRODUCTION = """\
 
 <!-- Written by `make flags` from server/slotwise/core/settings/. Edit that instead. -->
 
-slotwise takes llama-server's flags. Each of them [works](#general), is
-[accepted with a note](#accepted-with-a-note) or is [refused by name](#refused). A setting can be
-written in three places, and an earlier one wins:
+Each of llama-server's flags [works](#general), is [accepted with a note](#accepted-with-a-note) or
+is [refused by name](#refused). A setting may also be a
+[variable or a config key](commands.md#settings).
 
-| Place | Example |
-|---|---|
-| A flag | `--ctx-size 8192`, `--ctx-size=8192`, `-c 8192` |
-| A variable named after the first long flag, or as listed below | `LLAMA_ARG_CTX_SIZE=8192` |
-| A file given to `--config`; a later file wins | `ctx-size = 8192` |
-
-A setting also replaces the other ways to say it in a later place: `-m` replaces a file's `hf-repo`,
-and `--no-mmap` its `load-mode`. One that another leaves without effect gets a note at start-up.
-
-A switch such as `--warmup` has a `--no-` form, and its variable takes `1` or `0`. Most lists, such
-as `--alias` and `--api-key`, may be given several times, and their flags add to their variable. A
-flag without a default is left to the model or the machine. A sampling value comes from the request,
-else the flag, else the GGUF's `general.sampling.*`, else llama-server's default.
-
-## Config files
-
-A key is any spelling of a flag, without its leading dashes. Paths start at the file's folder, or
-at `~`.
-
-```toml
-model = "~/models/Qwen3.5-9B-Q8_0.gguf"
-ctx-size = 32768
-temp = 0.6
-no-mmap = true
-alias = ["qwen", "default"]
-chat-template-kwargs = { enable_thinking = false }
-```
-
-Presets are such files, installed with slotwise and named without a path: `--preset NAME`. Their
-settings come from model cards and were not measured with slotwise. `-m` or `-hf` replaces a
-preset's model.
+## Presets
 """
 
 
-def sections(model: type[Section]) -> Iterator[tuple[str, list[Option]]]:
+def _sections(model: type[Section]) -> Iterator[tuple[str, list[Option]]]:
     """Each heading with the options that its class declares."""
     shown: set[str] = set()
     for section in (General, *model.__mro__):
@@ -66,9 +37,11 @@ def sections(model: type[Section]) -> Iterator[tuple[str, list[Option]]]:
                 yield (section.__doc__ or "").partition("\n")[0], own
 
 
-def usage(model: type[Section]) -> str:
-    lines = []
-    for heading, own in sections(model):
+def help_text(model: type[Section], command: str) -> str:
+    lines = ["Usage: slotwise [COMMAND] [FLAGS]", "", "Commands:"]
+    for name in commands.names() if command == "serve" else [command]:
+        lines.append(f"  {name:12}{commands.load(name).__doc__}")
+    for heading, own in _sections(model):
         lines += ["", f"{heading}:"]
         for option in own:
             default = f" Default: {_default(option)}." if _default(option) else ""
@@ -81,7 +54,7 @@ def page() -> str:
     lines = [INTRODUCTION, "| Preset | For |", "|---|---|"]
     for name, path in presets().items():
         lines.append(f"| `{name}` | {read_text(path).splitlines()[0].removeprefix('# ')} |")
-    for heading, own in sections(Settings):
+    for heading, own in _sections(Settings):
         lines += ["", f"## {heading}", "", "| Flag | Meaning | Default |", "|---|---|---|"]
         lines += map(_row, own)
     for heading, refused in ("Accepted with a note", False), ("Refused", True):
@@ -110,12 +83,8 @@ def _spellings(option: Option) -> list[str]:
     return option.names + (option.negations if option.info.default is not False else [])
 
 
-def _words(option: Option) -> list[str]:
-    return [leaf for leaf in option.leaves if isinstance(leaf, str)]
-
-
 def _help(option: Option) -> str:
-    words = _words(option)
+    words = [leaf for leaf in option.leaves if isinstance(leaf, str)]
     return option.flag.help + (f" Values: {', '.join(words)}." if words else "")
 
 
@@ -124,7 +93,7 @@ def _placeholder(option: Option) -> str:
         return ""
     if option.is_path:
         return "PATH"
-    if ... in option.leaves:
+    if ... in option.leaves:  # from tuple[X, ...]
         return "LIST"
     return "N" if int in option.leaves or float in option.leaves else "TEXT"
 

@@ -1,6 +1,6 @@
 """Subcommands. A module here is one, found by its name: `rpc_worker.py` is `slotwise rpc-worker`.
 
-It has a docstring, whose first line goes into --help, and `run(words: list[str]) -> int`. It gets
+It has a docstring of one line, which goes into --help, and `run(words: list[str]) -> int`. It gets
 its flags from `cli.arguments.read`, and reports failure by raising StartupError.
 """
 

@@ -1,44 +1,45 @@
 """Talk in the terminal, to a model or to a running server."""
 
 import math
-from contextlib import AbstractContextManager
+import re
+import sys
+from contextlib import AbstractContextManager, suppress
 from typing import Annotated, Any
 
 import httpx
 from pydantic import Field
+from rich.console import Console
 
 from slotwise import models
-from slotwise.cli import arguments, terminal
-from slotwise.cli.conversation import Conversation, ReplyFailed
+from slotwise.cli import arguments
+from slotwise.cli.client import Conversation, ReplyFailed, http_client
 from slotwise.cli.private_server import private_server
-from slotwise.cli.remote import remote
-from slotwise.core.errors import StartupError
 from slotwise.core.files import read_text
-from slotwise.core.settings import Settings
-from slotwise.core.settings.engine import Cache, Context, Rope, Speculation
-from slotwise.core.settings.flag import File, Flag, Listed, Section
-from slotwise.core.settings.loading import Devices, Source
-from slotwise.core.settings.replies import Chat, Samplers
+from slotwise.core.settings import ModelSettings, Settings
+from slotwise.core.settings.flag import File, Flag, Listed
+from slotwise.core.settings.replies import Samplers
 from slotwise.core.settings.serving import Logs
 
-# The settings that a request can carry to a running server, with their names there.
-REQUEST_FIELDS = {field: field for field in Samplers.model_fields} | {
+# The settings that a request can carry to a running server: by their own names, or by these.
+SAME_NAME = {*Samplers.model_fields, "grammar", "json_schema", "chat_template_kwargs"}
+SAME_NAME |= {"reasoning_effort", "reasoning_format"}
+REQUEST_FIELDS = {field: field for field in SAME_NAME} | {
     "n_predict": "max_tokens",
     "alias": "model",
     "reverse_prompt": "stop",
-    "chat_template_kwargs": "chat_template_kwargs",
     "reasoning": "enable_thinking",
-    "reasoning_effort": "reasoning_effort",
     "reasoning_budget": "reasoning_budget_tokens",
-    "reasoning_format": "reasoning_format",
-    "grammar": "grammar",
     "grammar_file": "grammar",
-    "json_schema": "json_schema",
     "json_schema_file": "json_schema",
 }
+HELP = "/clear starts over, Ctrl-C stops a reply and Ctrl-D leaves. A line that ends in \\ goes on."
+# A model can print escape sequences, and a terminal would obey them.
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+stderr = Console(stderr=True, style="dim", highlight=False)  # standard output is for answers
 
 
-class Talk(Section):
+class Flags(ModelSettings, Logs):
     """Conversation"""
 
     prompt: Annotated[str | None, Flag("Answer this once, and exit.", "-p")] = None
@@ -52,53 +53,120 @@ class Talk(Section):
     ] = ()
 
 
-class Flags(Talk, Source, Devices, Context, Rope, Cache, Speculation, Samplers, Chat, Logs):
-    """All that `chat` reads."""
-
-
 def run(words: list[str]) -> int:
     flags = arguments.read(Flags, words, "chat")
-    texts = [flags.prompt, read_text(flags.file) if flags.file else None]
-    once = [text for text in texts if text is not None]
-    with _remote(flags, flags.url) if flags.url else _local(flags) as http:
-        conversation = Conversation(http, flags.system_prompt, _options(flags) if flags.url else {})
-        if not once:
-            return terminal.converse(conversation)
-        try:
-            terminal.answer(conversation, "\n\n".join(once))
-        except ReplyFailed as error:
-            raise StartupError(str(error)) from None
+    question = [] if flags.prompt is None else [flags.prompt]
+    if flags.file:
+        question.append(read_text(flags.file))
+    server: AbstractContextManager[httpx.Client]
+    if flags.url:
+        unsent = ModelSettings.model_fields.keys() - {*REQUEST_FIELDS, "hf_token"}
+        arguments.note_unused(flags, unsent, "with --url")
+        server, fields = http_client(flags.url, flags.api_key), _request_fields(flags)
+    else:
+        server, fields = _own_server(flags), {}
+    with server as http:
+        conversation = Conversation(http, flags.system_prompt, fields)
+        if not question:
+            return _converse(conversation)
+        _answer(conversation, "\n\n".join(question))
     return 0
 
 
-def _local(flags: Flags) -> AbstractContextManager[httpx.Client]:
+def _own_server(flags: Flags) -> AbstractContextManager[httpx.Client]:
     if flags.cache_disk is None:
         arguments.note_unused(flags, ["cache_dir"], "on a chat without --cache-disk")
     settings = Settings.of(flags)
     path = models.locate(settings)
-    alone = {
+    private = {
         "spec_draft_model": models.locate_draft(settings),
         "parallel": settings.parallel or 1,
         "cache_disk": settings.cache_disk or 0,  # nothing said is kept, unless asked for
         "api_key": (),
     }
-    return private_server(settings.model_copy(update=alone), path)
+    return private_server(settings.model_copy(update=private), path)
 
 
-def _remote(flags: Flags, url: str) -> httpx.Client:
-    read = {*REQUEST_FIELDS, *Talk.model_fields, *Logs.model_fields, "hf_token"}
-    arguments.note_unused(flags, Flags.model_fields.keys() - read, "with --url")
-    return remote(url, flags.api_key)
-
-
-def _options(flags: Flags) -> dict[str, Any]:
+def _request_fields(flags: Flags) -> dict[str, Any]:
     values = flags.model_dump(include=set(REQUEST_FIELDS), exclude_unset=True)
     values["alias"] = next(iter(flags.alias), None)
     values["reasoning"] = {"on": True, "off": False}.get(flags.reasoning)
-    shape = flags.constraint()
-    values |= {"grammar_file": shape.gbnf, "json_schema_file": shape.schema}
-    # JSON has no infinity: false bans a token.
-    values["logit_bias"] = [[token, bias > -math.inf and bias] for token, bias in flags.logit_bias]
+    constraint = flags.constraint()
+    values |= {"grammar_file": constraint.gbnf, "json_schema_file": constraint.schema}
+    values["logit_bias"] = [  # JSON has no infinity: false bans a token
+        [token, False if bias == -math.inf else bias] for token, bias in flags.logit_bias
+    ]
     return {
         REQUEST_FIELDS[field]: value for field, value in values.items() if value not in (None, [])
     }
+
+
+def _answer(conversation: Conversation, question: str) -> None:
+    """Print one reply as it arrives, with its reasoning dimmed."""
+    thinking, last = False, "\n"
+    try:
+        for field, delta in conversation.ask(question):
+            if field == "reasoning_content":
+                thinking = True
+                stderr.out(_printable(delta), end="")
+                continue
+            if thinking:
+                thinking = False
+                stderr.out("\n")
+            last = delta
+            print(_printable(delta) if sys.stdout.isatty() else delta, end="", flush=True)
+    finally:
+        if thinking:
+            stderr.out()
+        if not last.endswith("\n"):
+            print(flush=True)
+    if conversation.finish_reason == "length":
+        stderr.out("[cut off at the token limit]")
+
+
+def _converse(conversation: Conversation) -> int:
+    """Answer each line until the input ends. A failed reply leaves the history as it was."""
+    interactive, status = sys.stdin.isatty(), 0
+    if interactive:
+        with suppress(ImportError):  # an optional part of Python
+            import readline
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one message
+        stderr.out(HELP)
+    while True:
+        try:
+            match question := _read("\n> " if interactive else ""):
+                case "/exit":
+                    return status
+                case "/clear":
+                    conversation.history.clear()
+                case _ if question.strip():
+                    _answer(conversation, question)
+                    if interactive:
+                        _show_speed(conversation)
+        except EOFError:
+            return status
+        except ReplyFailed as error:
+            print(f"slotwise: {_printable(str(error))}", file=sys.stderr)
+            status = 0 if interactive else 1
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+
+
+def _read(prompt: str) -> str:
+    indent = "  " if prompt else ""
+    text = input(prompt).removesuffix("\r")
+    while text.endswith("\\"):
+        text = text[:-1] + "\n" + input(indent).removesuffix("\r")
+    return text
+
+
+def _show_speed(conversation: Conversation) -> None:
+    match conversation.timings:
+        case {"predicted_n": int(tokens), "predicted_per_second": float(rate)}:
+            stderr.out(f"[{tokens} tokens, {rate:.1f} tokens/s]")
+
+
+def _printable(text: str) -> str:
+    return CONTROL.sub("\ufffd", text.replace("\r", ""))

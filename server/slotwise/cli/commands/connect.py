@@ -1,21 +1,28 @@
 """Print the configuration for an agent: connect codex|opencode|claude|qwen|aider."""
 
+import contextlib
+import json
 import re
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Literal, NamedTuple
 from urllib.parse import quote
 
 import httpx
-import msgspec
 from pydantic import Field
 
 from slotwise.cli import arguments
-from slotwise.cli.agents import AGENTS, KEY, Api, Target
+from slotwise.cli.client import http_client
 from slotwise.cli.options import suggestion
-from slotwise.cli.remote import remote
 from slotwise.core.errors import StartupError
+from slotwise.core.messages import Json
 from slotwise.core.settings.flag import Flag, Listed, Section
 from slotwise.core.settings.serving import Http
+
+Api = Literal["chat", "responses", "messages"]
+
+KEY = "LLAMA_API_KEY"  # a key is never written out: each configuration names this variable
+NO_KEY = "none"  # most agents refuse to start without one
 
 
 class Flags(Section):
@@ -29,59 +36,137 @@ class Flags(Section):
     api: Annotated[Api | None, Flag("The protocol, for an agent that speaks several.")] = None
 
 
-class _Meta(msgspec.Struct):
-    n_ctx: int
+class ServerInfo(NamedTuple):
+    url: str
+    model: str
+    context: int
+    has_key: bool
+    api: Api
 
-
-class _Model(msgspec.Struct):
-    id: str
-    meta: _Meta
-
-
-class _Listing(msgspec.Struct):
-    data: Annotated[list[_Model], msgspec.Meta(min_length=1)]
+    @property
+    def max_output(self) -> int:
+        """Agents keep this much of the context free for a reply."""
+        return min(self.context // 4, 32_000)
 
 
 def run(words: list[str]) -> int:
-    name = words[0] if words and not words[0].startswith("-") else ""
-    flags = arguments.read(Flags, words[bool(name) :], "connect")
+    name = ""
+    if words and not words[0].startswith("-"):
+        name, *words = words
+    flags = arguments.read(Flags, words, "connect")
     if name not in AGENTS:
-        hint = suggestion(name, list(AGENTS))
+        hint = suggestion(name, AGENTS)
         raise StartupError(f"name an agent first: slotwise connect {'|'.join(AGENTS)}{hint}")
-    agent = AGENTS[name]
-    if flags.api and flags.api not in agent.apis:
-        raise StartupError(f"--api {flags.api}: {name} speaks only {agent.apis[0]}")
-    with remote(flags.url or f"127.0.0.1:{flags.port}", flags.api_key) as http:
-        target = _ask(http, flags.api or agent.apis[0], keyed=bool(flags.api_key))
-    setup = agent.setup(target)
-    notes = [setup.advice]
-    if target.keyed:
-        notes.append(f"The key is read from {KEY}: export it before you start {name}.")
-    if target.context < agent.context:
-        notes.append(
-            f"The context of {target.context} tokens is small for {name}: "
-            f"start the server with -c {agent.context} or more."
-        )
-    print(*notes, sep="\n", file=sys.stderr)
-    print(setup.text)
+    configure, apis, min_context = AGENTS[name]
+    if flags.api and flags.api not in apis:
+        raise StartupError(f"--api {flags.api}: {name} speaks only {apis[0]}")
+    with http_client(flags.url or f"127.0.0.1:{flags.port}", flags.api_key) as http:
+        server = _server_info(http, flags.api or apis[0], has_key=bool(flags.api_key))
+    config, advice = configure(server)
+    if server.has_key:
+        advice += f"\nThe key is read from {KEY}: export it before you start {name}."
+    if server.context < min_context:
+        advice += f"\nThe context of {server.context} tokens is small for {name}: "
+        advice += f"start the server with -c {min_context} or more."
+    print(advice, file=sys.stderr)
+    print(config if isinstance(config, str) else json.dumps(config, indent=2))
     return 0
 
 
-def _ask(http: httpx.Client, api: Api, *, keyed: bool) -> Target:
+def _server_info(http: httpx.Client, api: Api, *, has_key: bool) -> ServerInfo:
     url = str(http.base_url.copy_with(userinfo=b"")).rstrip("/")
     try:
         response = http.get("/v1/models")
     except httpx.HTTPError as error:
         raise StartupError(f"no server at {url} ({error}): start one, or give --url") from None
     if response.status_code == 401:
-        raise StartupError(f"{url} wants {'another' if keyed else 'a'} key: set {KEY}")
+        raise StartupError(f"{url} wants {'another' if has_key else 'a'} key: set {KEY}")
     if response.status_code == 503:
         raise StartupError(f"{url} is still loading its model")
-    try:
-        model = msgspec.json.decode(response.content, type=_Listing).data[0]
-    except ValueError:
-        message = f"{url}/v1/models (status {response.status_code}) is not slotwise's"
-        raise StartupError(message) from None
-    # Any model name is accepted, so it can lose whatever a shell or a config file would act on.
-    name = re.sub(r"[^\w.:/+-]", "-", model.id, flags=re.ASCII)
-    return Target(quote(url, safe=":/[]%"), name, model.meta.n_ctx, keyed, api)
+    with contextlib.suppress(ValueError):
+        match response.json():
+            case {"data": [{"id": str(name), "meta": {"n_ctx": int(context)}}, *_]}:
+                # Any model name is accepted, so it can lose what a shell or a config would act on.
+                name = re.sub(r"[^\w.:/+-]", "-", name, flags=re.ASCII)
+                return ServerInfo(quote(url, safe=":/[]%"), name, context, has_key, api)
+    raise StartupError(f"{url}/v1/models (status {response.status_code}) is not slotwise's")
+
+
+def _codex(server: ServerInfo) -> tuple[str, str]:
+    config = f"""\
+model = "{server.model}"
+model_provider = "slotwise"
+model_context_window = {server.context}
+show_raw_agent_reasoning = true
+web_search = "disabled"
+
+[model_providers.slotwise]
+name = "slotwise"
+base_url = "{server.url}/v1"
+wire_api = "responses"
+"""
+    if server.has_key:
+        config += f'env_key = "{KEY}"'
+    return config.strip(), "Put this at the top of ~/.codex/config.toml, then run codex."
+
+
+def _opencode(server: ServerInfo) -> tuple[Json, str]:
+    packages = {"chat": "openai-compatible", "responses": "openai", "messages": "anthropic"}
+    key = f"{{env:{KEY}}}" if server.has_key else NO_KEY
+    limit = {"context": server.context, "output": server.max_output}
+    provider = {
+        "npm": f"@ai-sdk/{packages[server.api]}",
+        "options": {"baseURL": f"{server.url}/v1", "apiKey": key},
+        "models": {server.model: {"limit": limit}},
+    }
+    return (
+        {"model": f"slotwise/{server.model}", "provider": {"slotwise": provider}},
+        "Save this as opencode.json in your project or in ~/.config/opencode, then run opencode.",
+    )
+
+
+def _claude(server: ServerInfo) -> tuple[Json, str]:
+    env = {
+        "ANTHROPIC_BASE_URL": server.url,
+        "ANTHROPIC_MODEL": server.model,
+        **{f"ANTHROPIC_DEFAULT_{size}_MODEL": server.model for size in ("HAIKU", "SONNET", "OPUS")},
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(server.context),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(server.max_output),
+    }
+    helper = f"printenv {KEY}" if server.has_key else f"echo {NO_KEY}"
+    permissions = {"deny": ["WebSearch"]}  # Anthropic's servers run that tool
+    config = {"apiKeyHelper": helper, "env": env, "permissions": permissions}
+    return config, "Save this as slotwise.json, then run: claude --settings slotwise.json"
+
+
+def _qwen(server: ServerInfo) -> tuple[Json, str]:
+    key = f"${KEY}" if server.has_key else NO_KEY
+    auth = {"selectedType": "openai", "baseUrl": f"{server.url}/v1", "apiKey": key}
+    model = {"name": server.model, "generationConfig": {"contextWindowSize": server.context}}
+    config = {"security": {"auth": auth}, "model": model}
+    return config, "Merge this into ~/.qwen/settings.json, then run qwen."
+
+
+def _aider(server: ServerInfo) -> tuple[Json, str]:
+    name, key = f"openai/{server.model}", f'"${KEY}"' if server.has_key else NO_KEY
+    limits = {"max_input_tokens": server.context, "max_output_tokens": server.max_output}
+    return (
+        {name: {"litellm_provider": "openai", "mode": "chat", **limits}},
+        "Save this as .aider.model.metadata.json in your project, then run:\n"
+        f"OPENAI_API_KEY={key} aider --openai-api-base '{server.url}/v1' --model {name}",
+    )
+
+
+class Agent(NamedTuple):
+    configure: Callable[[ServerInfo], tuple[Json | str, str]]  # its config, and where that goes
+    apis: tuple[Api, ...]  # the first is the default
+    min_context: int  # with less, its own instructions leave little room for work
+
+
+AGENTS = {
+    "codex": Agent(_codex, ("responses",), 32_768),
+    "opencode": Agent(_opencode, ("chat", "responses", "messages"), 32_768),
+    "claude": Agent(_claude, ("messages",), 65_536),
+    "qwen": Agent(_qwen, ("chat",), 65_536),
+    "aider": Agent(_aider, ("chat",), 8_192),
+}

@@ -12,7 +12,7 @@ from slotwise import models
 from slotwise.backend import build, devices
 from slotwise.backend.context import Context, Shape
 from slotwise.backend.model import Model
-from slotwise.cli import arguments, notes
+from slotwise.cli import arguments, precedence
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings, engine
 from slotwise.core.settings.loading import Devices, Source
@@ -24,45 +24,45 @@ T = TypeVar("T")
 
 BATCHED, STEPPED = 64, 8  # GPUs switch to their batch kernels by 32 tokens
 SHAPE = Shape(n_ctx=256, sequences=1, outputs=BATCHED)
-# A server's flags must not spare a device, so these keep their defaults.
-PLACING = {"n_gpu_layers", "split_mode", "tensor_split", "main_gpu", "override_tensor", "fit"}
+# A server's flags could keep the model off a device under test, so these keep their defaults.
+PLACEMENT = {"n_gpu_layers", "split_mode", "tensor_split", "main_gpu", "override_tensor", "fit"}
 
 
 class Flags(Source, Devices, engine.Context, engine.Rope, Logs):
     """All that `doctor` reads."""
 
 
-class _Fault(StartupError):
+class _DeviceFailure(StartupError):
     """llama.cpp broke down. Any other StartupError is a refusal, and blames no device."""
 
 
 def run(words: list[str]) -> int:
     flags = arguments.read(Flags, words, "doctor")
-    arguments.note_unused(flags, {*notes.SERVING, *PLACING, "warmup"}, "on a check-up")
-    settings = Settings.of(flags, without=PLACING)
+    arguments.note_unused(flags, {*precedence.SERVING, *PLACEMENT, "warmup"}, "on a check-up")
+    settings = Settings.of(flags, without=PLACEMENT)
     path = models.locate(settings)
-    facts, names, unused = _isolated(_survey, settings)
+    facts, names, unused = _in_child(_inventory, settings)
     for name, fact in [*facts, ("Model", str(path))]:
-        _line(name, fact)
+        _print_row(name, fact)
     print()
 
     faults = [unused] if unused else []
     reference = None
     for name in ["CPU", *names]:
         try:
-            reading = _isolated(_read, settings, path, name)
-            sound, finding = _judge(reading, reference)
-        except _Fault as error:
-            sound, finding = False, str(error)
+            reading = _in_child(_run_on_device, settings, path, name)
+            passed, finding = _judge(reading, reference)
+        except _DeviceFailure as error:
+            passed, finding = False, str(error)
         except StartupError as error:
-            _line(name, f"NOT TESTED: {error}")
+            _print_row(name, f"NOT TESTED: {error}")
             faults.append(f"{name} could not be tested.")
             continue
-        _line(name, f"{'ok' if sound else 'FAILED'}: {finding}")
-        if name == "CPU" and sound:
+        _print_row(name, f"{'ok' if passed else 'FAILED'}: {finding}")
+        if name == "CPU" and passed:
             reference = reading
-        elif not sound:
-            faults.append(_blame(name, cpu_is_sound=reference is not None))
+        elif not passed:
+            faults.append(_diagnosis(name, cpu_passed=reference is not None))
     print("\nVerdict:", " ".join(dict.fromkeys(faults)) or "all is well.")
     return 1 if faults else 0
 
@@ -79,19 +79,19 @@ def _judge(reading: Reading, reference: Reading | None) -> tuple[bool, str]:
     return divergence <= checkup.TOLERANCE, finding
 
 
-def _blame(name: str, *, cpu_is_sound: bool) -> str:
-    if cpu_is_sound:
+def _diagnosis(name: str, *, cpu_passed: bool) -> str:
+    if cpu_passed:
         return f"The file is sound, and {name} is not: try another driver, toolkit or backend."
     if name == "CPU":
         return "The model fails on the CPU, so suspect the file: download it again."
     return f"It fails on {name}."
 
 
-def _line(name: str, text: str) -> None:
+def _print_row(name: str, text: str) -> None:
     print(f"{name:13} {text}", flush=True)
 
 
-def _survey(settings: Settings) -> tuple[list[tuple[str, str]], list[str], str | None]:
+def _inventory(settings: Settings) -> tuple[list[tuple[str, str]], list[str], str | None]:
     """What there is to say about the build, the devices to test, and any GPU that goes unused."""
     found = devices.accelerators(settings.rpc)
     facts = [*build.description().items(), ("Processor", devices.cpu().description)]
@@ -100,7 +100,7 @@ def _survey(settings: Settings) -> tuple[list[tuple[str, str]], list[str], str |
     return facts, [device.name for device in tested], build.unused_gpu()
 
 
-def _read(settings: Settings, path: Path, name: str) -> Reading:
+def _run_on_device(settings: Settings, path: Path, name: str) -> Reading:
     """On one device, with as much of the model on it as fits."""
     device = "none" if name == "CPU" else name
     settings = plan.fit_one(settings.model_copy(update={"device": (device,)}), path, SHAPE.n_ctx)
@@ -108,17 +108,19 @@ def _read(settings: Settings, path: Path, name: str) -> Reading:
         return checkup.read(context, BATCHED, STEPPED)
 
 
-def _isolated(work: Callable[..., T], settings: Settings, *given: object) -> T:
+def _in_child(work: Callable[..., T], settings: Settings, *given: object) -> T:
     """In a process of its own, because a faulty device or driver takes its process down."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _begin, (settings,)) as pool:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), _init_child, (settings,)
+    ) as pool:
         try:
             return pool.submit(work, settings, *given).result()
         except BrokenProcessPool:
-            raise _Fault("llama.cpp crashed") from None
+            raise _DeviceFailure("llama.cpp crashed") from None
         except RuntimeError as error:
-            raise _Fault(str(error)) from None
+            raise _DeviceFailure(str(error)) from None
 
 
-def _begin(settings: Settings) -> None:
+def _init_child(settings: Settings) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it, even in a long call
     settings.start_logging(spare_stdout=True)

@@ -16,7 +16,7 @@ from slotwise.cli import arguments
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
 from slotwise.core.settings.engine import Context, Rope, Speculation
-from slotwise.core.settings.flag import Flag, Listed, Section
+from slotwise.core.settings.flag import Flag, Listed
 from slotwise.core.settings.loading import Devices, Source
 from slotwise.core.settings.serving import Logs
 from slotwise.models.plan import wording
@@ -27,13 +27,13 @@ from slotwise.models.plan.report import Report, report
 def _size(text: Any) -> int:
     if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([MGT])(?:i?B)?", str(text), re.I)):
         raise ValueError("expected a size with its unit, such as 16G or 512M")
-    return int(float(match[1]) * 2 ** (20 + 10 * "MGT".index(match[2].upper())))
+    return int(float(match[1]) * {"M": 2**20, "G": 2**30, "T": 2**40}[match[2].upper()])
 
 
 Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
 
 
-class Planning(Section):
+class Flags(Source, Devices, Context, Rope, Speculation, Logs):
     """Planning"""
 
     vram: Annotated[
@@ -42,10 +42,6 @@ class Planning(Section):
     ram: Annotated[Size | None, Flag("Plan for this much RAM, such as 64G.")] = None
     unified_memory: Annotated[bool, Flag("Plan for one GPU that shares the RAM.")] = False
     as_json: Annotated[bool, Flag("Print JSON, with sizes in bytes.", "--json")] = False
-
-
-class Flags(Planning, Source, Devices, Context, Rope, Speculation, Logs):
-    """All that `plan` reads."""
 
 
 def run(words: list[str]) -> int:
@@ -61,33 +57,34 @@ def run(words: list[str]) -> int:
     return 0 if plan.fits else 1
 
 
-def _as_described(machine: Machine, flags: Planning) -> Machine:
+def _as_described(machine: Machine, flags: Flags) -> Machine:
     if flags.ram:
         machine = dataclasses.replace(machine, ram_free=flags.ram, ram_total=flags.ram)
-    if flags.unified_memory and flags.vram[1:]:
+    if flags.unified_memory and len(flags.vram) > 1:
         raise StartupError("--unified-memory is one GPU, so --vram takes one size")
-    if sizes := flags.vram or [machine.ram_free] * flags.unified_memory:
-        gpus = imagined_gpus(sizes, integrated=flags.unified_memory)
+    if flags.vram or flags.unified_memory:
+        gpus = imagined_gpus(flags.vram or [machine.ram_free], integrated=flags.unified_memory)
         machine = dataclasses.replace(machine, gpus=gpus)
     return machine
 
 
 def _show(plan: Report, console: Console) -> None:
     console.print(plan.model, soft_wrap=True)
-    console.print(_memory(plan))
+    console.print(_memory_table(plan))
     for name in plan.shared_with_ram:
         console.print(f"{name} takes its memory out of the RAM.")
     cache = f"{wording.amount(plan.spare_ram)} of RAM is left for the prompt cache"
-    checkpoints = f", whose checkpoints take {wording.amount(plan.checkpoint)} each"
-    console.print(f"{cache}{checkpoints * bool(plan.checkpoint)}.")
+    if plan.checkpoint:
+        cache += f", whose checkpoints take {wording.amount(plan.checkpoint)} each"
+    console.print(f"{cache}.")
     console.print("\nAll memory by context and KV cache type (-ctk and -ctv):")
-    console.print(_options(plan))
+    console.print(_context_table(plan))
     console.print(plan.refusal or f"Best fit: {plan.flags}", soft_wrap=True)
     for caution in plan.cautions:
         console.print(f"Warning: {caution}", soft_wrap=True)
 
 
-def _memory(plan: Report) -> Table:
+def _memory_table(plan: Report) -> Table:
     table = _table("", *plan.free)
     for name, row in {**plan.memory, "total": plan.total, "free": plan.free}.items():
         cells = (wording.amount(size) if size else "-" for size in row.values())
@@ -95,7 +92,7 @@ def _memory(plan: Report) -> Table:
     return table
 
 
-def _options(plan: Report) -> Table:
+def _context_table(plan: Report) -> Table:
     table = _table("context", *dict.fromkeys(option.cache_type for option in plan.options))
     for context, row in itertools.groupby(plan.options, lambda option: option.context):
         cells = (

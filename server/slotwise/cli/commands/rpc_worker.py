@@ -3,7 +3,6 @@
 import logging
 import signal
 import socket
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
@@ -41,7 +40,10 @@ def run(words: list[str]) -> int:
     gpus, cpu = devices.accelerators(), devices.cpu()
     lent = devices.named(flags.device, [*gpus, cpu]) or devices.preferred(gpus) or [cpu]
     if flags.tensor_cache:
-        _make(flags.tensor_cache)
+        try:
+            flags.tensor_cache.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StartupError(f"cannot create {flags.tensor_cache}: {error.strerror}") from None
     endpoint = _endpoint(flags.rpc_host, flags.rpc_port)
     log.warning(
         "RPC has no authentication: whoever reaches %s can run code on this machine", endpoint
@@ -62,10 +64,3 @@ def _endpoint(host: str, port: int) -> str:
             return "{}:{}".format(*trial.getsockname())
     except (OSError, TypeError) as error:
         raise StartupError(f"cannot listen on {host}:{port}: {error}") from None
-
-
-def _make(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise StartupError(f"cannot create {folder}: {error.strerror}") from None

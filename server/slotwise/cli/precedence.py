@@ -1,12 +1,31 @@
-"""Notes on settings that are valid, but will not do what their user expects."""
+"""What overrules what.
 
-import os
+Flags beat variables, which beat config files; a later file beats an earlier one. A setting that
+another leaves without effect gets a note, so none is ignored in silence.
+"""
+
 from collections.abc import Iterable, Iterator
 
 from slotwise.cli.options import long_flag
+from slotwise.cli.sources import Given
 from slotwise.core.settings import Settings
 from slotwise.core.settings.engine import Cache, Speculation
 from slotwise.core.settings.replies import Samplers
+
+Layer = dict[str, list[Given]]  # what one source gives for each field
+
+# Two ways to say one thing. Within a layer the first wins; between layers, the upper layer's does.
+OVERRULES = (
+    ("hf_repo", "model"),
+    ("spec_draft_hf", "spec_draft_model"),
+    ("cpu_moe", "n_cpu_moe"),
+    ("load_mode", "mmap"),
+    ("load_mode", "mlock"),
+    ("chat_template_file", "chat_template"),
+    ("rope_scale", "rope_freq_scale"),
+)
+# Likewise between layers, but two of these within a layer are an error.
+EXCLUSIVE = ("grammar", "grammar_file", "json_schema", "json_schema_file")
 
 # What a command that computes one sequence of its own has no use for.
 SERVING = {"ctx_size", "parallel", "cont_batching", "kv_unified", "embeddings", "pooling"}
@@ -17,12 +36,20 @@ GENERATING |= {"parallel", "cont_batching", "kv_unified", "batch_size", "warmup"
 GENERATING |= {"fit", "fit_target", "fit_ctx"}
 
 
+def overlay(lower: Layer, upper: Layer) -> Layer:
+    replaced = {field for ways in (*OVERRULES, EXCLUSIVE) if upper.keys() & ways for field in ways}
+    if "hf_repo" in replaced:
+        replaced.add("hf_file")  # it names a file of the replaced repository
+    return {field: uses for field, uses in lower.items() if field not in replaced} | upper
+
+
 def no_effect(fields: Iterable[str], circumstance: str) -> str:
     names = sorted(map(long_flag, fields))
-    return f"{', '.join(names)} {'have' if names[1:] else 'has'} no effect {circumstance}"
+    return f"{', '.join(names)} {'have' if len(names) > 1 else 'has'} no effect {circumstance}"
 
 
-def about(settings: Settings) -> Iterator[str]:
+def notes_on_overruled(settings: Settings) -> Iterator[str]:
+    """At most one note for each field that the user has set."""
     unnoted = set(settings.model_fields_set)
     for fields, circumstance in _overruled(settings):
         if given := unnoted & fields:
@@ -30,26 +57,16 @@ def about(settings: Settings) -> Iterator[str]:
             yield no_effect(given, circumstance)
     if "none" in settings.spec_type and len(set(settings.spec_type)) > 1:
         yield f"--spec-type {','.join(settings.spec_type)} drafts nothing: none wins over the rest"
-    threads, cpus = max(settings.n_threads, settings.n_threads_batch), os.cpu_count()
-    if cpus and threads > cpus:  # as in a line that was copied from a larger machine
-        yield f"{threads} threads on {cpus} CPUs will be very slow; ask for fewer"
 
 
 def _overruled(settings: Settings) -> Iterator[tuple[set[str], str]]:
-    """The fields that other settings leave without a use."""
     if settings.embeddings:
         yield GENERATING, "with --embeddings"
     else:
         yield {"pooling"}, "without --embeddings"
-    for winner, losers in (
-        ("hf_repo", {"model"}),
-        ("spec_draft_hf", {"spec_draft_model"}),
-        ("cpu_moe", {"n_cpu_moe"}),
-        ("load_mode", {"mmap", "mlock"}),
-        ("chat_template_file", {"chat_template"}),
-        ("rope_scale", {"rope_freq_scale"}),
-    ):
+    for winner, _ in OVERRULES:
         if getattr(settings, winner):
+            losers = {second for first, second in OVERRULES if first == winner}
             yield losers, f"beside {long_flag(winner)}"
     if settings.fit == "off":
         yield {"fit_target", "fit_ctx"}, "with --fit off"
