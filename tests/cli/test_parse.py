@@ -212,6 +212,27 @@ def test_variables():
     ) == {"ctx_size": 64, "parallel": 2, "cache_disk": 0, "mmap": False, "ui": False}
 
 
+def test_renamed_variables_work_and_yield_to_their_new_names():
+    old = {
+        "LLAMA_CHAT_TEMPLATE_KWARGS": '{"enable_thinking":false}',
+        "LLAMA_OFFLINE": "1",
+        "LLAMA_ARG_NO_WEBUI": "1",
+        "LLAMA_ARG_MODEL_DRAFT": "d.gguf",
+    }
+    expected = {"offline": True, "ui": False, "spec_draft_model": Path("d.gguf")}
+    assert given_by("", **old) == expected | {"chat_template_kwargs": {"enable_thinking": False}}
+    assert given_by("", **old, LLAMA_ARG_CHAT_TEMPLATE_KWARGS="{}") == expected
+    with pytest.raises(StartupError, match=r"^LLAMA_CHAT_TEMPLATE_KWARGS"):
+        parsed("", LLAMA_CHAT_TEMPLATE_KWARGS="{'a': 1}")
+
+
+def test_old_flags_and_llama_server_s_other_variables_get_notes():
+    result = parsed("-dio -cpent 512", LLAMA_CACHE="models", LLAMA_LOG_COLORS="1", LLAMA_MINE="1")
+    assert result.settings == Settings()
+    noted = [note.split(" has no effect: ")[0] for note in result.notes]
+    assert noted == ["LLAMA_CACHE", "LLAMA_LOG_COLORS", "-dio", "-cpent"]
+
+
 def test_a_bad_variable_is_named():
     with pytest.raises(StartupError, match="LLAMA_ARG_PORT 'x'"):
         parsed("", LLAMA_ARG_PORT="x")

@@ -1,4 +1,4 @@
-"""llama-server's flags that are not settings here.
+"""llama-server's flags and variables that are not settings here, and those of its older versions.
 
 One that cannot change a result is accepted with a note. One that would is refused, because a
 server that started without it would give answers that its user did not ask for.
@@ -47,7 +47,7 @@ NOTED = {
         -bs --backend-sampling, --spec-draft-backend-sampling, --no-spec-draft-backend-sampling""",
     "the log has one layout; see --verbose and --log-jsonl": """
         -lv --verbosity --log-verbosity X, --log-colors X, --log-prefix, --no-log-prefix,
-        --log-timestamps, --no-log-timestamps""",
+        --log-timestamps, --no-log-timestamps, --verbose-prompt, -dkvc --dump-kv-cache""",
     "the draft model follows the main model's settings": """
         -td --spec-draft-threads --threads-draft X,
         -tbd --spec-draft-threads-batch --threads-batch-draft X,
@@ -60,7 +60,7 @@ NOTED = {
         --spec-draft-prio-batch --prio-batch-draft X, --spec-draft-poll-batch --poll-batch-draft X,
         -ctkd --spec-draft-type-k --cache-type-k-draft X LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K,
         -ctvd --spec-draft-type-v --cache-type-v-draft X LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_V,
-        --spec-draft-n-ubatch X, -cd --ctx-size-draft X""",
+        --spec-draft-n-ubatch X, -cd --spec-draft-ctx-size --ctx-size-draft X""",
     "only --spec-draft-ngl and --spec-draft-device place the draft model": """
         -otd --spec-draft-override-tensor --override-tensor-draft X,
         -cmoed --spec-draft-cpu-moe --cpu-moe-draft,
@@ -79,7 +79,8 @@ NOTED = {
         -mmdev --mmproj-device X, --image-min-tokens X, --image-max-tokens X,
         --mtmd-batch-max-tokens X, --video-fps X, --video-timestamp-interval X,
         --video-ffmpeg-dir X, --media-path X, --media-allow-private-urls, --tts-lang X,
-        --tts-voice X""",
+        --tts-voice X, --tts-use-guide-tokens, -mv --model-vocoder X, -hfv -hfrv --hf-repo-v X,
+        -hffv --hf-file-v X""",
     "the page keeps its own settings": """
         --ui-config --webui-config X, --ui-config-file --webui-config-file X""",
     "the server runs no tools and opens no tunnel": """
@@ -90,6 +91,12 @@ NOTED = {
     "/props is read-only": "--props LLAMA_ARG_ENDPOINT_PROPS",
     "no LoRA adapter is loaded": "--lora-init-without-apply",
     "replies are always parsed": "--no-skip-chat-parsing",
+    "use --load-mode dio": "-dio --direct-io LLAMA_ARG_DIO, -ndio --no-direct-io",
+    "use --checkpoint-min-step": """
+        -cpent --checkpoint-every-n-tokens X LLAMA_ARG_CHECKPOINT_EVERY_NT""",
+    "downloads go to Hugging Face's cache; set HF_HUB_CACHE": "LLAMA_CACHE X",
+    "downloads come from Hugging Face; set HF_ENDPOINT": "MODEL_ENDPOINT X",
+    "there are no Vertex AI routes": "AIP_MODE X",
 }
 
 REFUSED = {
@@ -103,7 +110,9 @@ REFUSED = {
     "name the model with -hf": """
         --embd-gemma-default, --fim-qwen-1.5b-default, --fim-qwen-3b-default, --fim-qwen-7b-default,
         --fim-qwen-7b-spec, --fim-qwen-14b-spec, --fim-qwen-30b-default, --gpt-oss-20b-default,
-        --gpt-oss-120b-default, --vision-gemma-4b-default, --vision-gemma-12b-default""",
+        --gpt-oss-120b-default, --vision-gemma-4b-default, --vision-gemma-12b-default,
+        --embd-bge-small-en-default, --embd-e5-small-en-default, --embd-gte-small-default""",
+    "a draft model needs the main model's vocabulary": "--spec-draft-replace --spec-replace X X",
     "start one server for each model": "--models-dir X, --models-preset X",
     "a reply ends when its context is full; raise -c": "--context-shift",
     "use --no-kv-unified, which gives each slot -c divided by -np": "--kv-unified-per-slot X",
@@ -121,6 +130,24 @@ REFUSED = {
     "prompts are never logged; /apply-template shows one": "--log-prompts-dir X",
     "`hf cache ls` lists downloaded models": "-cl --cache-list",
     "there is no completion script": "--completion-bash",
+}
+
+# Variables that llama-server has renamed. Guides and compose files still have the old names.
+RENAMED = {
+    "LLAMA_CHAT_TEMPLATE_KWARGS": "LLAMA_ARG_CHAT_TEMPLATE_KWARGS",
+    "LLAMA_OFFLINE": "LLAMA_ARG_OFFLINE",
+    "LLAMA_LOG_FILE": "LLAMA_ARG_LOG_FILE",
+    "LLAMA_LOG_COLORS": "LLAMA_ARG_LOG_COLORS",
+    "LLAMA_LOG_PREFIX": "LLAMA_ARG_LOG_PREFIX",
+    "LLAMA_LOG_TIMESTAMPS": "LLAMA_ARG_LOG_TIMESTAMPS",
+    "LLAMA_LOG_VERBOSITY": "LLAMA_ARG_LOG_VERBOSITY",
+    "LLAMA_ARG_WEBUI": "LLAMA_ARG_UI",
+    "LLAMA_ARG_NO_WEBUI": "LLAMA_ARG_NO_UI",
+    "LLAMA_ARG_KV_SPLIT": "LLAMA_ARG_KV_UNIFIED",  # despite its name, it set --kv-unified
+    "LLAMA_ARG_SWA_CHECKPOINTS": "LLAMA_ARG_CTX_CHECKPOINTS",
+    "LLAMA_ARG_MODEL_DRAFT": "LLAMA_ARG_SPEC_DRAFT_MODEL",
+    "LLAMA_ARG_HFD_REPO": "LLAMA_ARG_SPEC_DRAFT_HF_REPO",
+    "LLAMA_ARG_DRAFT_P_MIN": "LLAMA_ARG_SPEC_DRAFT_P_MIN",
 }
 
 FOREIGN = _read(NOTED, refused=False) + _read(REFUSED, refused=True)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, get_args
 
 from pydantic.fields import FieldInfo
 
-from slotwise.cli.foreign import FOREIGN, Foreign
+from slotwise.cli.foreign import FOREIGN, RENAMED, Foreign
 from slotwise.core.settings import Settings
 from slotwise.core.settings.flag import Flag, Section
 
@@ -124,7 +124,7 @@ def variables(model: type[Section]) -> dict[str, Spelling]:
         if option.negations:
             negations = (name.replace("_ARG_", "_ARG_NO_") for name in option.variables)
             table |= dict.fromkeys(negations, Spelling(option, negated=True))
-    return table
+    return table | {old: table[new] for old, new in RENAMED.items()}
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

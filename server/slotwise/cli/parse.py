@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from slotwise.cli.foreign import Foreign
+from slotwise.cli.foreign import RENAMED, Foreign
 from slotwise.cli.options import General, Option, flags, long_flag, options, variables
 from slotwise.cli.precedence import Layer, no_effect, notes_on_overruled, overlay
 from slotwise.cli.sources import Given, from_config, from_environment, from_words
@@ -29,7 +29,9 @@ class Parsed(NamedTuple, Generic[S]):
 def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) -> Parsed[S]:
     table = flags(model)
     notes: list[str] = []
-    exported = _layer(from_environment(environment, variables(model)), notes)
+    outdated = {old for old, new in RENAMED.items() if environment.get(new)}  # the new name wins
+    current = {name: value for name, value in environment.items() if name not in outdated}
+    exported = _layer(from_environment(current, variables(model)), notes)
     typed = _layer(from_words(words, table), notes)
     # As in llama-server, a list given in both places holds both: no API key is dropped.
     direct = overlay(exported, {field: exported.get(field, []) + typed[field] for field in typed})

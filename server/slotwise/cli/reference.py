@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from slotwise.cli import commands
-from slotwise.cli.foreign import FOREIGN
+from slotwise.cli.foreign import FOREIGN, RENAMED
 from slotwise.cli.options import General, Option, options
 from slotwise.cli.sources import presets
 from slotwise.core.files import read_text
@@ -61,8 +61,10 @@ def page() -> str:
         lines += ["", f"## {heading}", "", "| Flags | Message |", "|---|---|"]
         kind = (foreign for foreign in FOREIGN if foreign.refused == refused)
         for reason, group in groupby(kind, lambda foreign: foreign.reason):
-            names = [name for foreign in group for name in foreign.names]
+            names = [name for foreign in group for name in foreign.names or foreign.variables]
             lines.append(f"| {_code(names)} | {reason} |")
+    lines += ["", "## Old names of variables", "", "| Old | Is read as |", "|---|---|"]
+    lines += [f"| `{old}` | `{new}` |" for old, new in RENAMED.items()]
     return "\n".join(lines)
 
 
