@@ -10,7 +10,16 @@ from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from slotwise.core.errors import RequestError
-from slotwise.core.events import CallStart, Finished, Reasoning, Started, Text, Usage
+from slotwise.core.events import (
+    CallArguments,
+    CallEnd,
+    CallStart,
+    Finished,
+    Reasoning,
+    Started,
+    Text,
+    Usage,
+)
 from slotwise.core.messages import Prompt
 from slotwise.protocols.anthropic import reply
 from slotwise.protocols.anthropic.request import MessagesBody
@@ -21,6 +30,7 @@ from slotwise.protocols.exchange import Serving
 from slotwise.protocols.responses.reply import Response
 from slotwise.protocols.responses.request import ResponsesBody
 from slotwise.protocols.responses.store import Store
+from slotwise.protocols.turn import Turn
 
 SERVING = Serving("model", "build", None)
 END = Finished("end", Usage(3, 0, 1, 0, 0.1, 0.1))
@@ -77,6 +87,23 @@ def test_a_call_without_an_end_is_incomplete_though_the_turn_is_over():
     exchange = Response(ResponsesBody(input="Hi"), SERVING, Store(), "")
     exchange.frames(0, CallStart(0, "f"))
     assert parsed(exchange.frames(0, END))[-1]["item"]["status"] == "incomplete"
+
+
+def test_a_whole_reply_has_the_blocks_of_its_stream_in_their_order():
+    call = [CallStart(0, "f"), CallArguments(0, "{}"), CallEnd(0)]
+    events = [Reasoning("Hm"), Text("A"), *call, Text("B"), Text("C"), Reasoning("Oh"), END]
+    turn, streaming = Turn(), message()
+    for event in events:
+        turn.add(event)
+    sent = parsed(b"".join(streaming.frames(0, event) for event in events))
+    opened = [event["content_block"]["type"] for event in sent if "content_block" in event]
+    content = message().whole([turn])["content"]
+    assert opened == ["thinking", "text", "tool_use", "text", "thinking"]
+    assert [block["type"] for block in content] == opened
+    assert (content[1]["text"], content[3]["text"]) == ("A", "BC")
+    output = Response(ResponsesBody(input="Hi"), SERVING, Store(), "").whole([turn])["output"]
+    types = ["reasoning", "message", "function_call", "message", "reasoning"]
+    assert [item["type"] for item in output] == types
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)

@@ -1,6 +1,6 @@
-"""A reply as a row of blocks: thoughts, texts and calls, of which one at a time is open.
+"""Writes a reply block by block: as output items on Responses, as content blocks on Messages.
 
-Responses calls them output items, and Messages content blocks. A whole reply replays the stream.
+A whole reply takes the path of a stream whose events all came at once, so the two cannot differ.
 """
 
 import base64
@@ -12,19 +12,10 @@ from typing import Final
 import msgspec
 
 from slotwise.core.errors import RequestError
-from slotwise.core.events import (
-    CallArguments,
-    CallEnd,
-    CallStart,
-    Event,
-    Finished,
-    Reasoning,
-    Started,
-    Text,
-)
+from slotwise.core.events import Event, Finished
 from slotwise.core.messages import Json
 from slotwise.protocols.exchange import Generation
-from slotwise.protocols.turn import Block, Kind, Turn
+from slotwise.protocols.turn import Block, Turn
 
 # Thoughts have blocks of their own. Echoed in the text too, each token would open two new blocks.
 REASONING_FORMAT: Final = "deepseek"
@@ -65,11 +56,10 @@ class Blocks(ABC):
         if generation.n > 1:
             raise RequestError("n: this API has room for one reply only", param="n")
         self.generation = generation
-        self._block: Block | None = None
-        self._index = -1  # of the latest block
-
-    @abstractmethod
-    def _started(self, event: Started) -> bytes: ...
+        self._turn = Turn()
+        self._index = 0  # of the block that is being written
+        self._written = 0  # of its pieces
+        self._is_open = False
 
     @abstractmethod
     def _opened(self, block: Block) -> bytes: ...
@@ -85,53 +75,26 @@ class Blocks(ABC):
         """The whole reply, once every block has closed."""
 
     def frames(self, index: int, event: Event) -> bytes:
-        match event:
-            case Text():
-                return self._extend("text", event.text)
-            case Reasoning():
-                return self._extend("thought", event.text)
-            case CallArguments():
-                return self._extend("call", event.text)
-            case CallStart():
-                return self._open("call", event.name)
-            case CallEnd():
-                return self._close(complete=True)
-            case Started():
-                return self._started(event)
-            case Finished():
-                self._finished = event
-                return self._close(complete=event.reason != "length" and not self._in_call)
-        return b""
+        self._turn.add(event)
+        return self._catch_up()
 
     def whole(self, turns: Sequence[Turn]) -> Json:
-        [turn] = turns
-        for block in turn.blocks:
-            self._open(block.kind, block.name)
-            self._extend(block.kind, block.text)
-            if block.complete:
-                self._close(complete=True)
-        self.frames(0, turn.finished)
-        return self._document(turn.finished)
+        [self._turn] = turns
+        self._catch_up()
+        return self._document(self._turn.finished)
 
-    @property
-    def _in_call(self) -> bool:
-        return self._block is not None and self._block.kind == "call"
-
-    def _extend(self, kind: Kind, piece: str) -> bytes:
-        opening = b"" if self._block and self._block.kind == kind else self._open(kind)
-        assert self._block is not None
-        self._block.pieces.append(piece)
-        return opening + self._grew(self._block, piece)
-
-    def _open(self, kind: Kind, name: str = "") -> bytes:
-        closing = self._close(complete=not self._in_call)
-        self._block = Block(kind, name)
-        self._index += 1
-        return closing + self._opened(self._block)
-
-    def _close(self, *, complete: bool) -> bytes:
-        block, self._block = self._block, None
-        if block is None:
-            return b""
-        block.complete = complete
-        return self._closed(block)
+    def _catch_up(self) -> bytes:
+        """The frames for all that the turn has gained since the last call."""
+        frames = []
+        for block in self._turn.blocks[self._index :]:
+            if not self._is_open:
+                self._is_open, self._written = True, 0
+                frames.append(self._opened(block))
+            if pieces := block.pieces[self._written :]:
+                self._written += len(pieces)
+                frames.append(self._grew(block, "".join(pieces)))
+            if block.status != "in_progress":
+                frames.append(self._closed(block))
+                self._is_open = False
+                self._index += 1
+        return b"".join(frames)

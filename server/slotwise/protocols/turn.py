@@ -1,4 +1,4 @@
-"""A reply's events, folded."""
+"""A reply's events, folded into a row of blocks: thoughts, texts and calls."""
 
 from typing import Literal
 
@@ -10,68 +10,94 @@ from slotwise.core.events import (
     CallStart,
     Event,
     Finished,
+    PromptToken,
     Reasoning,
     Started,
     Text,
     Token,
 )
 
-Kind = Literal["thought", "text", "call"]
+BlockKind = Literal["thought", "text", "call"]
 
 
 class Block(Struct):
     """A part of a reply that grows in pieces. The text of a call is its arguments."""
 
-    kind: Kind
+    kind: BlockKind
     name: str = ""  # of the tool
     pieces: list[str] = []
-    complete: bool = False
+    status: Literal["in_progress", "completed", "incomplete"] = "in_progress"
 
     @property
     def text(self) -> str:
         return "".join(self.pieces)
 
+    @property
+    def complete(self) -> bool:
+        return self.status == "completed"
+
 
 class Turn:
+    """Blocks keep the order in which the model wrote them. Only the last can be in progress."""
+
     def __init__(self) -> None:
         self.started: Started | None = None
-        self.calls: list[Block] = []
-        self.tokens: list[Token] = []
-        self._thought, self._answer = Block("thought"), Block("text")
+        self.blocks: list[Block] = []
+        self.tokens: list[Token | PromptToken] = []
         self._finished: Finished | None = None
 
     def add(self, event: Event) -> None:
         match event:
             case Text():
-                self._answer.pieces.append(event.text)
+                self._extend("text", event.text)
             case Reasoning():
-                self._thought.pieces.append(event.text)
-            case Token():
+                self._extend("thought", event.text)
+            case Token() | PromptToken():
                 self.tokens.append(event)
             case CallStart():
-                self.calls.append(Block("call", event.name))
+                self._open("call", event.name)
             case CallArguments():
-                self.calls[event.index].pieces.append(event.text)
+                self._extend("call", event.text)
             case CallEnd():
-                self.calls[event.index].complete = True
+                self.blocks[-1].status = "completed"
             case Started():
                 self.started = event
             case Finished():
                 self._finished = event
+                self._close(cut_off=event.reason == "length")
 
     @property
     def text(self) -> str:
-        return self._answer.text
+        return "".join(block.text for block in self.blocks if block.kind == "text")
 
     @property
     def reasoning(self) -> str:
-        return self._thought.text
+        return "".join(block.text for block in self.blocks if block.kind == "thought")
 
     @property
-    def blocks(self) -> list[Block]:
-        return [block for block in (self._thought, self._answer) if block.pieces] + self.calls
+    def calls(self) -> list[Block]:
+        return [block for block in self.blocks if block.kind == "call"]
+
+    @property
+    def open_block(self) -> Block | None:
+        return self.blocks[-1] if self.blocks and self.blocks[-1].status == "in_progress" else None
 
     @property
     def finished(self) -> Finished:
         assert self._finished is not None, "the reply is still running"
         return self._finished
+
+    def _extend(self, kind: BlockKind, piece: str) -> None:
+        block = self.open_block
+        if block is None or block.kind != kind:
+            self._open(kind)
+        self.blocks[-1].pieces.append(piece)
+
+    def _open(self, kind: BlockKind, name: str = "") -> None:
+        self._close(cut_off=False)
+        self.blocks.append(Block(kind, name))
+
+    def _close(self, *, cut_off: bool) -> None:
+        """Only its own `CallEnd` completes a call."""
+        if block := self.open_block:
+            block.status = "incomplete" if cut_off or block.kind == "call" else "completed"

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from slotwise.core.errors import RequestError
-from slotwise.core.events import Finished, Started
+from slotwise.core.events import Event, Finished, Started, Text
 from slotwise.core.messages import Json, Prompt
 from slotwise.protocols import reports
 from slotwise.protocols.anthropic.errors import word
@@ -51,25 +51,27 @@ class Reply(Blocks):
         self._began = time.monotonic()
         return b""
 
+    def frames(self, index: int, event: Event) -> bytes:
+        if isinstance(event, Started):
+            return self._announce(event.cached_tokens)
+        return super().frames(index, event)
+
     def keep_alive(self) -> bytes:
         frames = self._announce(cached=0) + _event("ping")
-        if self._block:
-            return frames + self._delta(self._block, "")
+        if block := self._turn.open_block:
+            return frames + self._delta(block, "")
         if time.monotonic() - self._began >= PATIENCE_SECONDS:
-            return frames + self._extend("text", "")
+            return frames + self.frames(0, Text(""))
         return frames
 
     def end(self) -> bytes:
-        message = self._document(self._finished)
+        message = self._document(self._turn.finished)
         delta = {name: message[name] for name in ("stop_reason", "stop_sequence")}
         costs = {name: message[name] for name in ("usage", "timings")}
         return _event("message_delta", delta=delta, **costs) + _event("message_stop")
 
     def fail(self, error: RequestError) -> bytes:
         return frame(word(error), "error")
-
-    def _started(self, event: Started) -> bytes:
-        return self._announce(event.cached_tokens)
 
     def _announce(self, cached: int) -> bytes:
         if self._announced:

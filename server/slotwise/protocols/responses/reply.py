@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import count
 
 from slotwise.core.errors import RequestError
-from slotwise.core.events import Finished, Started, Usage
+from slotwise.core.events import Finished, Usage
 from slotwise.core.messages import Json, Prompt
 from slotwise.protocols import reports
 from slotwise.protocols.blocks import Blocks, arguments_object, seal
@@ -95,7 +95,7 @@ class Response(Blocks):
         return self._event("in_progress", response=self._response)
 
     def end(self) -> bytes:
-        response = self._document(self._finished)
+        response = self._document(self._turn.finished)
         return self._event(response["status"], response=response)
 
     def fail(self, error: RequestError) -> bytes:
@@ -103,9 +103,6 @@ class Response(Blocks):
         return self._event(
             "failed", response=self._response | {"status": "failed", "error": problem}
         )
-
-    def _started(self, event: Started) -> bytes:
-        return b""
 
     def _opened(self, block: Block) -> bytes:
         item = self._item = self._new_item(block)
@@ -154,7 +151,7 @@ class Response(Blocks):
             frames += self._event(f"{item.events}.done", **item.place, **whole)
         if item.has_part:
             frames += self._event("content_part.done", **item.place, part=item.part(text))
-        done = item.json("completed" if block.complete else "incomplete", text)
+        done = item.json(block.status, text)
         if block.kind == "thought" and self._seals:
             done["encrypted_content"] = seal(text)
         self._output.append(done)
