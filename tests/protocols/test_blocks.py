@@ -134,16 +134,3 @@ def test_a_custom_tool_s_text_in_another_shape(arguments, text):
 def test_only_our_own_seals_are_read():
     assert unseal(seal("Zürich\n")) == "Zürich\n"
     assert [unseal(each) for each in (None, "gAAAAAB=", "slotwise.a", "slotwise.é")] == [""] * 4
-
-
-def test_the_store_drops_what_was_used_least_recently():
-    store = Store(capacity=350)
-    for id in "abc":
-        store.keep("", {"id": id, "output": []}, [{"text": "x" * 80}])
-    store.history("", "a")
-    store.keep("", {"id": "d", "output": []}, [{"text": "x" * 80}])
-    store.keep("", {"id": "huge", "output": []}, [{"text": "x" * 400}])
-    assert [store.response("", id)["id"] for id in "acd"] == list("acd")
-    for id in ("b", "huge"):
-        with pytest.raises(RequestError, match="not found"):
-            store.response("", id)

@@ -56,7 +56,7 @@ class _Item:
 
 class Response(Blocks):
     def __init__(self, body: ResponsesBody, serving: Serving, store: Store, owner: str) -> None:
-        request, self._tools, self._input = body.read(store, owner)
+        request, self._tools, self._input, self._previous = body.read(store, owner)
         super().__init__(body.generation(request, serving, max_tokens=body.max_output_tokens))
         self._store, self._owner = store, owner
         # A client that keeps its own history may keep nothing of a thought but this field.
@@ -168,7 +168,7 @@ class Response(Blocks):
         costs = {"usage": _usage(finished.usage), "timings": reports.timings(finished.usage)}
         response = self._response | outcome | costs
         if response["store"]:
-            self._store.keep(self._owner, response, self._input)
+            self._store.keep(self._owner, response, self._input, self._previous)
         return response
 
     def _event(self, name: str, /, **fields: object) -> bytes:

@@ -13,14 +13,15 @@ from slotwise.protocols.body import convert
 from slotwise.protocols.knobs import Count, Knobs, Limit
 from slotwise.protocols.responses.items import ItemReader
 from slotwise.protocols.responses.options import ReasoningOptions, TextFormat, TextOptions
-from slotwise.protocols.responses.store import Store
+from slotwise.protocols.responses.store import Store, StoredResponse
 from slotwise.protocols.responses.tools import ResponsesChoice, ResponsesTools
 
 
 class Asked(NamedTuple):
     request: ChatRequest
     tools: ResponsesTools
-    input: list[Json]  # with whatever the request only referred to
+    input: list[Json]  # with the items that it only referred to
+    previous: StoredResponse | None
 
 
 class ResponsesBody(Knobs, kw_only=True):
@@ -56,7 +57,12 @@ class ResponsesBody(Knobs, kw_only=True):
 
     def read(self, store: Store, owner: str) -> Asked:
         self._refuse_unsupported()
-        placed = list(self._items(store, owner))
+        previous, placed = None, []
+        if self.previous_response_id:
+            previous = store.find(owner, self.previous_response_id, "previous_response_id")
+            placed = [("previous_response_id", item) for item in previous.history()]
+        own = list(self._items(store, owner))
+        placed += own
         if len(placed) > limits.MESSAGES:
             raise RequestError(f"input: over {limits.MESSAGES} items", param="input")
         tools = ResponsesTools()
@@ -79,12 +85,9 @@ class ResponsesBody(Knobs, kw_only=True):
             Thinking(None, effort, self.reasoning_budget_tokens, REASONING_FORMAT),
             template_kwargs=self.chat_template_kwargs or {},
         )
-        return Asked(request, tools, [item for _, item in placed])
+        return Asked(request, tools, [item for _, item in own], previous)
 
     def _items(self, store: Store, owner: str) -> Iterator[tuple[str, Json]]:
-        if self.previous_response_id:
-            for item in store.history(owner, self.previous_response_id):
-                yield "previous_response_id", item
         if isinstance(self.input, str):
             yield "input", {"role": "user", "content": self.input}
             return

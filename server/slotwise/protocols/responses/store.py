@@ -1,53 +1,76 @@
-"""Recent responses, kept in memory so that a later request can build on them."""
+"""Recent responses, kept in memory so that a later request can build on them.
+
+A response holds only its own items and points to the one before it, so a chain takes linear space.
+Using a response also uses all before it, and uses them last: none is evicted before those that
+build on it, and the cache's count of bytes misses nothing that is still held.
+"""
 
 import threading
-from collections import OrderedDict
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import msgspec
+from cachetools import LRUCache
 
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json
 from slotwise.protocols import limits
 
 
-class _Kept(NamedTuple):
-    response: bytes
-    # All input, that of earlier responses too: a chain outlives its first links.
-    input: bytes
+@dataclass(slots=True, eq=False, repr=False)
+class StoredResponse:
+    key: tuple[str, str]  # its owner and its id
+    document: bytes  # empty once it is deleted
+    items: bytes  # its input, then its output
+    previous: "StoredResponse | None"
 
-    @property
     def size(self) -> int:
-        return len(self.response) + len(self.input)
+        return len(self.document) + len(self.items)
+
+    def chain(self) -> Iterator["StoredResponse"]:
+        """This response and all before it, newest first."""
+        link: StoredResponse | None = self
+        while link:
+            yield link
+            link = link.previous
+
+    def history(self) -> Iterator[Json]:
+        for link in reversed(list(self.chain())):
+            yield from msgspec.json.decode(link.items)
 
 
 class Store:
     """The least recently used go first. An `owner`, which is an API key, sees only its own."""
 
     def __init__(self, capacity: int = limits.STORED_BYTES) -> None:
-        self._capacity = capacity
-        self._size = 0
-        self._kept: OrderedDict[tuple[str, str], _Kept] = OrderedDict()
+        self._cache = LRUCache[tuple[str, str], StoredResponse](capacity, StoredResponse.size)
         self._lock = threading.Lock()
 
-    def keep(self, owner: str, response: Json, input: list[Json]) -> None:
-        kept = _Kept(msgspec.json.encode(response), msgspec.json.encode(input))
-        if kept.size > self._capacity:
-            return
+    def keep(
+        self, owner: str, response: Json, input: list[Json], previous: StoredResponse | None = None
+    ) -> None:
+        items = msgspec.json.encode(input + response["output"])
+        new = StoredResponse(
+            (owner, response["id"]), msgspec.json.encode(response), items, previous
+        )
+        if sum(link.size() for link in new.chain()) <= self._cache.maxsize:
+            with self._lock:
+                self._use(new)
+
+    def find(self, owner: str, id: str, param: str | None = None) -> StoredResponse:
         with self._lock:
-            self._kept[owner, response["id"]] = kept
-            self._size += kept.size
-            while self._size > self._capacity:
-                self._size -= self._kept.popitem(last=False)[1].size
+            stored = self._cache.get((owner, id))
+            if stored and stored.document:
+                self._use(stored)
+                return stored
+        message = (
+            f"response {id[:64]!r} was not found: only recent ones are kept, and none across a "
+            "restart or with store=false"
+        )
+        raise RequestError(message, param=param, status=404)
 
     def response(self, owner: str, id: str, param: str | None = None) -> Json:
-        return msgspec.json.decode(self._find(owner, id, param).response, type=Json)
-
-    def history(self, owner: str, id: str) -> list[Json]:
-        """Every item up to the end of a response."""
-        kept = self._find(owner, id, "previous_response_id")
-        output: list[Json] = msgspec.json.decode(kept.response)["output"]
-        return msgspec.json.decode(kept.input, type=list[Json]) + output
+        return msgspec.json.decode(self.find(owner, id, param).document, type=Json)
 
     def item(self, owner: str, id: str, param: str) -> Json:
         """An output item, whose id names its response."""
@@ -59,21 +82,12 @@ class Store:
         raise RequestError(f"{param}: its response has no such item", param=param, status=404)
 
     def delete(self, owner: str, id: str) -> None:
-        self._find(owner, id, None)
-        with self._lock:
-            if kept := self._kept.pop((owner, id), None):
-                self._size -= kept.size
+        """Its items stay for the responses that build on it, until they are evicted."""
+        self.find(owner, id).document = b""
 
-    def _find(self, owner: str, id: str, param: str | None) -> _Kept:
-        with self._lock:
-            if kept := self._kept.get((owner, id)):
-                self._kept.move_to_end((owner, id))
-                return kept
-        message = (
-            f"response {id[:64]!r} was not found: only recent ones are kept, and none across a "
-            "restart or with store=false"
-        )
-        raise RequestError(message, param=param, status=404)
+    def _use(self, stored: StoredResponse) -> None:
+        for link in stored.chain():
+            self._cache[link.key] = link  # which also brings back one that went during the reply
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
