@@ -12,13 +12,15 @@ from msgspec import structs
 
 from slotwise.core.sampling import Sampling
 from slotwise.core.settings import Settings
-from slotwise.web.routes import table
+from slotwise.web.routes import routers
+from slotwise.web.routing import body_type
 from tests.support.bodies import Bodies
 from tests.support.random_models import write_hybrid
 from tests.support.server import Server, events
 
 SEED, COUNT = os.environ.get("FUZZ_SEED", "0"), int(os.environ.get("FUZZ_BODIES", 60))
-PATHS = [route.paths[0] for route in table(Settings()) if route.body]
+ROUTES = [route for router in routers(Settings()) for route in router.routes]
+PATHS = [route.path for route in ROUTES if route.include_in_schema and body_type(route.endpoint)]
 FIM_PARTS = ("pre", "suf", "mid")
 READ_BYTES = 20_000  # of a stream, before hanging up
 

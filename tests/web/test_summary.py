@@ -13,5 +13,5 @@ from slotwise.web.summary import warn_if_open
 def test_listening_beyond_loopback_without_a_key_is_warned_of(caplog, host, key, warned):
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     sock = SimpleNamespace(family=family, getsockname=lambda: (host, 8080))
-    warn_if_open(SimpleNamespace(settings=Settings(api_key=key)), [sock])
+    warn_if_open(Settings(api_key=key), [sock])
     assert ("set --api-key" in caplog.text) == warned

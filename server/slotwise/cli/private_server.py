@@ -2,19 +2,17 @@
 
 import contextlib
 import logging
-import multiprocessing
 import os
 import shutil
 import signal
-import sys
 import tempfile
-import threading
 from collections.abc import Iterator
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import httpx
 
+from slotwise.core import child
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
 
@@ -22,24 +20,20 @@ from slotwise.core.settings import Settings
 @contextlib.contextmanager
 def private_server(settings: Settings, model_path: Path) -> Iterator[httpx.Client]:
     """A client of the server, once the model is loaded."""
-    processes = multiprocessing.get_context("spawn")
-    failure, report = processes.Pipe(duplex=False)
     with tempfile.TemporaryDirectory(prefix="slotwise-") as folder:
-        socket = f"{folder}/server.sock"
-        settings = settings.model_copy(update={"host": socket})
-        child = processes.Process(target=_serve, args=(settings, model_path, report))
-        child.start()
-        report.close()
-        transport = httpx.HTTPTransport(uds=socket)
-        try:
-            with httpx.Client(base_url="http://localhost", transport=transport) as http:
+        address = f"{folder}/server.sock"
+        http = httpx.Client(base_url="http://localhost", transport=httpx.HTTPTransport(uds=address))
+        process, sock = child.start(__name__, stdout=2)  # standard output is for replies
+        with process, http, Connection(sock.detach()) as connection:
+            try:
+                connection.send((settings.model_copy(update={"host": address}), model_path))
                 while not _is_ready(http):
-                    if failure.poll(0.05):
-                        raise StartupError(_cause(failure))
+                    if connection.poll(0.05):
+                        raise StartupError(_cause(connection))
                 yield http
-        finally:
-            child.terminate()
-            child.join()
+            finally:
+                process.terminate()
+                process.wait()
 
 
 def _is_ready(http: httpx.Client) -> bool:
@@ -52,17 +46,13 @@ def _is_ready(http: httpx.Client) -> bool:
 def _cause(failure: Connection) -> str:
     try:
         return str(failure.recv())
-    except EOFError:
+    except (EOFError, ConnectionError):
         return "the server ended while it loaded the model"
 
 
-def _serve(settings: Settings, model_path: Path, report: Connection) -> None:
-    os.setpgid(0, 0)  # Ctrl-C at the terminal stops a reply, not the server
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # and it may still warn there
-    threading.Thread(
-        target=_end_with_parent, args=[Path(settings.host).parent], daemon=True
-    ).start()
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # standard output is for replies
+def _serve() -> None:
+    parent = Connection(child.attach(lambda: os.kill(os.getpid(), signal.SIGTERM)))
+    settings, model_path = parent.recv()
     settings.start_logging()
     if not settings.verbose:
         logging.getLogger("slotwise").setLevel(logging.WARNING)
@@ -72,12 +62,10 @@ def _serve(settings: Settings, model_path: Path, report: Connection) -> None:
     try:
         server.serve(settings, model_path)
     except StartupError as error:
-        report.send(str(error))
+        parent.send(str(error))
+    finally:  # the parent may have been killed
+        shutil.rmtree(Path(settings.host).parent, ignore_errors=True)
 
 
-def _end_with_parent(folder: Path) -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    wait([parent.sentinel])
-    shutil.rmtree(folder, ignore_errors=True)
-    os.kill(os.getpid(), signal.SIGTERM)
+if __name__ == "__main__":
+    _serve()

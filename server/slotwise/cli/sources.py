@@ -2,7 +2,6 @@
 
 import re
 import tomllib
-import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,7 +85,7 @@ def from_config(name: str, table: Table) -> Iterator[Given]:
     try:
         document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise StartupError(f"{path} is not valid TOML: {error}{_typeset(text, error)}") from None
+        raise StartupError(f"{path} is not valid TOML: {error}") from None
     keys = {flag.lstrip("-"): spelling for flag, spelling in table.items() if _is_key(spelling)}
     for key, value in document.items():
         where = f"{path}, line {_line_of(key, text)}: {key}"
@@ -98,14 +97,6 @@ def from_config(name: str, table: Table) -> Iterator[Given]:
         if isinstance(option, Option) and option.is_path and isinstance(value, str):
             value = value if value.startswith("~") else path.parent / value
         yield _given(spelling, value, where)
-
-
-def _typeset(text: str, error: Exception) -> str:
-    """Text copied from a web page has quotes and spaces that only look like TOML's."""
-    if not (place := re.search(r"line (\d+), column (\d+)", str(error))):
-        return ""
-    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
-    return "" if found.isascii() else f"; there is a {unicodedata.name(found, ascii(found))} there"
 
 
 def _is_key(spelling: Spelling) -> bool:

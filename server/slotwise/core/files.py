@@ -1,6 +1,6 @@
 """The files around the program: those it ships, those it caches, and those people write."""
 
-import codecs
+import json
 import os
 from pathlib import Path
 
@@ -28,12 +28,9 @@ def read_text(path: Path) -> str:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > LARGEST_TEXT:
         raise StartupError(f"{path} is too large to be a text file")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8").removeprefix("\ufeff")
+        text = data.decode(json.detect_encoding(data))  # Windows PowerShell writes UTF-16
     except UnicodeDecodeError as error:
-        text = "\n" * data.count(b"\n", 0, error.start) + "\0"
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise StartupError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8")
+        line = data.count(b"\n", 0, error.start) + 1
+        raise StartupError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")

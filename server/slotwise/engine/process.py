@@ -4,15 +4,14 @@ import asyncio
 import contextlib
 import os
 import signal
-import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Self
 
 import msgspec
 
+from slotwise.core import child
 from slotwise.engine import messages as m
 
 _LARGE_PAGES = "glibc.malloc.hugetlb=1"  # for the KV pool and its copies
@@ -25,30 +24,22 @@ def environment(inherited: Mapping[str, str]) -> dict[str, str]:
     return {"OPENBLAS_NUM_THREADS": "1", **inherited, "GLIBC_TUNABLES": tunables}
 
 
-class Process(asyncio.Protocol):
+class WorkerProcess(asyncio.Protocol):
     _transport: asyncio.Transport
 
-    def __init__(self, child: subprocess.Popen[bytes], hear: Callable[[m.Report], None]) -> None:
-        self._child, self._hear = child, hear
+    def __init__(
+        self, popen: subprocess.Popen[bytes], on_report: Callable[[m.Report], None]
+    ) -> None:
+        self._popen, self._on_report = popen, on_report
         self._reader: m.Reader[m.Report] = m.Reader(msgspec.msgpack.Decoder(m.Report))
         self._cause: str | None = None
         self.closed = asyncio.Event()
-        self.heard = time.monotonic()
+        self.last_report = time.monotonic()
 
     @classmethod
-    async def start(cls, hear: Callable[[m.Report], None]) -> Self:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # -P: a folder named like a module must not be imported from where the user stands.
-            command = [sys.executable, "-P", "-m", "slotwise.engine.worker"]
-            child = subprocess.Popen(
-                [*command, str(theirs.fileno()), str(os.getpid())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                process_group=0,  # out of the way of Ctrl-C
-                env=environment(os.environ),
-            )
-        process = cls(child, hear)
+    async def start(cls, on_report: Callable[[m.Report], None]) -> Self:
+        popen, ours = child.start("slotwise.engine.worker", env=environment(os.environ))
+        process = cls(popen, on_report)
         await asyncio.get_running_loop().create_unix_connection(lambda: process, sock=ours)
         return process
 
@@ -58,15 +49,16 @@ class Process(asyncio.Protocol):
 
     def kill(self, cause: str | None = None) -> None:
         self._cause = self._cause or cause
-        self._child.kill()
+        self._popen.kill()
 
     async def ended(self) -> str:
         """Wait for its end, and say what caused it."""
         await self.closed.wait()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            await asyncio.to_thread(self._child.wait, 5)
-        self._child.kill()
-        status = await asyncio.to_thread(self._child.wait)
+            await asyncio.to_thread(self._popen.wait, 5)
+        self._popen.kill()
+        await asyncio.to_thread(self._popen.communicate)
+        status = self._popen.returncode
         if self._cause:
             return self._cause
         if status == -signal.SIGKILL:
@@ -79,12 +71,12 @@ class Process(asyncio.Protocol):
         self._transport = transport  # type: ignore[assignment]
 
     def data_received(self, data: bytes) -> None:
-        self.heard = time.monotonic()
+        self.last_report = time.monotonic()
         for report in self._reader.feed(data):
             if isinstance(report, m.Fatal):
                 self._cause = report.cause
             else:
-                self._hear(report)
+                self._on_report(report)
 
     def connection_lost(self, _: Exception | None) -> None:
         self.closed.set()

@@ -7,7 +7,7 @@ from typing import Self
 from slotwise.core.events import Event, Failed, Finished
 
 
-class Stream:
+class EventStream:
     def __init__(self, replies: int, cancel: Callable[[], None]) -> None:
         self._open, self._cancel = replies, cancel
         self._events: list[tuple[int, Event]] = []
@@ -39,7 +39,8 @@ class Stream:
         """Returns whether the event ends its reply."""
         self._events.append((index, event))
         last = isinstance(event, Finished | Failed)
-        self._open -= last
+        if last:
+            self._open -= 1
         self._wake()
         return last
 

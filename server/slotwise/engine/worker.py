@@ -1,7 +1,4 @@
-"""The worker process: it owns the model, obeys commands and reports events.
-
-Run as `python -m slotwise.engine.worker SOCKET_DESCRIPTOR PARENT_ID`.
-"""
+"""The worker process: it owns the model, obeys commands and reports events."""
 
 import faulthandler
 import gc
@@ -10,8 +7,6 @@ import os
 import select
 import signal
 import socket
-import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -21,6 +16,7 @@ from pathlib import Path
 import msgspec
 
 from slotwise.backend.model import Model
+from slotwise.core import child
 from slotwise.core.cores import physical_cores
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.events import Failed
@@ -169,21 +165,12 @@ def serve(channel: Channel, stack: ExitStack) -> None:
         worker.run()
 
 
-def _die_with(parent: int) -> None:
-    """A closed socket goes unnoticed in the middle of a long call."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
-
-
 def main() -> None:
-    descriptor, parent = map(int, sys.argv[1:])
     # Service managers signal every process, but replies must go on while the web side drains.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     faulthandler.enable()
-    threading.Thread(target=_die_with, args=[parent], daemon=True).start()
-    channel = Channel(descriptor)
+    channel = Channel(child.attach())
     try:
         with ExitStack() as stack:
             serve(channel, stack)

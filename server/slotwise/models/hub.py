@@ -1,21 +1,19 @@
 """Fetch a model from the Hugging Face hub, or from its cache when the hub is out of reach.
 
-This runs as a child process: an order as JSON on standard input, the answer on standard output.
+This runs as a child process, which is sent the arguments of `fetch` and answers with its result.
 """
 
 import contextlib
-import json
-import os
 import re
-import signal
 import sys
-import threading
 from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
 from huggingface_hub import constants, errors
 
+from slotwise.core import child
 from slotwise.core.errors import StartupError
 from slotwise.core.files import cache_home
 from slotwise.models import convert
@@ -129,22 +127,9 @@ def _explain(error: BaseException) -> str:
     return f"the hub cannot be reached ({reason})"
 
 
-def _end_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent reports it
-    order = json.loads(sys.stdin.readline())
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    with contextlib.redirect_stdout(sys.stderr):
-        try:
-            answer = {"path": str(fetch(**order))}
-        except StartupError as error:
-            answer = {"error": str(error)}
-    print(json.dumps(answer))
-
-
 if __name__ == "__main__":
-    main()
+    with Connection(child.attach()) as parent:
+        try:
+            parent.send(fetch(*parent.recv()))
+        except StartupError as error:
+            parent.send(error)

@@ -1,12 +1,11 @@
 """From the flags that name a model to a checked file on disk."""
 
-import json
 import logging
-import subprocess
-import sys
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from slotwise.core import child
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
 from slotwise.models.header import parts, read_header
@@ -82,16 +81,13 @@ def _starter(settings: Settings) -> Path:
 
 def _fetch(settings: Settings, name: str, file: str | None = None) -> Path:
     """Download in a child process, which takes its imports and its memory with it when it ends."""
-    order = {"name": name, "file": file, "token": settings.hf_token, "offline": settings.offline}
-    command = [sys.executable, "-P", "-m", "slotwise.models.hub"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
-        assert child.stdin and child.stdout
-        child.stdin.write(json.dumps(order).encode() + b"\n")
-        child.stdin.flush()  # not closed: the child ends when it is
-        output = child.stdout.read()
-    if not output:
-        raise StartupError(f"fetching {name} ended with status {child.returncode}")
-    answer = json.loads(output)
-    if "error" in answer:
-        raise StartupError(answer["error"])
-    return Path(answer["path"])
+    process, sock = child.start("slotwise.models.hub", stdout=2)
+    with process, Connection(sock.detach()) as connection:
+        connection.send((name, file, settings.hf_token, settings.offline))
+        try:
+            answer: Path | StartupError = connection.recv()
+        except (EOFError, ConnectionError):
+            raise StartupError(f"fetching {name} ended with status {process.wait()}") from None
+    if isinstance(answer, StartupError):
+        raise answer
+    return answer

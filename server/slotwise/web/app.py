@@ -1,67 +1,43 @@
-"""The ASGI application: the route table on FastAPI, inside the gate, inside the journal."""
+"""The ASGI application: FastAPI's routes, inside CORS, inside the access log."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from importlib.metadata import version
 
-from fastapi import FastAPI
-from starlette import routing
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from slotwise.core.errors import RequestError
-from slotwise.core.settings import Settings
-from slotwise.protocols.openai.errors import word
-from slotwise.web.gate import Gate
-from slotwise.web.journal import Journal, entry_of
-from slotwise.web.openapi import describe
+from slotwise.web.access_log import AccessLog, record_of
 from slotwise.web.replies import refusal
-from slotwise.web.route import Endpoint, Route
-from slotwise.web.routes import table
-from slotwise.web.service import Service
+from slotwise.web.routes import routers
+from slotwise.web.state import AppState
 
 
-def path_prefix(settings: Settings) -> str:
-    return f"/{settings.api_prefix.strip('/')}".rstrip("/")
-
-
-def build(service: Service) -> ASGIApp:
-    prefix, routes = path_prefix(service.settings), table(service.settings)
+def create_app(state: AppState) -> ASGIApp:
     app = FastAPI(
-        docs_url=f"{prefix}/docs",
-        openapi_url=f"{prefix}/openapi.json",
-        redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
+        title="slotwise",
+        version=version("slotwise"),
+        openapi_url=None,  # routes/docs.py serves it, behind the key
         redirect_slashes=False,
-        exception_handlers={404: _no_route, 405: _no_route},
+        exception_handlers={RequestError: _refuse, 404: _no_route, 405: _no_route},
     )
-    app.openapi = cache(lambda: describe(routes, prefix))  # type: ignore[method-assign]
-    for route in routes:
-        for path in route.paths:
-            app.router.routes.append(
-                routing.Route(prefix + path, Endpoint(service, route), methods=[route.method])
-            )
-    return Journal(Gate(app, service.settings, _finder(routes, prefix)), service.metrics)
+    app.state.slotwise = state
+    for router in routers(state.settings):
+        app.include_router(router, prefix=state.settings.path_prefix)
+    return AccessLog(state.access.with_cors(app), state.metrics)
 
 
-def _finder(routes: Sequence[Route], prefix: str) -> Callable[[str, str], Route | None]:
-    """Finds the route that will answer a method and a path, as the gate must know it first."""
-    patterns = [
-        (routing.compile_path(prefix + path)[0], route) for route in routes for path in route.paths
-    ]
-
-    def find(method: str, path: str) -> Route | None:
-        method = "GET" if method == "HEAD" else method
-        return next((r for each, r in patterns if r.method == method and each.match(path)), None)
-
-    return find
+async def _refuse(request: Request, error: RequestError) -> Response:
+    return refusal(error, record_of(request.scope))
 
 
 async def _no_route(request: Request, problem: HTTPException) -> Response:
+    """Only those who are let in learn which routes there are."""
+    try:
+        AppState.of(request).access.authorize(request.headers)
+    except RequestError as error:
+        return await _refuse(request, error)
     message = f"there is no route {request.method} {request.scope['path'][:200]}"
-    reply = refusal(
-        RequestError(message, status=problem.status_code), word, entry_of(request.scope)
-    )
-    reply.headers.update(problem.headers or {})
-    return reply
+    response = await _refuse(request, RequestError(message, status=problem.status_code))
+    response.headers.update(problem.headers or {})
+    return response

@@ -2,87 +2,84 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from msgspec import structs
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from slotwise.core.errors import RequestError
-from slotwise.engine.client import Stream
+from slotwise.core.events import Event, Failed, Finished, Progress, Started
 from slotwise.engine.messages import Job
+from slotwise.engine.stream import EventStream
 from slotwise.protocols import limits
 from slotwise.protocols.exchange import Exchange, Serving
+from slotwise.protocols.reports import total
 from slotwise.protocols.turn import Turn
-from slotwise.web.meter import Meter
-from slotwise.web.replies import JsonReply, explain, refusal
-from slotwise.web.route import Body, Call, Handler
-from slotwise.web.service import Service
+from slotwise.web.access_log import record_of
+from slotwise.web.replies import JsonResponse, explain
+from slotwise.web.state import AppState, ServedModel, in_thread
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
 ]
+_NOT_OUTPUT = frozenset({Started, Progress, Finished, Failed})
 
 
-def generating(protocol: Callable[[Body, Serving], Exchange]) -> Handler:
-    """The handler for a protocol whose exchange needs nothing but the body."""
-
-    async def handler(call: Call[Body]) -> Response:
-        return await generate(call, lambda serving: protocol(call.body, serving))
-
-    return handler
-
-
-async def generate(call: Call[Any], open_exchange: Callable[[Serving], Exchange]) -> Response:
+async def generate(
+    request: Request, model: ServedModel, open_exchange: Callable[[Serving], Exchange]
+) -> Response:
     """Prepare a reply. `open_exchange` runs in a thread."""
-    service, model = call.service, call.service.model
+    preprocessor, served = model.preprocessor, model.engine.served
 
     def prepare() -> tuple[Exchange, list[Job]]:
-        n_ctx, n_batch = service.engine.served.n_ctx, service.settings.batch_size
-        exchange = open_exchange(structs.replace(model.serving, n_ctx=n_ctx, n_batch=n_batch))
-        return exchange, model.jobs(exchange.generation, service.engine.served, call.entry.owner)
+        sizes = {"n_ctx": served.n_ctx, "n_batch": model.settings.batch_size}
+        exchange = open_exchange(structs.replace(preprocessor.serving, **sizes))
+        owner = record_of(request.scope).owner
+        return exchange, preprocessor.jobs(exchange.generation, served, owner)
 
-    _require_room(service, replies=1, tokens=1)  # before the work of preparing
-    exchange, jobs = await service.in_thread(prepare)
-    return _Relay(call, exchange, jobs)
+    _require_room(model, replies=1, tokens=1)  # before the work of preparing
+    return _GenerationResponse(request, model, *await in_thread(prepare))
 
 
-def _require_room(service: Service, replies: int, tokens: int) -> None:
-    if service.engine.pending + replies > limits.QUEUE:
+def _require_room(model: ServedModel, replies: int, tokens: int) -> None:
+    if model.engine.pending + replies > limits.QUEUE:
         raise RequestError(f"the queue is full ({limits.QUEUE} replies)", status=429)
-    if service.queued_tokens and service.queued_tokens + tokens > limits.QUEUE_TOKENS:
+    if model.queued_tokens and model.queued_tokens + tokens > limits.QUEUE_TOKENS:
         raise RequestError(f"the queue is full ({limits.QUEUE_TOKENS} tokens)", status=429)
 
 
 @contextmanager
-def _queued(service: Service, jobs: list[Job]) -> Iterator[Stream]:
+def _queued(model: ServedModel, jobs: list[Job]) -> Iterator[EventStream]:
     tokens = sum(len(job.prompt.tokens) for job in jobs)
-    _require_room(service, len(jobs), tokens)
-    service.queued_tokens += tokens
+    _require_room(model, len(jobs), tokens)
+    model.queued_tokens += tokens
     try:
-        with service.engine.submit(jobs) as stream:
+        with model.engine.submit(jobs) as stream:
             yield stream
     finally:
-        service.queued_tokens -= tokens
+        model.queued_tokens -= tokens
 
 
-class _Relay(Response):
+class _GenerationResponse(Response):
     """Carries the engine's events to the client, for as long as the client is there."""
 
-    def __init__(self, call: Call[Any], exchange: Exchange, jobs: list[Job]) -> None:
+    def __init__(
+        self, request: Request, model: ServedModel, exchange: Exchange, jobs: list[Job]
+    ) -> None:
+        state = AppState.of(request)
         self.background = None
-        self._service = call.service
-        self._entry = call.entry
-        self._wording = call.wording
-        self._exchange = exchange
-        self._jobs = jobs
-        self._meter = Meter(call.service.metrics, call.entry, len(jobs), exchange.generation.n)
+        self._model, self._exchange, self._jobs = model, exchange, jobs
+        self._record, self._metrics = record_of(request.scope), state.metrics
+        self._last_output = [0.0] * len(jobs)
+        self._finished: dict[int, Finished] = {}
         ping = exchange.generation.ping_seconds
-        ping = call.service.settings.sse_ping_interval if ping is None else ping
+        ping = state.settings.sse_ping_interval if ping is None else ping
         self._ping = max(ping, 0.05) if ping > 0 else None
         self._streaming = False
         self._most_tokens = limits.HELD_LOGPROBS // (1 + (jobs[0].options.logprobs or 0))
@@ -90,22 +87,21 @@ class _Relay(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             opening = self._exchange.begin([job.prompt for job in self._jobs])
-            with _queued(self._service, self._jobs) as stream:
+            with _queued(self._model, self._jobs) as stream:
                 if self._exchange.generation.stream:
                     delivery = self._stream(stream, opening, send)
                 else:
                     delivery = self._whole(stream, scope, receive, send)
                 await self._supervise(asyncio.create_task(delivery), stream, receive)
         except Exception as caught:
-            error = explain(caught, self._entry)
-            if self._streaming:
-                self._entry.refuse(error)
-                await send({"type": "http.response.body", "body": self._exchange.fail(error)})
-            else:
-                await refusal(error, self._wording, self._entry)(scope, receive, send)
+            if not self._streaming:
+                raise
+            error = explain(caught, self._record)
+            self._record.refuse(error)
+            await send({"type": "http.response.body", "body": self._exchange.fail(error)})
 
     async def _supervise(
-        self, delivery: asyncio.Task[None], stream: Stream, receive: Receive
+        self, delivery: asyncio.Task[None], stream: EventStream, receive: Receive
     ) -> None:
         """Wait for the delivery, unless the client hangs up or stops reading first."""
         # The body has been read, so all that can still be received is the connection's end.
@@ -119,16 +115,16 @@ class _Relay(Response):
             if delivery.done():
                 delivery.result()
             else:
-                self._entry.outcome = "cancelled"
+                self._record.outcome = "cancelled"
         finally:
             delivery.cancel()
             hang_up.cancel()
 
-    async def _whole(self, stream: Stream, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _whole(self, stream: EventStream, scope: Scope, receive: Receive, send: Send) -> None:
         turns = [Turn() for _ in self._jobs]
         while not stream.done:
             events = await stream.read()
-            self._meter.observe(events, time.monotonic())
+            self._observe(events, time.monotonic())
             for index, event in events:
                 turns[index].add(event)
             if sum(len(turn.tokens) for turn in turns) > self._most_tokens:
@@ -136,17 +132,17 @@ class _Relay(Response):
                 raise RequestError(message, param="stream")
 
         def write() -> Response:
-            return JsonReply(self._exchange.whole(turns))
+            return JsonResponse(self._exchange.whole(turns))
 
         slow = any(turn.tokens for turn in turns)
-        reply = await self._service.in_thread(write) if slow else write()
+        reply = await in_thread(write) if slow else write()
         await reply(scope, receive, send)
 
-    async def _stream(self, stream: Stream, opening: bytes, send: Send) -> None:
+    async def _stream(self, stream: EventStream, opening: bytes, send: Send) -> None:
         """All that has arrived since the last write leaves in one."""
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._streaming = True
-        frames, observe, ping = self._exchange.frames, self._meter.observe, self._ping
+        frames, observe, ping = self._exchange.frames, self._observe, self._ping
         data = opening
         now = written = time.monotonic()
         while not stream.done:
@@ -161,3 +157,32 @@ class _Relay(Response):
             observe(events, now)
             data = b"".join([frames(index, event) for index, event in events])
         await send({"type": "http.response.body", "body": data + self._exchange.end()})
+
+    def _observe(self, events: Sequence[tuple[int, Event]], now: float) -> None:
+        """Measure the events. The failure of any reply is raised, as that of the request."""
+        for index, event in events:
+            if type(event) in _NOT_OUTPUT:
+                self._observe_status(index, event)
+            elif (last := self._last_output[index]) != now:
+                self._last_output[index] = now
+                if last:
+                    self._metrics.between_tokens.observe(now - last)
+                else:
+                    self._metrics.first_token.observe(now - self._record.start)
+
+    def _observe_status(self, index: int, event: Event) -> None:
+        match event:
+            case Started():
+                self._metrics.queue.observe(event.queue_seconds)
+            case Failed():
+                if event.status >= 500:  # a 503 from here is a fault, not a polite refusal
+                    self._record.outcome = "error"
+                raise RequestError(event.message, status=event.status)
+            case Finished():
+                self._metrics.finish(event)
+                self._finished[index] = event
+                if len(self._finished) == len(self._jobs):
+                    ends = [end for _, end in sorted(self._finished.items())]
+                    n = self._exchange.generation.n
+                    self._record.usage = total([end.usage for end in ends], n)
+                    self._record.finish_reason = "+".join(sorted({end.reason for end in ends}))

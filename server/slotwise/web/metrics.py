@@ -21,7 +21,7 @@ from prometheus_client.registry import Collector
 
 from slotwise.core.events import Finished
 from slotwise.core.stats import Tier
-from slotwise.engine.client import Engine
+from slotwise.engine.client import EngineClient
 
 _WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _GAPS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -32,10 +32,11 @@ _Series = tuple[str, str, float | tuple[str, Mapping[str, float]]]
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, engine: EngineClient) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
+        self.registry.register(_EngineSeries(engine))
         self.requests = self._counter("requests", "HTTP requests.", "route", "outcome")
         self._replies = self._counter("replies", "Replies that ran to their end.", "reason")
         self._reasoning = self._counter("reasoning_tokens", "Generated tokens spent on reasoning.")
@@ -52,9 +53,6 @@ class Metrics:
         self._completion = self._histogram(
             "request_completion_tokens", "Tokens in a reply.", _SIZES
         )
-
-    def watch(self, engine: Engine) -> None:
-        self.registry.register(_EngineSeries(engine))
 
     def finish(self, end: Finished) -> None:
         self._replies.labels(end.reason).inc()
@@ -89,7 +87,7 @@ class RecentSpeed:
 
 
 class _EngineSeries(Collector):
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
         self._prompt_speed, self._generation_speed = RecentSpeed(), RecentSpeed()
 

@@ -7,8 +7,7 @@ import msgspec
 from starlette.responses import Response
 
 from slotwise.core.errors import RequestError
-from slotwise.protocols.exchange import Wording
-from slotwise.web.journal import Entry
+from slotwise.web.access_log import RequestRecord
 
 log = logging.getLogger("slotwise.requests")
 
@@ -19,21 +18,21 @@ _HEADERS = {
 }
 
 
-class JsonReply(Response):
+class JsonResponse(Response):
     media_type = "application/json; charset=utf-8"
 
     def render(self, content: Any) -> bytes:
         return msgspec.json.encode(content)
 
 
-def refusal(error: RequestError, wording: Wording, entry: Entry) -> Response:
-    entry.refuse(error)
-    return JsonReply(wording(error), error.status, _HEADERS.get(error.status))
+def refusal(error: RequestError, record: RequestRecord) -> Response:
+    record.refuse(error)
+    return JsonResponse(record.format_error(error), error.status, _HEADERS.get(error.status))
 
 
-def explain(error: Exception, entry: Entry) -> RequestError:
+def explain(error: Exception, record: RequestRecord) -> RequestError:
     """What to tell the client of any exception. A bug's traceback goes to the log alone."""
     if isinstance(error, RequestError):
         return error
-    log.error("%s failed", entry.id, exc_info=error, extra={"fields": {"request_id": entry.id}})
-    return RequestError(f"internal error; the log has it under {entry.id}", status=500)
+    log.error("%s failed", record.id, exc_info=error, extra={"fields": {"request_id": record.id}})
+    return RequestError(f"internal error; the log has it under {record.id}", status=500)

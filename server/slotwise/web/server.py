@@ -23,10 +23,10 @@ import uvloop
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
 from slotwise.web import summary
-from slotwise.web.app import build
+from slotwise.web.app import create_app
 from slotwise.web.connection import Connection
-from slotwise.web.service import Service
 from slotwise.web.sockets import address, cannot_listen, listen
+from slotwise.web.state import AppState
 
 __all__ = ["listen", "serve"]
 
@@ -45,17 +45,17 @@ def serve(
 
 
 async def _run(settings: Settings, model_path: Path, sockets: list[socket.socket]) -> None:
-    service = Service(settings, model_path)
-    server = _Server(_configure(service))
+    state = AppState(settings, model_path)
+    server = _Server(_configure(state))
     for sock in sockets:
         try:
             sock.listen()
         except OSError as error:  # another server started on it while the model was fetched
             raise cannot_listen(address(sock), error) from None
-    summary.warn_if_open(service, sockets)
-    signalled = asyncio.create_task(_first_signal(service).wait())
+    summary.warn_if_open(settings, sockets)
+    signalled = asyncio.create_task(_first_signal(state).wait())
     serving = asyncio.create_task(server.serve(list(sockets)))
-    running = asyncio.create_task(_load_and_watch(service, sockets))
+    running = asyncio.create_task(_load_and_watch(state, sockets))
     try:
         tasks: list[asyncio.Task[Any]] = [signalled, serving, running]
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -63,37 +63,37 @@ async def _run(settings: Settings, model_path: Path, sockets: list[socket.socket
         if running.done():
             raise StartupError(running.result())
         running.cancel()
-        if service.engine.state != "loading":
-            await _drain(service, serving)
+        if state.model.engine.state != "loading":
+            await _drain(state, serving)
     finally:
-        service.engine.kill()
+        state.model.engine.kill()
         await asyncio.wait([serving], timeout=_LAST_WORDS_SECONDS)
         server.force_exit = True
 
 
-async def _load_and_watch(service: Service, sockets: Sequence[socket.socket]) -> str:
+async def _load_and_watch(state: AppState, sockets: Sequence[socket.socket]) -> str:
     """Returns only when the engine has given up, with the cause."""
-    await service.load()
+    await state.model.load()
     gc.freeze()  # what was loaded stays: the collector need not walk it between two tokens
-    summary.announce(service, sockets)
-    return await service.engine.failure()
+    summary.announce(state, sockets)
+    return await state.model.engine.failure()
 
 
-async def _drain(service: Service, serving: asyncio.Task[None]) -> None:
-    grace = service.settings.shutdown_grace
-    if pending := service.engine.pending:
+async def _drain(state: AppState, serving: asyncio.Task[None]) -> None:
+    grace = state.settings.shutdown_grace
+    if pending := state.model.engine.pending:
         log.info("stopping: %d replies have %g s to finish; signal again to quit", pending, grace)
     await asyncio.wait([serving], timeout=grace)
-    await service.engine.stop()
+    await state.model.engine.stop()
     log.info("stopped")
 
 
-def _first_signal(service: Service) -> asyncio.Event:
+def _first_signal(state: AppState) -> asyncio.Event:
     signalled = asyncio.Event()
 
     def handle(number: int) -> None:
         if signalled.is_set():
-            service.engine.kill()
+            state.model.engine.kill()
             os._exit(128 + number)  # a normal exit would wait for threads that are tokenizing
         signalled.set()
 
@@ -108,12 +108,12 @@ class _Server(uvicorn.Server):
         yield  # the engine has to outlast the last reply, so signals are handled above
 
 
-def _configure(service: Service) -> uvicorn.Config:
-    key, certificate = service.settings.ssl_key_file, service.settings.ssl_cert_file
+def _configure(state: AppState) -> uvicorn.Config:
+    key, certificate = state.settings.ssl_key_file, state.settings.ssl_cert_file
     if (key is None) != (certificate is None):
         raise StartupError("--ssl-key-file and --ssl-cert-file go together")
     config = uvicorn.Config(
-        build(service),
+        create_app(state),
         http=Connection,
         ws="none",
         lifespan="off",
@@ -123,7 +123,7 @@ def _configure(service: Service) -> uvicorn.Config:
         proxy_headers=False,
         server_header=False,
         # Longer than clients and proxies keep an idle connection, so they never reuse a dead one.
-        timeout_keep_alive=min(service.settings.timeout, 120),
+        timeout_keep_alive=min(state.settings.timeout, 120),
         ssl_keyfile=key,
         ssl_certfile=certificate,
     )

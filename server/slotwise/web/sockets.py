@@ -6,10 +6,10 @@ import socket
 from pathlib import Path
 
 from slotwise.core.errors import StartupError
-from slotwise.core.settings import Settings
+from slotwise.core.settings import ServerSettings
 
 
-def listen(settings: Settings) -> list[socket.socket]:
+def listen(settings: ServerSettings) -> list[socket.socket]:
     """Bind a socket for each host. Until the server starts, they refuse connections."""
     hosts = [host.strip().strip("[]") for host in settings.host.split(",") if host.strip()]
     if not hosts:
@@ -35,7 +35,7 @@ def cannot_listen(address: str, error: Exception) -> StartupError:
     return StartupError(f"cannot listen on {address}: {getattr(error, 'strerror', None) or error}")
 
 
-def _bind_port(host: str, port: int, settings: Settings, alone: bool) -> socket.socket:
+def _bind_port(host: str, port: int, settings: ServerSettings, alone: bool) -> socket.socket:
     # Of a name's addresses, IPv4 first: that is where clients of "localhost" look.
     family, kind, protocol, _, address = min(
         socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)

@@ -5,19 +5,19 @@ import shlex
 import socket
 from collections.abc import Sequence
 
+from slotwise.core.settings import ServerSettings
 from slotwise.core.stats import Served
-from slotwise.web.app import path_prefix
-from slotwise.web.service import Service
 from slotwise.web.sockets import address, is_local
+from slotwise.web.state import AppState
 
 log = logging.getLogger("slotwise")
 
 _QUESTION = '{"messages": [{"role": "user", "content": "Hello"}], "stream": true}'
 
 
-def announce(service: Service, sockets: Sequence[socket.socket]) -> None:
-    served, model = service.engine.served, service.model
-    urls = [_url(service, sock) for sock in sockets]
+def announce(state: AppState, sockets: Sequence[socket.socket]) -> None:
+    settings, served, model = state.settings, state.model.engine.served, state.model.preprocessor
+    urls = [_url(settings, sock) for sock in sockets]
     facts = {
         "model": f"{model.serving.model} ({served.description}, {_size(served.size_bytes)})",
         "device": ", ".join(served.devices),
@@ -27,30 +27,30 @@ def announce(service: Service, sockets: Sequence[socket.socket]) -> None:
         "cache": _cache(served),
         "drafts": ", ".join(served.drafters) or "none",
         "url": ", ".join(urls),
-        "try": _curl(service, sockets[0], urls[0]),
+        "try": _curl(settings, sockets[0], urls[0]),
     }
     lines = "".join(f"\n  {name:<9}{value}" for name, value in facts.items())
     log.info("ready%s", lines, extra={"fields": facts})
 
 
-def warn_if_open(service: Service, sockets: Sequence[socket.socket]) -> None:
+def warn_if_open(settings: ServerSettings, sockets: Sequence[socket.socket]) -> None:
     exposed = [address(sock) for sock in sockets if not is_local(sock)]
-    if exposed and not service.settings.api_keys():
+    if exposed and not settings.api_keys():
         log.warning("anyone who can reach %s can use this server: set --api-key", exposed[0])
 
 
-def _url(service: Service, sock: socket.socket) -> str:
-    scheme = "https" if service.settings.ssl_cert_file else "http"
+def _url(settings: ServerSettings, sock: socket.socket) -> str:
+    scheme = "https" if settings.ssl_cert_file else "http"
     host = "localhost" if sock.family == socket.AF_UNIX else address(sock)
-    return f"{scheme}://{host}{path_prefix(service.settings)}"
+    return f"{scheme}://{host}{settings.path_prefix}"
 
 
-def _curl(service: Service, sock: socket.socket, url: str) -> str:
+def _curl(settings: ServerSettings, sock: socket.socket, url: str) -> str:
     url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
     words = ["curl", shlex.quote(f"{url}/v1/chat/completions")]
     if sock.family == socket.AF_UNIX:
         words += ["--unix-socket", shlex.quote(address(sock))]
-    if service.settings.api_keys():
+    if settings.api_keys():
         words += ["-H", '"Authorization: Bearer $KEY"']
     return " ".join([*words, "-d", shlex.quote(_QUESTION)])
 

@@ -37,6 +37,11 @@ class Http(Section):
         float, Field(ge=0), Flag("Seconds that replies get to finish at exit.")
     ] = 20
 
+    @property
+    def path_prefix(self) -> str:
+        """--api-prefix with a slash before it and none after it."""
+        return f"/{self.api_prefix.strip('/')}".rstrip("/")
+
 
 def _origin(text: str) -> str:
     """Anything else would match no request. `localhost` is llama-server's word for the default."""

@@ -3,12 +3,17 @@
 import re
 from pathlib import Path
 
+from fastapi import Request, Response
 from msgspec import Struct
 
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json
 from slotwise.core.stats import Served, SlotStats
-from slotwise.web.route import Call, Route
+from slotwise.web.replies import JsonResponse
+from slotwise.web.routing import Body, Model, Router
+from slotwise.web.state import AppState, ServedModel
+
+router = Router()
 
 # No separator or control character, and no dot or space at either end.
 _FILE_NAME = re.compile(r'(?![. ])[^\x00-\x1f\x7f-\x9f/\\:*?"<>|]+(?<![. ])')
@@ -19,23 +24,18 @@ class SlotBody(Struct):
     filename: str | None = None
 
 
-def routes() -> list[Route]:
-    return [
-        Route("GET", ("/slots",), "Show what each slot is doing", _listing),
-        Route("POST", ("/slots/{id_slot}",), "Save, restore or erase", _act, SlotBody),
-    ]
-
-
-async def _listing(call: Call[None]) -> list[Json]:
-    if not call.service.settings.slots:
+@router.on("GET", "/slots")
+async def slots(request: Request, model: Model, fail_on_no_slot: str = "") -> Response:
+    """Show what each slot is doing"""
+    if not AppState.of(request).settings.slots:
         raise RequestError("/slots was turned off with --no-slots", status=501)
-    engine = call.service.engine
+    engine = model.engine
     known = {slot.id: slot for slot in engine.stats.slots}
     slots = [known.get(id) or SlotStats(id) for id in range(engine.served.slots)]
     full = all(slot.job is not None for slot in slots)
-    if full and call.request.query_params.get("fail_on_no_slot"):
+    if full and fail_on_no_slot:
         raise RequestError("no slot available", status=503)
-    return [_describe(slot, engine.served) for slot in slots]
+    return JsonResponse([_describe(slot, engine.served) for slot in slots])
 
 
 def _describe(slot: SlotStats, served: Served) -> Json:
@@ -61,30 +61,32 @@ def _describe(slot: SlotStats, served: Served) -> Json:
     }
 
 
-async def _act(call: Call[SlotBody]) -> Json:
-    engine = call.service.engine
-    given = call.request.path_params["id_slot"]
-    if given not in map(str, range(engine.served.slots)):
+@router.on("POST", "/slots/{id_slot}")
+async def act(model: Model, body: Body[SlotBody], id_slot: str, action: str = "") -> Response:
+    """Save, restore or erase"""
+    engine = model.engine
+    if id_slot not in map(str, range(engine.served.slots)):
         message = f"id_slot: slots run from 0 to {engine.served.slots - 1}"
         raise RequestError(message, param="id_slot")
-    id, action = int(given), call.request.query_params.get("action")
+    id = int(id_slot)
     match action:
         case "erase":
-            return {"id_slot": id, "n_erased": (await engine.erase_slot(id)).tokens}
+            report = await engine.erase_slot(id)
+            return JsonResponse({"id_slot": id, "n_erased": report.tokens})
         case "save":
-            report = await engine.save_slot(id, _file(call))
+            report = await engine.save_slot(id, _file(model, body))
             counts = {"n_saved": report.tokens, "n_written": report.bytes}
         case "restore":
-            report = await engine.restore_slot(id, _file(call))
+            report = await engine.restore_slot(id, _file(model, body))
             counts = {"n_restored": report.tokens, "n_read": report.bytes}
         case _:
             raise RequestError("action: expected save, restore or erase", param="action")
     timings = {f"{action}_ms": report.seconds * 1000}
-    return {"id_slot": id, "filename": call.body.filename, **counts, "timings": timings}
+    return JsonResponse({"id_slot": id, "filename": body.filename, **counts, "timings": timings})
 
 
-def _file(call: Call[SlotBody]) -> Path:
-    folder, name = call.service.settings.slot_save_path, call.body.filename or ""
+def _file(model: ServedModel, body: SlotBody) -> Path:
+    folder, name = model.settings.slot_save_path, body.filename or ""
     if folder is None:
         raise RequestError("start the server with --slot-save-path to use slot files", status=501)
     if not _FILE_NAME.fullmatch(name) or len(name.encode()) > _LONGEST_NAME:

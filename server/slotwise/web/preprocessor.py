@@ -1,4 +1,4 @@
-"""The web side's half of the model: everything between a request and token ids.
+"""Everything between a request and token ids.
 
 It blocks, so it runs in threads. Whatever can be refused is refused here, before any header.
 """
@@ -29,9 +29,8 @@ from slotwise.protocols.knobs import check_token
 _MOST_COUNTED = 1 << 20  # tokens
 
 
-class Model:
+class Preprocessor:
     def __init__(self, settings: Settings, path: Path) -> None:
-        self.path = path
         self.vocabulary = Vocabulary.load(path, settings.override_kv)
         self.chat = ChatFrontend(self.vocabulary, self.vocabulary.metadata, settings)
         self.serving = Serving(

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from starlette.responses import RedirectResponse, Response
+from fastapi import Request, Response
+from fastapi.responses import RedirectResponse
 
-from slotwise.core.settings import Settings
-from slotwise.web.route import Call, Route
+from slotwise.core.settings import ServerSettings
+from slotwise.web.routing import Router
 
-_FOLDER = Path(__file__).parent / "static"
+_FOLDER = Path(__file__).parents[1] / "static"
 # Not `mimetypes`: it asks the system, and a browser refuses a module of the wrong type.
 _TYPES = {
     ".html": "text/html",
@@ -30,19 +31,20 @@ _HEADERS = {
 }
 
 
-def routes(settings: Settings) -> list[Route]:
-    if not settings.ui:
-        return []
+def router(settings: ServerSettings) -> Router:
     files = {file.name: file for file in sorted(_FOLDER.iterdir()) if file.suffix in _TYPES}
+    aliases = [f"/static/{name}" for name in files if name != "index.html"]
+    if settings.path_prefix:
+        aliases.append("")
+    router = Router(public=True)
 
-    async def send(call: Call[None]) -> Response:
-        path = call.request.scope["path"]
+    @router.on("GET", "/", *aliases)
+    async def page(request: Request) -> Response:
+        """A chat, and a live view of the server"""
+        path = request.scope["path"]
         file = files.get(path.rpartition("/")[2] or "index.html")
         if file is None:  # the bare prefix, from where the page's relative links would miss
             return RedirectResponse(f"{path}/")
         return Response(file.read_bytes(), headers=_HEADERS, media_type=_TYPES[file.suffix])
 
-    paths = ["/", *(f"/static/{name}" for name in files if name != "index.html")]
-    if settings.api_prefix.strip("/"):
-        paths.append("")
-    return [Route("GET", tuple(paths), "A chat, and a live view of the server", send, public=True)]
+    return router

@@ -1,21 +1,22 @@
 """Which browsers' requests get in. Keys are tested on a real server."""
 
+from pathlib import Path
+
 import pytest
-from starlette.responses import Response
 from starlette.testclient import TestClient
 
 from slotwise.core.settings import Settings
-from slotwise.web.gate import Gate
-from slotwise.web.journal import Journal
-from slotwise.web.metrics import Metrics
+from slotwise.web.app import create_app
+from slotwise.web.state import AppState
 
 APP = "https://app.example"
+PREFLIGHT = {"access-control-request-method": "POST"}
 
 
-def request(headers, method="POST", **settings):
-    gate = Gate(Response(), Settings(**settings), lambda method, path: None)
-    headers = {"host": "localhost:8080"} | headers
-    return TestClient(Journal(gate, Metrics())).request(method, "/x", headers=headers)
+def request(headers, method="GET", **settings):
+    """To a route that needs no model."""
+    app = create_app(AppState(Settings(**settings), Path("never-loaded.gguf")))
+    return TestClient(app).request(method, "/docs", headers={"host": "localhost:8080"} | headers)
 
 
 @pytest.mark.parametrize(
@@ -53,14 +54,14 @@ def test_who_may_call_a_server_without_keys(headers, origins, allowed):
 @pytest.mark.parametrize("settings", [{"cors_origins": APP}, {"api_key": "k"}], ids=str)
 def test_a_preflight_needs_no_key_and_allows_sending_one(settings):
     asked = {"origin": APP, "access-control-request-headers": "authorization"}
-    response = request(asked, "OPTIONS", **settings)
-    assert response.status_code == 204
+    response = request(asked | PREFLIGHT, "OPTIONS", **settings)
+    assert response.status_code == 200
     assert response.headers["access-control-allow-headers"] == "authorization"
     assert ("access-control-allow-credentials" in response.headers) == ("cors_origins" in settings)
 
 
 def test_a_strangers_preflight_fails():
-    assert request({"origin": APP}, "OPTIONS").status_code == 403
+    assert request({"origin": APP} | PREFLIGHT, "OPTIONS").status_code == 403
 
 
 @pytest.mark.parametrize("origin", ["localhost:3000", "https://*.example", f"{APP}/chat"])

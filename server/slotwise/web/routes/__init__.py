@@ -1,0 +1,12 @@
+"""Every route of the server."""
+
+from slotwise.core.settings import ServerSettings
+from slotwise.web.routes import docs, embeddings, page, responses, slots, status, text, tokens
+from slotwise.web.routing import Router
+
+
+def routers(settings: ServerSettings) -> list[Router]:
+    """They are searched in this order, so the busiest come first."""
+    api = [text.router, text.anthropic, responses.router, embeddings.router, tokens.router]
+    api += [status.public, status.router, slots.router]
+    return [*api, docs.router(api), *([page.router(settings)] if settings.ui else [])]

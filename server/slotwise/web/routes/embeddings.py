@@ -1,0 +1,72 @@
+"""The routes of --embeddings."""
+
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+
+from slotwise.core.embedding import packed, pooling
+from slotwise.core.errors import ContextOverflow, RequestError
+from slotwise.protocols import limits
+from slotwise.protocols.embeddings import EmbeddingsBody, Rows
+from slotwise.web.replies import JsonResponse
+from slotwise.web.routing import Body, Model, Router
+from slotwise.web.state import ServedModel, in_thread
+
+router = Router()
+
+
+@router.on("POST", "/v1/embeddings")
+async def openai(request: Request, model: Model, body: Body[EmbeddingsBody]) -> Response:
+    """Embed texts"""
+    if not _is_pooled(model):
+        raise RequestError(
+            "this model gives a vector for each token: start the server with --pooling mean, "
+            "cls or last, or use /embeddings"
+        )
+    results, tokens = await _embed(request, model, body)
+    name = model.preprocessor.serving.model
+    return await in_thread(lambda: JsonResponse(body.openai_reply(results, name, tokens)))
+
+
+@router.on("POST", "/embeddings", "/embedding")
+async def native(request: Request, model: Model, body: Body[EmbeddingsBody]) -> Response:
+    """Embed texts, or each of their tokens"""
+    pooled = _is_pooled(model)
+    results, _ = await _embed(request, model, body)
+    return await in_thread(lambda: JsonResponse(body.native_reply(results, pooled)))
+
+
+def _is_pooled(model: ServedModel) -> bool:
+    if not model.settings.embeddings:
+        raise RequestError("embeddings are off; start the server with --embeddings", status=501)
+    return pooling(model.settings.pooling, model.preprocessor.vocabulary.metadata) != "none"
+
+
+async def _embed(
+    request: Request, model: ServedModel, body: EmbeddingsBody
+) -> tuple[list[Rows], int]:
+    """A micro-batch at a time: requests take turns, and a long one does not look like a hang."""
+    inputs = await in_thread(_tokenize, model, body)
+    results: list[Rows] = []
+    for batch in packed(inputs, model.settings.ubatch_size, len(inputs)):
+        if await request.is_disconnected():
+            raise ClientDisconnect
+        results += await model.engine.embed(batch)
+    return results, sum(map(len, inputs))
+
+
+def _tokenize(model: ServedModel, body: EmbeddingsBody) -> list[list[int]]:
+    n_ctx, n_embd = model.engine.served.n_ctx, model.engine.served.n_embd
+    most = limits.EMBEDDING_TOKENS if _is_pooled(model) else limits.EMBEDDING_VALUES // n_embd
+    inputs, total = [], 0
+    for index, prompt in enumerate(body.inputs()):
+        param = f"input[{index}]"
+        try:  # no reply follows, so an input may fill the whole context
+            inputs.append(model.preprocessor.tokens(prompt, n_ctx + 1, param))
+        except ContextOverflow as overflow:
+            error = ContextOverflow(overflow.n_prompt_tokens, n_ctx)
+            error.param = param
+            raise error from None
+        total += len(inputs[-1])
+        if total > most:
+            raise RequestError(f"input: over {most} tokens in one request", param="input")
+    return inputs

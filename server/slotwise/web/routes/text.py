@@ -1,0 +1,71 @@
+"""Chat and text completions: OpenAI's, Anthropic's and llama-server's own."""
+
+from functools import partial
+
+from fastapi import Request, Response
+
+from slotwise.protocols.anthropic.errors import word
+from slotwise.protocols.anthropic.reply import Reply
+from slotwise.protocols.anthropic.request import MessagesBody
+from slotwise.protocols.exchange import Serving
+from slotwise.protocols.native.completion import Completion, NativeBody, completion
+from slotwise.protocols.native.infill import InfillBody
+from slotwise.protocols.openai.chat import ChatCompletion
+from slotwise.protocols.openai.chat_request import ChatBody
+from slotwise.protocols.openai.completions import CompletionBody, TextCompletion
+from slotwise.web.generation import generate
+from slotwise.web.replies import JsonResponse
+from slotwise.web.routing import Body, Model, Router
+from slotwise.web.state import in_thread
+
+router, anthropic = Router(), Router(word)
+
+
+@router.on("POST", "/v1/chat/completions", "/chat/completions")
+async def chat_completion(request: Request, model: Model, body: Body[ChatBody]) -> Response:
+    """Reply to a conversation"""
+    return await generate(request, model, partial(ChatCompletion, body))
+
+
+@router.on("POST", "/v1/completions")
+async def text_completion(request: Request, model: Model, body: Body[CompletionBody]) -> Response:
+    """Continue a text"""
+    return await generate(request, model, partial(TextCompletion, body))
+
+
+@router.on("POST", "/v1/chat/completions/input_tokens", "/chat/completions/input_tokens")
+async def count_chat(model: Model, body: Body[ChatBody]) -> Response:
+    """Count a conversation's tokens"""
+    count = await in_thread(lambda: model.preprocessor.count(body.request()))
+    return JsonResponse({"object": "response.input_tokens", "input_tokens": count})
+
+
+@router.on("POST", "/completion", "/completions")
+async def native_completion(request: Request, model: Model, body: Body[NativeBody]) -> Response:
+    """Continue a text, in llama-server's format"""
+    return await generate(request, model, partial(completion, body))
+
+
+@router.on("POST", "/infill")
+async def infill(request: Request, model: Model, body: Body[InfillBody]) -> Response:
+    """Fill in the middle of a file"""
+
+    def open_exchange(serving: Serving) -> Completion:
+        vocabulary = serving.vocabulary
+        tokens = body.tokens(vocabulary, vocabulary.fim, serving.n_ctx, serving.n_batch)
+        return Completion(body, serving, (tokens,))
+
+    return await generate(request, model, open_exchange)
+
+
+@anthropic.on("POST", "/v1/messages")
+async def message(request: Request, model: Model, body: Body[MessagesBody]) -> Response:
+    """Create a message"""
+    return await generate(request, model, partial(Reply, body))
+
+
+@anthropic.on("POST", "/v1/messages/count_tokens")
+async def count_message(model: Model, body: Body[MessagesBody]) -> Response:
+    """Count a message's input tokens"""
+    count = await in_thread(lambda: model.preprocessor.count(body.request()))
+    return JsonResponse({"input_tokens": count})

@@ -1,0 +1,79 @@
+"""Routes that show what the model would be given, without running it."""
+
+from fastapi import Response
+from msgspec import Struct
+
+from slotwise.core.errors import RequestError
+from slotwise.protocols import limits
+from slotwise.protocols.knobs import check_token
+from slotwise.protocols.openai.chat_request import ChatBody
+from slotwise.web.replies import JsonResponse
+from slotwise.web.routing import Body, Model, Router
+from slotwise.web.state import in_thread
+
+router = Router()
+
+
+class TokenizeBody(Struct):
+    content: str | list[int | str] | None = None
+    add_special: bool | None = None
+    parse_special: bool | None = None
+    with_pieces: bool | None = None
+
+
+class DetokenizeBody(Struct):
+    tokens: list[int] | None = None
+
+
+class _TokenPiece(Struct, gc=False):
+    id: int
+    piece: str | list[int]  # bytes, where they are not whole characters
+
+
+@router.on("POST", "/tokenize")
+async def tokenize(model: Model, body: Body[TokenizeBody]) -> Response:
+    """Text to tokens"""
+
+    def piece(token: int) -> _TokenPiece:
+        spelling = model.preprocessor.vocabulary.piece(token)
+        try:
+            return _TokenPiece(token, spelling.decode())
+        except UnicodeDecodeError:
+            return _TokenPiece(token, list(spelling))
+
+    def run() -> JsonResponse:
+        content = [body.content] if isinstance(body.content, str) else body.content or []
+        if sum(len(x.encode()) for x in content if isinstance(x, str)) > limits.TOKENIZE_BYTES:
+            message = f"content: over {limits.TOKENIZE_BYTES >> 20} MiB of text"
+            raise RequestError(message, param="content", status=413)
+        tokens = model.preprocessor.tokenize(
+            content,
+            "content",
+            add_special=bool(body.add_special),
+            parse_special=body.parse_special is not False,
+        )
+        if not body.with_pieces:
+            return JsonResponse({"tokens": tokens})
+        pieces = {token: piece(token) for token in set(tokens)}
+        return JsonResponse({"tokens": [pieces[token] for token in tokens]})
+
+    return await in_thread(run)
+
+
+@router.on("POST", "/detokenize")
+async def detokenize(model: Model, body: Body[DetokenizeBody]) -> Response:
+    """Tokens to text"""
+    vocabulary = model.preprocessor.vocabulary
+
+    def run() -> str:
+        tokens = [check_token(token, vocabulary, "tokens") for token in body.tokens or ()]
+        return vocabulary.detokenize(tokens)
+
+    return JsonResponse({"content": await in_thread(run)})
+
+
+@router.on("POST", "/apply-template")
+async def apply_template(model: Model, body: Body[ChatBody]) -> Response:
+    """Render a prompt"""
+    prompt = await in_thread(lambda: model.preprocessor.chat.render(body.request()))
+    return JsonResponse({"prompt": prompt})

@@ -1,0 +1,60 @@
+"""What all requests share."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar, TypeVarTuple
+
+from starlette.requests import Request
+
+from slotwise.core.settings import ServerSettings, Settings
+from slotwise.engine.client import EngineClient
+from slotwise.protocols.responses.store import Store
+from slotwise.web.access import AccessPolicy
+from slotwise.web.metrics import Metrics
+from slotwise.web.preprocessor import Preprocessor
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+_threads = ThreadPoolExecutor(4, thread_name_prefix="prepare")
+
+
+async def in_thread(function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    """Run blocking work where it cannot hold up the streams."""
+    return await asyncio.get_running_loop().run_in_executor(_threads, function, *arguments)
+
+
+class ServedModel:
+    """One model: its settings, its vocabulary and template in this process, and its worker."""
+
+    preprocessor: Preprocessor  # once it is loaded
+
+    def __init__(self, settings: Settings, path: Path) -> None:
+        self.settings, self.path = settings, path
+        self.engine = EngineClient(settings, path)
+        self.is_loaded = False
+        self.queued_tokens = 0  # in the prompts of running and waiting replies
+
+    async def load(self) -> None:
+        """The worker loads the weights while this process loads the vocabulary."""
+        reading = in_thread(Preprocessor, self.settings, self.path)
+        _, self.preprocessor = await asyncio.gather(self.engine.start(), reading)
+        self.is_loaded = True
+
+
+class AppState:
+    def __init__(self, settings: Settings, model_path: Path) -> None:
+        self.settings: ServerSettings = settings
+        self.model = ServedModel(settings, model_path)
+        self.access = AccessPolicy(settings)
+        self.metrics = Metrics(self.model.engine)
+        self.responses = Store()
+        self.body_bytes = 0  # of the requests in progress
+        self.large_body_lock = asyncio.Lock()
+
+    @staticmethod
+    def of(request: Request) -> "AppState":
+        state: AppState = request.app.state.slotwise
+        return state
