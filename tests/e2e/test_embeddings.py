@@ -87,6 +87,18 @@ def test_work_stops_when_the_client_hangs_up(minilm):
     wait_for(lambda: "POST /embeddings 499 cancelled" in minilm.log)
 
 
+def test_a_large_body_holds_up_no_other_while_it_is_computed(minilm):
+    worker, padding = minilm.worker, " " * 2**20
+    worker.suspend()
+    try:
+        with minilm.send("/embeddings", input="a", padding=padding):
+            wait_for(lambda: minilm.metrics()["llamacpp:requests_deferred"] == 1)
+            body = {"content": "a", "padding": padding}
+            assert minilm.http.post("/tokenize", json=body, timeout=20).status_code == 200
+    finally:
+        worker.resume()
+
+
 def test_an_encoder_refuses_to_generate(minilm):
     reply = minilm.http.post("/completion", json={"prompt": "Hello"})
     assert reply.status_code == 501

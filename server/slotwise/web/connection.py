@@ -23,6 +23,7 @@ _TOO_LARGE = (
 
 class Connection(HttpToolsProtocol):
     _head_bytes: int | None = 0  # None while a body is being read
+    _head_tail = b""  # the blank line that ends a head may straddle two reads
     _head_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -35,14 +36,17 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:
-            head, gap, rest = data.partition(b"\r\n\r\n")
+            seen = self._head_tail + data
+            head, gap, body = seen.partition(b"\r\n\r\n")
+            head = (head + gap)[len(self._head_tail) :]
+            self._head_tail = b"" if gap else seen[-3:]
             self._head_bytes += len(head)
             if self._head_bytes > limits.HEAD_BYTES:
                 self.transport.write(_TOO_LARGE)
                 self.transport.close()
                 return
             self._await_head()
-            data = _UPGRADE.sub(b"", head) + gap + rest
+            data = _UPGRADE.sub(b"", head) + body
         super().data_received(data)
 
     def on_headers_complete(self) -> None:

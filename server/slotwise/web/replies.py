@@ -1,10 +1,12 @@
 """Replies that are one JSON document."""
 
 import logging
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from slotwise.core.errors import RequestError
 from slotwise.web.access_log import RequestRecord
@@ -23,6 +25,17 @@ class JsonResponse(Response):
 
     def render(self, content: Any) -> bytes:
         return msgspec.json.encode(content)
+
+
+class DeferredResponse(Response):
+    """Made after its handler has returned, when the next large body may already be prepared."""
+
+    def __init__(self, make: Callable[[], Awaitable[Response]]) -> None:
+        self.background, self._make = None, make
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self._make()
+        await response(scope, receive, send)
 
 
 def refusal(error: RequestError, record: RequestRecord) -> Response:

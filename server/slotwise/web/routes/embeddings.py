@@ -1,5 +1,7 @@
 """The routes of --embeddings."""
 
+from collections.abc import Callable
+
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
@@ -7,7 +9,7 @@ from slotwise.core.embedding import packed, pooling
 from slotwise.core.errors import ContextOverflow, RequestError
 from slotwise.protocols import limits
 from slotwise.protocols.embeddings import EmbeddingsBody, Rows
-from slotwise.web.replies import JsonResponse
+from slotwise.web.replies import DeferredResponse, JsonResponse
 from slotwise.web.routing import Body, Model, Router
 from slotwise.web.state import ServedModel, in_thread
 
@@ -22,17 +24,17 @@ async def openai(request: Request, model: Model, body: Body[EmbeddingsBody]) -> 
             "this model gives a vector for each token: start the server with --pooling mean, "
             "cls or last, or use /embeddings"
         )
-    results, tokens = await _embed(request, model, body)
-    name = model.preprocessor.serving.model
-    return await in_thread(lambda: JsonResponse(body.openai_reply(results, name, tokens)))
+    inputs = await in_thread(_tokenize, model, body)
+    name, tokens = model.preprocessor.serving.model, sum(map(len, inputs))
+    return _embed(request, model, inputs, lambda rows: body.openai_reply(rows, name, tokens))
 
 
 @router.on("POST", "/embeddings", "/embedding")
 async def native(request: Request, model: Model, body: Body[EmbeddingsBody]) -> Response:
     """Embed texts, or each of their tokens"""
     pooled = _is_pooled(model)
-    results, _ = await _embed(request, model, body)
-    return await in_thread(lambda: JsonResponse(body.native_reply(results, pooled)))
+    inputs = await in_thread(_tokenize, model, body)
+    return _embed(request, model, inputs, lambda rows: body.native_reply(rows, pooled))
 
 
 def _is_pooled(model: ServedModel) -> bool:
@@ -41,17 +43,23 @@ def _is_pooled(model: ServedModel) -> bool:
     return pooling(model.settings.pooling, model.preprocessor.vocabulary.metadata) != "none"
 
 
-async def _embed(
-    request: Request, model: ServedModel, body: EmbeddingsBody
-) -> tuple[list[Rows], int]:
+def _embed(
+    request: Request,
+    model: ServedModel,
+    inputs: list[list[int]],
+    reply: Callable[[list[Rows]], object],
+) -> Response:
     """A micro-batch at a time: requests take turns, and a long one does not look like a hang."""
-    inputs = await in_thread(_tokenize, model, body)
-    results: list[Rows] = []
-    for batch in packed(inputs, model.settings.ubatch_size, len(inputs)):
-        if await request.is_disconnected():
-            raise ClientDisconnect
-        results += await model.engine.embed(batch)
-    return results, sum(map(len, inputs))
+
+    async def compute() -> Response:
+        results: list[Rows] = []
+        for batch in packed(inputs, model.settings.ubatch_size, len(inputs)):
+            if await request.is_disconnected():
+                raise ClientDisconnect
+            results += await model.engine.embed(batch)
+        return await in_thread(lambda: JsonResponse(reply(results)))
+
+    return DeferredResponse(compute)
 
 
 def _tokenize(model: ServedModel, body: EmbeddingsBody) -> list[list[int]]:
