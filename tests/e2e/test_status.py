@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import time
 
 import psutil
 import pytest
@@ -57,6 +58,11 @@ def test_every_series_that_llama_server_documents_is_exported(hybrid, llama_sour
     documented = set(re.findall(r"`(llamacpp:\w+)`", manual))
     exported = set(re.findall(r"# TYPE (\S+)", hybrid.http.get("/metrics").text))
     assert len(documented) >= 15 and documented <= exported
+
+
+def test_metrics_say_when_their_counters_began(hybrid):
+    started = int(hybrid.http.get("/metrics").headers["Process-Start-Time-Unix"])
+    assert psutil.Process(hybrid.pid).create_time() - 2 <= started <= time.time()
 
 
 def test_a_request_moves_the_metrics(hybrid):

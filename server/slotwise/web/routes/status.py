@@ -31,7 +31,11 @@ async def metrics(request: Request, _: Model) -> Response:
     state = AppState.of(request)
     if not state.settings.metrics:
         raise RequestError("/metrics was turned off with --no-metrics", status=501)
-    return Response(generate_latest(state.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    text, headers = (
+        generate_latest(state.metrics.registry),
+        {"process-start-time-unix": f"{_STARTED}"},
+    )
+    return Response(text, headers=headers, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.on("GET", "/v1/models", "/models")
