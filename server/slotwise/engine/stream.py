@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Self
 
-from slotwise.core.events import Event, Failed, Finished
+from slotwise.core.events import Event, Failed, Finished, PromptToken
 
 
 class EventStream:
@@ -19,7 +19,8 @@ class EventStream:
 
     @property
     def backlog(self) -> int:
-        return len(self._events)
+        """Unread events, but for the prompt's: those come in bursts, and end with the prompt."""
+        return sum(type(event) is not PromptToken for _, event in self._events)
 
     async def read(self, timeout: float | None = None) -> list[tuple[int, Event]]:
         """All that has come, each with its reply's index; nothing if the time runs out."""

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from slotwise.core.errors import RequestError
-from slotwise.core.events import Event, Failed, Finished, Progress, Started
+from slotwise.core.events import Event, Failed, Finished, Progress, PromptToken, Started
 from slotwise.engine.messages import Job
 from slotwise.engine.stream import EventStream
 from slotwise.protocols import limits
@@ -28,7 +28,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
 ]
-_NOT_OUTPUT = frozenset({Started, Progress, Finished, Failed})
+_NOT_OUTPUT = frozenset({Started, Progress, PromptToken, Finished, Failed})
 
 
 async def generate(
@@ -134,7 +134,9 @@ class _GenerationResponse(Response):
         def write() -> Response:
             return JsonResponse(self._exchange.whole(turns))
 
-        slow = any(turn.tokens for turn in turns)
+        slow = (
+            any(turn.tokens for turn in turns) or self._jobs[0].options.prompt_logprobs is not None
+        )
         reply = await in_thread(write) if slow else write()
         await reply(scope, receive, send)
 
