@@ -13,14 +13,18 @@ from slotwise.core.files import cache_home
 FOLDER = cache_home() / "agents"
 MACHINE = {"x86_64": "x64", "aarch64": "arm64"}.get(platform.machine(), "")
 NPM = {
+    FOLDER / "claude-2.1.358": "@anthropic-ai/claude-code@2.1.358",
     FOLDER / "codex-0.177.3": "@openai/codex@0.177.3",
     FOLDER / "opencode-1.19.5": f"opencode-linux-{MACHINE}@1.19.5",
 }
-CODEX, OPENCODE = NPM
-BENCHMARKS = FOLDER / "benchmarks-3.0.0-0.4.0"
-PIP = ("tool-eval-bench==3.0.0", "llama-benchy==0.4.0", "tokenizers==0.23.3")
+CLAUDE, CODEX, OPENCODE = NPM
+PIP = {
+    FOLDER / "benchmarks-3.0.0-0.4.0": "tool-eval-bench==3.0.0 llama-benchy==0.4.0",
+    FOLDER / "lm-eval-0.4.13": "lm-eval[api]==0.4.13 transformers==5.27.1",
+}
+BENCHMARKS, LM_EVAL = PIP
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOL_GGUF, SMOL_TOKENIZER = FOLDER / "smol.gguf", FOLDER / "tokenizer.json"
+SMOL_GGUF, SMOL_TOKENIZER = FOLDER / "smol.gguf", FOLDER / "smol/tokenizer.json"
 
 
 def once(folder: Path, *commands: list) -> None:
@@ -41,9 +45,11 @@ def main() -> None:
     for folder, package in NPM.items():
         quiet = ("--ignore-scripts", "--no-audit", "--no-fund")
         once(folder, ["npm", "install", *quiet, "--prefix", folder, package])
-    pip = [BENCHMARKS / "bin/pip", "install", "-q", "--no-compile", *PIP]
-    once(BENCHMARKS, [sys.executable, "-m", "venv", BENCHMARKS], pip)
-    shutil.copyfile(hf_hub_download(SMOL, "tokenizer.json"), SMOL_TOKENIZER)
+    for folder, packages in PIP.items():
+        pip = [folder / "bin/pip", "install", "-q", "--no-compile", "tokenizers==0.23.3"]
+        once(folder, [sys.executable, "-m", "venv", folder], [*pip, *packages.split()])
+    for name in "tokenizer.json", "tokenizer_config.json":
+        hf_hub_download(SMOL, name, local_dir=SMOL_TOKENIZER.parent)
     SMOL_GGUF.unlink(missing_ok=True)
     SMOL_GGUF.symlink_to(locate(Settings(hf_repo=SMOL)))
 
