@@ -1,7 +1,10 @@
 import logging
+import subprocess
+import sys
 
 import gguf
 import numpy as np
+import psutil
 import pytest
 
 from slotwise.backend.context import Context, Shape
@@ -11,6 +14,7 @@ from slotwise.core.settings import Settings
 from slotwise.models import checkup
 from tests.support.command import slotwise
 from tests.support.devices import RpcWorker
+from tests.support.server import wait_for
 
 
 @pytest.fixture
@@ -42,6 +46,16 @@ def test_nan_weights_are_blamed_on_the_file(nan_model):
     assert result.returncode == 1
     assert "FAILED: its logits are NaN" in result.stdout
     assert "suspect the file" in result.stdout
+
+
+def test_a_check_that_crashes_is_reported(dense_model):
+    command = [sys.executable, "-m", "slotwise", "doctor", "-m", dense_model, "-dev", "none"]
+    with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as doctor:
+        assert any(line.startswith("Model") for line in doctor.stdout)  # the CPU's check is next
+        wait_for(doctor.children)
+        doctor.children()[0].kill()
+        assert "FAILED: llama.cpp crashed" in doctor.stdout.read()
+        assert doctor.wait() == 1
 
 
 def test_flags_that_cannot_run_are_not_blamed_on_the_file(dense_model):

@@ -1,10 +1,7 @@
 """Check the build and the devices, and compare each device's output with the CPU's."""
 
-import multiprocessing
-import signal
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,6 +10,7 @@ from slotwise.backend import build, devices
 from slotwise.backend.context import Context, Shape
 from slotwise.backend.model import Model
 from slotwise.cli import arguments, precedence
+from slotwise.core import child
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings, engine
 from slotwise.core.settings.loading import Devices, Source
@@ -110,17 +108,25 @@ def _run_on_device(settings: Settings, path: Path, name: str) -> Reading:
 
 def _in_child(work: Callable[..., T], settings: Settings, *given: object) -> T:
     """In a process of its own, because a faulty device or driver takes its process down."""
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), _init_child, (settings,)
-    ) as pool:
+    process, sock = child.start(__name__)
+    with process, Connection(sock.detach()) as connection:
         try:
-            return pool.submit(work, settings, *given).result()
-        except BrokenProcessPool:
+            connection.send((work, settings, given))
+            result: T | Exception = connection.recv()
+        except (EOFError, ConnectionError):
             raise _DeviceFailure("llama.cpp crashed") from None
-        except RuntimeError as error:
-            raise _DeviceFailure(str(error)) from None
+    if isinstance(result, RuntimeError):
+        raise _DeviceFailure(str(result))
+    if isinstance(result, Exception):
+        raise result
+    return result
 
 
-def _init_child(settings: Settings) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it, even in a long call
+if __name__ == "__main__":
+    parent = Connection(child.attach())
+    work, settings, given = parent.recv()
     settings.start_logging(spare_stdout=True)
+    try:
+        parent.send(work(settings, *given))
+    except Exception as error:
+        parent.send(error)
