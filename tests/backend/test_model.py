@@ -76,7 +76,7 @@ def test_each_card_is_chosen_once_and_integrated_ones_last():
         devices.choose_from(found, Settings(split_mode="none", main_gpu=3))
 
 
-@pytest.mark.parametrize(("kind", "name"), [(46, "TQ3_4S"), (999, "type 999")])
+@pytest.mark.parametrize(("kind", "name"), [(46, "TQ3_4S"), (144, "ik_llama"), (999, "type 999")])
 def test_a_forks_tensor_type_is_refused_by_name(dense_model, tmp_path, kind, name):
     data = bytearray(dense_model.read_bytes())
     tensor = b"blk.0.ffn_up.weight"

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import pytest
 
-from slotwise.cli.foreign import FOREIGN
-from slotwise.cli.options import General, Option, flags, options, variables
+from slotwise.cli.options import GeneralFlags, flags, options, variables
+from slotwise.cli.unsupported import UNSUPPORTED
 from slotwise.core.settings import Settings
 
 
@@ -39,9 +39,7 @@ def test_a_flag_takes_a_value_here_if_it_does_there(rows):
     ours = flags(Settings)
     for row in rows:
         for name in row.names:
-            option = ours[name].option
-            bare = option.is_boolean if isinstance(option, Option) else option.arity == 0
-            assert bare != row.takes_value, name
+            assert ours[name].option.takes_value == row.takes_value, name
 
 
 def test_spellings_of_one_flag_stay_one_flag(rows):
@@ -61,9 +59,9 @@ def test_every_variable_sets_its_flag(rows):
 
 
 def test_no_spelling_has_two_meanings():
-    own = options(General) + options(Settings)
+    own = options(GeneralFlags) + options(Settings)
     names = [name for option in own for name in option.names + option.negations + option.variables]
-    names += [name for foreign in FOREIGN for name in foreign.names + foreign.variables]
+    names += [name for flag in UNSUPPORTED for name in flag.names + flag.variables]
     assert [name for name, count in Counter(names).items() if count > 1] == []
 
 

@@ -1,6 +1,7 @@
 """The `slotwise` command."""
 
 import os
+import re
 import signal
 import sys
 
@@ -23,7 +24,7 @@ def _run(words: list[str]) -> int:
     from slotwise.cli.options import suggestion
 
     name = "serve"
-    if words and words[0].replace("-", "").isalpha() and not words[0].startswith("-"):
+    if words and re.fullmatch("[a-zA-Z][a-zA-Z-]*", words[0]):
         name, *words = words
     if name not in commands.names():
         raise StartupError(f"unknown command {name}{suggestion(name, commands.names())}")

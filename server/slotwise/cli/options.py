@@ -3,18 +3,17 @@
 import difflib
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, NamedTuple, get_args
 
 from pydantic.fields import FieldInfo
 
-from slotwise.cli.foreign import FOREIGN, RENAMED, Foreign
+from slotwise.cli.unsupported import RENAMED, UNSUPPORTED, UnsupportedFlag
 from slotwise.core.settings import Settings
 from slotwise.core.settings.flag import Flag, Section
 
 
-class General(Section):
+class GeneralFlags(Section):
     """General
 
     These flags steer the parsing itself, so they are not settings.
@@ -33,8 +32,7 @@ class General(Section):
     spec_default: Annotated[bool, Flag("Add ngram-mod to --spec-type.")] = False
 
 
-@dataclass(frozen=True, eq=False)
-class Option:
+class Option(NamedTuple):
     field: str
     info: FieldInfo
     flag: Flag
@@ -50,7 +48,7 @@ class Option:
 
     @property
     def negations(self) -> list[str]:
-        if not self.is_boolean or self.flag.action or self.field.startswith("no_"):
+        if self.takes_value or self.flag.action or self.field.startswith("no_"):
             return []
         return [*self.flag.off, f"--no-{self.name[2:]}"]
 
@@ -60,8 +58,8 @@ class Option:
         return [] if self.flag.action else [*self.flag.env, variable(self.name)]
 
     @property
-    def is_boolean(self) -> bool:
-        return self.info.annotation in (bool, bool | None)
+    def takes_value(self) -> bool:
+        return self.info.annotation not in (bool, bool | None)
 
     @property
     def is_path(self) -> bool:
@@ -74,7 +72,9 @@ class Option:
 
 
 def _leaves(annotation: Any) -> list[Any]:
-    return [leaf for argument in get_args(annotation) for leaf in _leaves(argument)] or [annotation]
+    if arguments := get_args(annotation):
+        return [leaf for argument in arguments for leaf in _leaves(argument)]
+    return [annotation]
 
 
 def long_flag(field: str) -> str:
@@ -95,19 +95,18 @@ def options(model: type[Section]) -> list[Option]:
     ]
 
 
-@dataclass(frozen=True)
-class Spelling:
-    option: Option | Foreign
+class Spelling(NamedTuple):
+    option: Option | UnsupportedFlag
     negated: bool = False
 
 
 def _accepted(model: type[Section]) -> list[Option]:
     """Every command reads the server's flags, so that one preset serves all. Its own come last."""
-    return options(General) + options(Settings) + options(model)
+    return options(GeneralFlags) + options(Settings) + options(model)
 
 
 def flags(model: type[Section]) -> dict[str, Spelling]:
-    table = {name: Spelling(foreign) for foreign in FOREIGN for name in foreign.names}
+    table = {name: Spelling(flag) for flag in UNSUPPORTED for name in flag.names}
     for option in _accepted(model):
         table |= dict.fromkeys(option.names, Spelling(option))
         table |= dict.fromkeys(option.negations, Spelling(option, negated=True))
@@ -116,9 +115,9 @@ def flags(model: type[Section]) -> dict[str, Spelling]:
 
 def variables(model: type[Section]) -> dict[str, Spelling]:
     table: dict[str, Spelling] = {}
-    for foreign in FOREIGN:
-        names = [variable(name) for name in foreign.names if name.startswith("--")]
-        table |= dict.fromkeys(names + foreign.variables, Spelling(foreign))
+    for flag in UNSUPPORTED:
+        names = [variable(name) for name in flag.names if name.startswith("--")]
+        table |= dict.fromkeys(names + flag.variables, Spelling(flag))
     for option in _accepted(model):
         table |= dict.fromkeys(option.variables, Spelling(option))
         if option.negations:

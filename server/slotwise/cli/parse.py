@@ -7,10 +7,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from slotwise.cli.foreign import RENAMED, Foreign
-from slotwise.cli.options import General, Option, flags, long_flag, options, variables
+from slotwise.cli.options import GeneralFlags, Option, flags, long_flag, options, variables
 from slotwise.cli.precedence import Layer, no_effect, notes_on_overruled, overlay
-from slotwise.cli.sources import Given, from_config, from_environment, from_words
+from slotwise.cli.sources import FlagUse, from_config, from_environment, from_words
+from slotwise.cli.unsupported import RENAMED, UnsupportedFlag
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
 from slotwise.core.settings.flag import Section
@@ -22,7 +22,7 @@ ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 
 class Parsed(NamedTuple, Generic[S]):
     settings: S
-    general: General
+    general: GeneralFlags
     notes: list[str]  # about flags that have no effect, or a bad one
 
 
@@ -35,7 +35,7 @@ def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) 
     typed = _layer(from_words(words, table), notes)
     # As in llama-server, a list given in both places holds both: no API key is dropped.
     direct = overlay(exported, {field: exported.get(field, []) + typed[field] for field in typed})
-    general = _validate(General, direct)
+    general = _validate(GeneralFlags, direct)
     if general.escape:
         for field in direct.keys() & {"reverse_prompt", "dry_sequence_breakers"}:
             direct[field] = [_unescaped(use) for use in direct[field]]
@@ -43,15 +43,15 @@ def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) 
     for name in general.config:
         merged = overlay(merged, _layer(from_config(name, table), notes))
     merged = overlay(merged, direct)
-    general = _validate(General, merged)
+    general = _validate(GeneralFlags, merged)
     if general.spec_default:
         use = merged["spec_default"][-1]._replace(value="ngram-mod")
         merged["spec_type"] = [*merged.get("spec_type", ()), use]
     command_flags = _validate(model, merged)
 
     # Variables get no note: a container image sets them for the server, whichever command is run.
-    written = merged.keys() - (exported.keys() - typed.keys())
-    if unused := written - model.model_fields.keys() - General.model_fields.keys():
+    only_exported = exported.keys() - typed.keys()
+    if unused := merged.keys() - {*only_exported, *model.model_fields, *GeneralFlags.model_fields}:
         notes.append(no_effect(unused, "in this command"))
     if not general.jinja:
         notes.append("--no-jinja has no effect: templates are always Jinja")
@@ -65,23 +65,23 @@ def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) 
     return Parsed(command_flags, general, notes)
 
 
-def _layer(givens: Iterable[Given], notes: list[str]) -> Layer:
+def _layer(uses: Iterable[FlagUse], notes: list[str]) -> Layer:
     """Settings by field. Any other flag of llama-server's is refused, or added to `notes`."""
     layer: Layer = {}
-    for given in givens:
-        match given.option:
+    for use in uses:
+        match use.option:
             case Option(field=field):
-                layer.setdefault(field, []).append(given)
-            case Foreign(arity=0) if not given.value:
+                layer.setdefault(field, []).append(use)
+            case UnsupportedFlag(takes_value=False) if not use.value:
                 pass  # a switch that is off asks for nothing
-            case Foreign(refused=True, reason=reason):
-                raise StartupError(f"{given.where} is not supported: {reason}")
-            case Foreign(reason=reason):
-                notes.append(f"{given.where} has no effect: {reason}")
+            case UnsupportedFlag(refused=True, reason=reason):
+                raise StartupError(f"{use.where} is not supported: {reason}")
+            case UnsupportedFlag(reason=reason):
+                notes.append(f"{use.where} has no effect: {reason}")
     return layer
 
 
-def _unescaped(use: Given) -> Given:
+def _unescaped(use: FlagUse) -> FlagUse:
     return use._replace(value=re.sub(r"\\(.)", lambda m: ESCAPES.get(m[1], m[0]), use.value))
 
 
@@ -102,7 +102,7 @@ def _validate(model: type[S], layer: Layer) -> S:
     raise StartupError(f"{layer[field][-1].where}{shown}: {reason}")
 
 
-def _value(option: Option, uses: list[Given]) -> Any:
+def _value(option: Option, uses: list[FlagUse]) -> Any:
     if not option.flag.repeat:
         return uses[-1].value
     lists = (use.value if isinstance(use.value, list) else [use.value] for use in uses)

@@ -7,12 +7,12 @@ another leaves without effect gets a note, so none is ignored in silence.
 from collections.abc import Iterable, Iterator
 
 from slotwise.cli.options import long_flag
-from slotwise.cli.sources import Given
+from slotwise.cli.sources import FlagUse
 from slotwise.core.settings import Settings
 from slotwise.core.settings.engine import Cache, Speculation
 from slotwise.core.settings.replies import Samplers
 
-Layer = dict[str, list[Given]]  # what one source gives for each field
+Layer = dict[str, list[FlagUse]]  # what one source gives for each field
 
 # Two ways to say one thing. Within a layer the first wins; between layers, the upper layer's does.
 OVERRULES = (

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from slotwise.cli import commands
-from slotwise.cli.foreign import FOREIGN, RENAMED
-from slotwise.cli.options import General, Option, options
+from slotwise.cli.options import GeneralFlags, Option, options
 from slotwise.cli.sources import presets
+from slotwise.cli.unsupported import RENAMED, UNSUPPORTED
 from slotwise.core.files import read_text
 from slotwise.core.settings import Settings
 from slotwise.core.settings.flag import Section
@@ -29,7 +29,7 @@ is [refused by name](#refused). A setting may also be a
 def _sections(model: type[Section]) -> Iterator[tuple[str, list[Option]]]:
     """Each heading with the options that its class declares."""
     shown: set[str] = set()
-    for section in (General, *model.__mro__):
+    for section in (GeneralFlags, *model.__mro__):
         if issubclass(section, Section):
             declared = inspect.get_annotations(section).keys() - shown  # a command may redefine one
             shown |= declared
@@ -59,9 +59,9 @@ def page() -> str:
         lines += map(_row, own)
     for heading, refused in ("Accepted with a note", False), ("Refused", True):
         lines += ["", f"## {heading}", "", "| Flags | Message |", "|---|---|"]
-        kind = (foreign for foreign in FOREIGN if foreign.refused == refused)
-        for reason, group in groupby(kind, lambda foreign: foreign.reason):
-            names = [name for foreign in group for name in foreign.names or foreign.variables]
+        kind = (flag for flag in UNSUPPORTED if flag.refused == refused)
+        for reason, group in groupby(kind, lambda flag: flag.reason):
+            names = [name for flag in group for name in flag.names or flag.variables]
             lines.append(f"| {_code(names)} | {reason} |")
     lines += ["", "## Old names of variables", "", "| Old | Is read as |", "|---|---|"]
     lines += [f"| `{old}` | `{new}` |" for old, new in RENAMED.items()]
@@ -91,7 +91,7 @@ def _help(option: Option) -> str:
 
 
 def _placeholder(option: Option) -> str:
-    if option.is_boolean:
+    if not option.takes_value:
         return ""
     if option.is_path:
         return "PATH"

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slotwise.cli.foreign import Foreign
 from slotwise.cli.options import Option, Spelling, suggestion
+from slotwise.cli.unsupported import UnsupportedFlag
 from slotwise.core.errors import StartupError
 from slotwise.core.files import read_text, shipped
 from slotwise.core.settings.flag import NO, YES
@@ -16,15 +16,15 @@ Table = Mapping[str, Spelling]
 LONG_DASHES = "\N{EN DASH}\N{EM DASH}"  # what blogs and word processors make of --
 
 
-class Given(NamedTuple):
+class FlagUse(NamedTuple):
     """One use of a flag. `where` is how the user wrote it, for messages."""
 
-    option: Option | Foreign
+    option: Option | UnsupportedFlag
     value: Any
     where: str
 
 
-def from_words(words: Sequence[str], table: Table) -> Iterator[Given]:
+def from_words(words: Sequence[str], table: Table) -> Iterator[FlagUse]:
     """Flags are matched whole: argparse would read an unknown -ctx as -c with the value tx."""
     rest = list(words)
     while rest:
@@ -35,14 +35,14 @@ def from_words(words: Sequence[str], table: Table) -> Iterator[Given]:
         if name not in table:
             raise StartupError(_unknown(word, table))
         option = table[name].option
-        if _is_bare(option):
-            yield _boolean(table[name], inline if equals else True, name)
+        if not option.takes_value:
+            yield _use(table[name], inline if equals else True, name)
         elif equals:
-            yield Given(option, inline, name)
+            yield FlagUse(option, inline, name)
         elif rest and _partition(rest[0])[0] not in table:
-            yield Given(option, rest.pop(0), name)
+            yield FlagUse(option, rest.pop(0), name)
         elif isinstance(option, Option) and "on" in option.leaves:
-            yield Given(option, "on", name)  # -fa took no value in older llama-servers
+            yield FlagUse(option, "on", name)  # -fa took no value in older llama-servers
         else:
             raise StartupError(f"{name} needs a value")
 
@@ -62,23 +62,23 @@ def _unknown(word: str, table: Table) -> str:
     return f"unexpected {word!r}: it follows no flag that takes a value"
 
 
-def from_environment(environment: Mapping[str, str], table: Table) -> Iterator[Given]:
+def from_environment(environment: Mapping[str, str], table: Table) -> Iterator[FlagUse]:
     for name, value in sorted(environment.items()):
         value = value.rstrip("\r\n")  # from an env file with Windows line ends
         if not value:  # as compose files pass on a variable that is not set
             continue
         if name in table:
-            yield _given(table[name], value, name)
+            yield _use(table[name], value, name)
         elif name.startswith("LLAMA_ARG_"):
             reason = f"there is no such variable{suggestion(name, table)}"
-            yield Given(Foreign([], [], 1, reason, refused=False), value, name)
+            yield FlagUse(UnsupportedFlag([], [], True, reason, refused=False), value, name)
 
 
 def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(shipped("configs").glob("*.toml"))}
 
 
-def from_config(name: str, table: Table) -> Iterator[Given]:
+def from_config(name: str, table: Table) -> Iterator[FlagUse]:
     """A key is a flag without its dashes. Paths are relative to the file."""
     path = _find_config(name)
     text = read_text(path)
@@ -96,12 +96,12 @@ def from_config(name: str, table: Table) -> Iterator[Given]:
         option = spelling.option
         if isinstance(option, Option) and option.is_path and isinstance(value, str):
             value = value if value.startswith("~") else path.parent / value
-        yield _given(spelling, value, where)
+        yield _use(spelling, value, where)
 
 
 def _is_key(spelling: Spelling) -> bool:
     option = spelling.option
-    if isinstance(option, Foreign):
+    if isinstance(option, UnsupportedFlag):
         return True
     return not option.flag.action and option.field not in ("config", "escape")
 
@@ -121,21 +121,13 @@ def _line_of(key: str, text: str) -> int:
     return text.count("\n", 0, match.start() if match else 0) + 1
 
 
-def _is_bare(option: Option | Foreign) -> bool:
-    return option.is_boolean if isinstance(option, Option) else option.arity == 0
-
-
-def _given(spelling: Spelling, value: Any, where: str) -> Given:
-    if _is_bare(spelling.option):
-        return _boolean(spelling, value, where)
+def _use(spelling: Spelling, value: Any, where: str) -> FlagUse:
     option = spelling.option
+    if not option.takes_value:
+        word = str(value).strip().lower()
+        if word not in YES + NO:
+            raise StartupError(f"{where}: expected true or false, not {value!r}")
+        return FlagUse(option, word in (NO if spelling.negated else YES), where)
     if isinstance(value, bool) and isinstance(option, Option) and "on" not in option.leaves:
         raise StartupError(f"{where}: expected a value, not true or false")
-    return Given(option, value, where)
-
-
-def _boolean(spelling: Spelling, value: Any, where: str) -> Given:
-    word = str(value).strip().lower()
-    if word not in YES + NO:
-        raise StartupError(f"{where}: expected true or false, not {value!r}")
-    return Given(spelling.option, (word in YES) != spelling.negated, where)
+    return FlagUse(option, value, where)

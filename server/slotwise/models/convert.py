@@ -6,25 +6,35 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Type
+from gguf import GGMLQuantizationType, TokenType
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
 
 from slotwise.core.errors import StartupError
-from slotwise.models.tokenizer import add_tokenizer
+from slotwise.core.messages import Json
 
 ADVICE = (
     "name a repository that has this model as GGUF (usually MODEL-GGUF), or convert it with "
     "llama.cpp's convert_hf_to_gguf.py and pass the result to -m"
 )
 DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}  # numpy has no bfloat16
+LLAMA_3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# llama.cpp has its pre-tokenizers built in, and a GGUF only names one.
+PRE_TOKENIZERS = {
+    ("words",): "gpt-2",
+    ("each digit", "words"): "smollm",
+    (LLAMA_3, "bytes"): "llama-bpe",
+    (LLAMA_3.replace("{1,3}", ""), "bytes"): "qwen2",
+}
 
-Config = dict[str, Any]
 Floats = NDArray[np.float32]
 
 
@@ -34,10 +44,11 @@ class Weight(NamedTuple):
     read: Callable[[], Floats]
 
     @property
-    def type(self) -> Type:
+    def type(self) -> GGMLQuantizationType:
         if len(self.shape) == 1:
-            return Type.F32
-        return Type.F16 if self.shape[-1] % 32 else Type.Q8_0  # a block holds 32 weights
+            return GGMLQuantizationType.F32
+        fills_blocks = self.shape[-1] % 32 == 0  # a Q8_0 block holds 32 weights
+        return GGMLQuantizationType.Q8_0 if fills_blocks else GGMLQuantizationType.F16
 
 
 def check_config(path: Path, name: str) -> None:
@@ -72,7 +83,7 @@ def _refusal(name: str, error: Exception) -> StartupError:
     return StartupError(f"{name} has no GGUF file and cannot be converted: {reason}; {ADVICE}")
 
 
-def _read_config(path: Path) -> Config:
+def _read_config(path: Path) -> Json:
     """config.json, with transformers' defaults filled in."""
     config = {key: value for key, value in json.loads(path.read_bytes()).items() if value}
     if (architecture := config.get("architectures", ["unknown"])[0]) != "LlamaForCausalLM":
@@ -99,7 +110,7 @@ def _write(folder: Path, path: Path, name: str) -> None:
     config = _read_config(folder / "config.json")
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_name(name)
-    _add_shape(writer, config)
+    _add_hyperparameters(writer, config)
     add_tokenizer(writer, folder, config["vocab_size"])
     weights = list(_weights(folder, config))
     for weight in weights:
@@ -113,7 +124,7 @@ def _write(folder: Path, path: Path, name: str) -> None:
     writer.close()
 
 
-def _add_shape(writer: gguf.GGUFWriter, config: Config) -> None:
+def _add_hyperparameters(writer: gguf.GGUFWriter, config: Json) -> None:
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_vocab_size(config["vocab_size"])
@@ -133,7 +144,7 @@ def _add_shape(writer: gguf.GGUFWriter, config: Config) -> None:
         writer.add_rope_scaling_factor(config["factor"])
 
 
-def _weights(folder: Path, config: Config) -> Iterator[Weight]:
+def _weights(folder: Path, config: Json) -> Iterator[Weight]:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for weight in _read_safetensors(folder):
         if weight.name.endswith(".inv_freq"):
@@ -142,20 +153,20 @@ def _weights(folder: Path, config: Config) -> Iterator[Weight]:
         if name is None:
             raise ValueError(f"llama.cpp has no place for {weight.name}")
         if ".attn_q." in name or ".attn_k." in name:
-            weight = _interleaved(weight, config["head_dim"])
+            weight = _permute_for_rope(weight, config["head_dim"])
         yield weight._replace(name=name)
     if config["rope_type"] == "llama3":
-        yield Weight("rope_freqs.weight", (config["head_dim"] // 2,), lambda: _llama3_rope(config))
+        yield Weight("rope_freqs.weight", (config["head_dim"] // 2,), lambda: _rope_factors(config))
 
 
-def _interleaved(weight: Weight, head_dim: int) -> Weight:
-    """transformers rotates a head's two halves against each other, and llama.cpp neighbours."""
+def _permute_for_rope(weight: Weight, head_dim: int) -> Weight:
+    """RoPE pairs a head's row i with i + head_dim / 2 in transformers; in llama.cpp, neighbours."""
     order = np.arange(weight.shape[0]).reshape(-1, 2, head_dim // 2).swapaxes(1, 2).ravel()
     return weight._replace(read=lambda: weight.read()[order])
 
 
-def _llama3_rope(config: Config) -> Floats:
-    """What each frequency is divided by: 1 for fast ones, `factor` for slow ones."""
+def _rope_factors(config: Json) -> Floats:
+    """What Llama 3 divides each frequency by: 1 for fast ones, `factor` for slow ones."""
     frequencies = config["rope_theta"] ** -np.arange(0, 1, 2 / config["head_dim"])
     turns = frequencies * config["original_max_position_embeddings"] / (2 * np.pi)
     ramp = config["low_freq_factor"], config["high_freq_factor"]
@@ -176,10 +187,10 @@ def _read_safetensors(folder: Path) -> Iterator[Weight]:
             header = json.loads(file.read(length))
             start = file.tell()
         header.pop("__metadata__", None)
-        yield from (_stored(name, entry, path, start) for name, entry in header.items())
+        yield from (_lazy_weight(name, entry, path, start) for name, entry in header.items())
 
 
-def _stored(name: str, entry: dict[str, Any], path: Path, start: int) -> Weight:
+def _lazy_weight(name: str, entry: Json, path: Path, start: int) -> Weight:
     shape, dtype = tuple(entry["shape"]), entry["dtype"]
     if dtype not in DTYPES:
         raise ValueError(f"{name} has type {dtype}")
@@ -192,3 +203,75 @@ def _stored(name: str, entry: dict[str, Any], path: Path, start: int) -> Weight:
         return data.astype(np.float32)
 
     return Weight(name, shape, read)
+
+
+def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+    """Describe tokenizer.json in GGUF's terms. One that llama.cpp would not match is refused."""
+    if not (folder / "tokenizer.json").exists():
+        raise ValueError("it has no tokenizer.json")
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    model = tokenizer["model"]
+    if model["type"] != "BPE":
+        raise ValueError(f"its tokenizer is {model['type']}, not BPE")
+    tokens, types = _tokens(tokenizer, size)
+    if sentencepiece := model.get("byte_fallback", False):
+        writer.add_tokenizer_model("llama")
+        writer.add_token_scores(_scores(tokens, model["merges"]))
+        writer.add_add_space_prefix(_prefixes_space(tokenizer))
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_pre_tokenizer_name(tokenizer["pre_tokenizer"]))
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    gguf.SpecialVocab(folder, load_merges=not sentencepiece, n_vocab=size).add_to_gguf(writer)
+
+
+def _tokens(tokenizer: Json, size: int) -> tuple[list[str], list[TokenType]]:
+    model = tokenizer["model"]
+    known = {}
+    for text, token in model["vocab"].items():
+        is_byte = model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", text)
+        known[token] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
+    for added in tokenizer["added_tokens"]:
+        kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        known[added["id"]] = added["content"], kind
+    rows = [known.get(token, (f"[PAD{token}]", TokenType.UNUSED)) for token in range(size)]
+    return [text for text, _ in rows], [kind for _, kind in rows]
+
+
+def _scores(tokens: list[str], merges: list[str | list[str]]) -> list[float]:
+    """SentencePiece joins the pair with the best score, so earlier merges score higher."""
+    ranks: dict[str, int] = {}
+    for merge in merges:
+        ranks.setdefault("".join(merge.split(" ") if isinstance(merge, str) else merge), len(ranks))
+    return [-float(ranks.get(token, len(ranks))) for token in tokens]
+
+
+def _steps(stage: Json | None) -> list[Json]:
+    if stage is None:
+        return []
+    return stage.get("pretokenizers") or stage.get("normalizers") or [stage]
+
+
+def _prefixes_space(tokenizer: Json) -> bool:
+    steps = _steps(tokenizer["normalizer"]) + _steps(tokenizer["pre_tokenizer"])
+    return any(
+        "prepend" in step or step.get("prepend_scheme", "never") != "never" for step in steps
+    )
+
+
+def _pre_tokenizer_name(pre_tokenizer: Json | None) -> str:
+    if name := PRE_TOKENIZERS.get(tuple(map(_describe, _steps(pre_tokenizer)))):
+        return name
+    raise ValueError("its tokenizer splits text in an unknown way")
+
+
+def _describe(step: Json) -> str:
+    match step:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return "words" if step.get("use_regex", True) else "bytes"
+        case {"type": "Digits", "individual_digits": True}:
+            return "each digit"
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}}:
+            return pattern
+    return "unknown"

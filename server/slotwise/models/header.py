@@ -5,7 +5,6 @@ gguf's own reader builds an array for each token, which takes seconds and hundre
 
 import math
 import mmap
-import os
 import re
 import struct
 from pathlib import Path
@@ -15,7 +14,9 @@ from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueTy
 
 from slotwise.core.errors import StartupError
 
-SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # GGUF type: struct format
+# The struct format of each GGUF value type but 8 and 9, which are strings and arrays.
+SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?"}
+SCALARS |= {10: "Q", 11: "q", 12: "d"}
 SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 LOOKALIKES = {
     rb"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull`",
@@ -25,7 +26,7 @@ LOOKALIKES = {
 }
 
 
-class Tensor(NamedTuple):
+class TensorInfo(NamedTuple):
     name: str
     shape: tuple[int, ...]
     type: int
@@ -39,61 +40,59 @@ class Tensor(NamedTuple):
         return math.prod(self.shape) // block * block_size
 
 
-class Header(NamedTuple):
+class GgufHeader(NamedTuple):
     metadata: dict[str, Any]  # an array of strings has its length, but None for each string
-    tensors: list[Tensor]
+    tensors: list[TensorInfo]
     size: int  # of the whole file
 
 
-class Cursor:
+class _Reader:
     def __init__(self, data: mmap.mmap) -> None:
         self.data = data
-        self.at = 0
+        self.offset = 0
 
-    def take(self, layout: str) -> tuple[Any, ...]:
-        values = struct.unpack_from(f"<{layout}", self.data, self.at)
-        self.at += struct.calcsize(f"<{layout}")
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        values = struct.unpack_from(f"<{layout}", self.data, self.offset)
+        self.offset += struct.calcsize(f"<{layout}")
         return values
 
     def string(self) -> str:
-        (length,) = self.take("Q")
-        return str(self.take(f"{length}s")[0], "utf-8", "replace")
+        (length,) = self.unpack("Q")
+        return str(self.unpack(f"{length}s")[0], "utf-8", "replace")
 
     def value(self, kind: int) -> Any:
         if kind == GGUFValueType.STRING:
             return self.string()
         if kind != GGUFValueType.ARRAY:
-            return self.take(SCALARS[kind])[0]
-        kind, count = self.take("IQ")
+            return self.unpack(SCALARS[kind])[0]
+        kind, count = self.unpack("IQ")
         if kind != GGUFValueType.STRING:
-            return self.take(f"{count}{SCALARS[kind]}")
-        length = struct.Struct("<Q").unpack_from
-        for _ in range(count):
-            self.at += 8 + length(self.data, self.at)[0]
+            return self.unpack(f"{count}{SCALARS[kind]}")
+        for _ in range(count):  # a vocabulary: skip each string
+            self.offset += 8 + struct.unpack_from("<Q", self.data, self.offset)[0]
         return (None,) * count
 
-    def tensor(self) -> Tensor:
+    def tensor(self) -> TensorInfo:
         name = self.string()
-        (rank,) = self.take("I")
-        return Tensor(name, self.take(f"{rank}Q"), *self.take("IQ"))
+        (rank,) = self.unpack("I")
+        return TensorInfo(name, self.unpack(f"{rank}Q"), *self.unpack("IQ"))
 
-    def header(self) -> Header:
-        _, _, n_tensors, n_keys = self.take("4sIQQ")
-        metadata = {self.string(): self.value(*self.take("I")) for _ in range(n_keys)}
+    def header(self) -> GgufHeader:
+        _magic, _version, n_tensors, n_keys = self.unpack("4sIQQ")
+        metadata = {self.string(): self.value(*self.unpack("I")) for _ in range(n_keys)}
         tensors = [self.tensor() for _ in range(n_tensors)]
-        padding = -self.at % metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+        padding = -self.offset % metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         ends = (padding + tensor.offset + tensor.size for tensor in tensors)
-        return Header(metadata, tensors, self.at + max(ends, default=0))
+        return GgufHeader(metadata, tensors, self.offset + max(ends, default=0))
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> GgufHeader:
     """The header of one file, which is checked to be a whole GGUF."""
     try:
         with path.open("rb") as file:
             _check_start(path, file.read(64))
-            size = os.fstat(file.fileno()).st_size
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                header = Cursor(data).header()
+                header, size = _Reader(data).header(), len(data)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except (struct.error, ArithmeticError, KeyError, TypeError):

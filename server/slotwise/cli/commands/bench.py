@@ -25,8 +25,8 @@ from slotwise.models.plan import fit_one
 
 COLUMNS = ("model", "size", "params", "backend", "ngl", "dev", "threads", "test", "t/s")
 LINE = "| {:<30} | {:>10} | {:>10} | {:<10} | {:>3} | {:<12} | {:>7} | {:>15} | {:>20} |"
-# The same cells filled with dashes. A colon ends those that align to the right.
-RULE = LINE.replace(":", ":-").format("", ":", ":", "", ":", "", ":", ":", ":")
+DASHED = LINE.replace(":", ":-")  # pads each cell with dashes
+RULE = DASHED.format("", ":", ":", "", ":", "", ":", ":", ":")  # a colon aligns to the right
 
 
 class Flags(Source, Devices, engine.Context, engine.Rope, Logs):

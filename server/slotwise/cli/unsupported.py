@@ -4,25 +4,24 @@ One that cannot change a result is accepted with a note. One that would is refus
 server that started without it would give answers that its user did not ask for.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Foreign:
+class UnsupportedFlag(NamedTuple):
     names: list[str]
     variables: list[str]  # those that do not follow from a name
-    arity: int
+    takes_value: bool
     reason: str
     refused: bool
 
 
-def _read(reasons: dict[str, str], *, refused: bool) -> list[Foreign]:
+def _flags(reasons: dict[str, str], *, refused: bool) -> list[UnsupportedFlag]:
     """Each flag is written as its spellings, then X for each value, with commas between flags."""
     return [
-        Foreign(
+        UnsupportedFlag(
             names=[word for word in words if word.startswith("-")],
             variables=[word for word in words if "_" in word],
-            arity=words.count("X"),
+            takes_value="X" in words,
             reason=reason,
             refused=refused,
         )
@@ -150,4 +149,4 @@ RENAMED = {
     "LLAMA_ARG_DRAFT_P_MIN": "LLAMA_ARG_SPEC_DRAFT_P_MIN",
 }
 
-FOREIGN = _read(NOTED, refused=False) + _read(REFUSED, refused=True)
+UNSUPPORTED = _flags(NOTED, refused=False) + _flags(REFUSED, refused=True)
