@@ -1,11 +1,13 @@
 """The wire format of /v1/chat/completions, as the OpenAI SDK reads it."""
 
 import json
+from functools import partial
 
 import pydantic
 import pytest
 
 from tests.support.server import Server
+from tests.support.weather import PATCH, openai_client
 
 CHAT = "/v1/chat/completions"
 OPEN = "<|im_end|>\n<|im_start|>assistant\n<think>\n"
@@ -100,6 +102,10 @@ def test_text_that_looks_like_the_streams_own_framing_stays_text(scripted, ask):
         {"enable_thinking": False},
         {"chat_template_kwargs": {"enable_thinking": False}},
         {"reasoning_budget_tokens": 0},
+        {"thinking": {"type": "disabled"}},
+        {"reasoning": {"enabled": False}},
+        {"reasoning": {"effort": "none"}},
+        {"think": False},
     ],
     ids=str,
 )
@@ -109,10 +115,19 @@ def test_a_request_can_turn_thinking_off(scripted, fields):
 
 
 @pytest.mark.parametrize(
-    "name", ["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"]
+    "fields",
+    [
+        {"reasoning_budget_tokens": 3},
+        {"thinking_budget_tokens": 3},
+        {"thinking_token_budget": 3},
+        {"thinking_budget": 3},
+        {"thinking": {"type": "enabled", "budget_tokens": 3}},
+        {"reasoning": {"max_tokens": 3}},
+    ],
+    ids=str,
 )
-def test_a_budget_cuts_the_thought(scripted, name):
-    message = scripted.post(CHAT, messages=user("6*7?"), **{name: 3})["choices"][0]["message"]
+def test_a_budget_cuts_the_thought(scripted, fields):
+    message = scripted.post(CHAT, messages=user("6*7?"), **fields)["choices"][0]["message"]
     assert message["reasoning_content"].strip() == "Six"
 
 
@@ -120,6 +135,46 @@ def test_reasoning_format_none_leaves_the_tags_in_the_content(scripted):
     reply = scripted.post(CHAT, messages=user("6*7?"), reasoning_format="none")
     content = reply["choices"][0]["message"]["content"]
     assert content.startswith("<think>") and content.endswith(f"</think>\n\n{ANSWER}")
+
+
+def test_verbose_adds_the_result_of_llama_servers_own_route(scripted):
+    fields = {"messages": user("6*7?"), "verbose": True, "return_tokens": True}
+    reply = scripted.post(CHAT, **fields)
+    with scripted.stream(CHAT, **fields) as events:
+        *chunks, last, _ = events
+    for verbose in (reply["__verbose"], last["__verbose"]):
+        assert verbose["prompt"].endswith(f"6*7?{OPEN}") and verbose["stop_type"] == "eos"
+        assert verbose["tokens_predicted"] == len(reply["__verbose"]["tokens"])
+    assert not any("__verbose" in chunk for chunk in chunks)
+
+
+def test_a_field_without_effect_is_logged_once(scripted):
+    for _ in range(2):
+        scripted.post(CHAT, messages=user("6*7?"), max_tokens=1, verbosity="low")
+    assert scripted.log.count("the request field 'verbosity' has no effect") == 1
+
+
+def test_a_custom_tool_gets_its_text_unescaped(weather):
+    grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "put [^</]+"}}
+    tools = [{"type": "custom", "custom": {"name": "patch", "format": grammar}}]
+    create = partial(openai_client(weather).chat.completions.create, model="any", tools=tools)
+    message = create(messages=user("Patch!")).choices[0].message
+    [call] = message.tool_calls
+    assert (call.type, call.custom.name, call.custom.input) == ("custom", "patch", PATCH)
+    with weather.stream(CHAT, messages=user("Patch!"), tools=tools) as events:
+        *chunks, _ = events
+    pieces = [c["custom"] for e in chunks for c in e["choices"][0]["delta"].get("tool_calls", ())]
+    assert "".join(piece["input"] for piece in pieces) == PATCH and len(pieces) > 2
+    history = [*user("Patch!"), message.to_dict(), {"role": "tool", "content": "Done"}]
+    assert PATCH in weather.post("/apply-template", messages=history, tools=tools)["prompt"]
+
+
+def test_allowed_tools_narrow_the_choice(scripted):
+    other = {"type": "function", "function": {"name": "write"}}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS}}
+    fields = {"messages": user("Read."), "tools": [other, *TOOLS], "tool_choice": choice}
+    assert '"write"' not in scripted.post("/apply-template", **fields)["prompt"]
+    assert scripted.post(CHAT, **fields)["choices"][0]["finish_reason"] == "tool_calls"
 
 
 def test_a_stream_has_openais_order(scripted):

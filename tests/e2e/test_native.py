@@ -94,3 +94,11 @@ def test_infill_keeps_what_is_near_the_cursor(coder):
 def test_infill_needs_a_model_with_its_tokens(hybrid):
     reply = hybrid.http.post("/infill", json={"input_prefix": "a", "input_suffix": "b"})
     assert (reply.status_code, reply.json()["error"]["type"]) == (501, "not_supported_error")
+
+
+def test_a_suffix_on_openai_s_route_gives_what_infill_gives(coder, hybrid):
+    reply = post(coder, "/v1/completions", prompt="x =", suffix=" + 2", verbose=True)
+    infill = post(coder, "/infill", input_prefix="x =", input_suffix=" + 2")
+    assert (reply["choices"][0]["text"], reply["__verbose"]["prompt"]) == (" 40", infill["prompt"])
+    refusal = hybrid.http.post("/v1/completions", json={"prompt": "a", "suffix": "b"})
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "suffix")

@@ -45,6 +45,24 @@ def test_a_stream_has_the_full_sequence_of_events(api):
         assert {event.item_id for event in own} == {call.id}
 
 
+def test_a_client_that_asks_for_a_summary_gets_the_thought_in_it(api):
+    asked = {"model": "any", "input": "Hello", "reasoning": {"summary": "auto"}}
+    events = list(api.create(**asked, stream=True))
+    summary = [e for e in events if e.type.startswith("response.reasoning_summary_")]
+    names = [name for name, _ in itertools.groupby(e.type.split("summary_")[1] for e in summary)]
+    assert names == ["part.added", "text.delta", "text.done", "part.done"]
+    assert "".join(event.delta for event in summary[1:-2]) == "A greeting."
+    for thought in (events[-1].response.output[0], api.create(**asked).output[0]):
+        assert thought.summary[0].text == thought.content[0].text == "A greeting."
+
+
+def test_progress_comes_on_request(api):
+    extra = {"return_progress": True, "cache_prompt": False}
+    *events, last = api.create(model="any", input="Hello", stream=True, extra_body=extra)
+    reports = [event.prompt_progress for event in events if "prompt_progress" in event.model_extra]
+    assert reports[-1]["processed"] == reports[-1]["total"] == last.response.usage.input_tokens
+
+
 def test_a_namespaced_call_comes_back_in_its_namespace(api):
     group = {"type": "namespace", "name": "goals", "description": "Goals."}
     tools = [{"type": "web_search"}, group | {"tools": [WEATHER | {"name": "get"}]}]

@@ -25,8 +25,8 @@ from slotwise.protocols.anthropic import reply
 from slotwise.protocols.anthropic.request import MessagesBody
 from slotwise.protocols.blocks import seal, unseal
 from slotwise.protocols.body import convert
-from slotwise.protocols.custom_tools import InputReader
 from slotwise.protocols.exchange import Serving
+from slotwise.protocols.openai.tools import InputReader
 from slotwise.protocols.responses.reply import Response
 from slotwise.protocols.responses.request import ResponsesBody
 from slotwise.protocols.responses.store import Store

@@ -1,25 +1,31 @@
 """From request fields to what the engine is asked."""
 
+import json
 import math
 from types import SimpleNamespace
 
 import pytest
 from msgspec import structs
 
+from slotwise.core.errors import RequestError
 from slotwise.core.events import Usage
 from slotwise.core.sampling import Options, Sampling
-from slotwise.protocols.body import convert
+from slotwise.protocols.body import decode
 from slotwise.protocols.exchange import RawRequest, Serving
 from slotwise.protocols.knobs import Knobs
 from slotwise.protocols.reports import timings
 
 FLAGS = Serving(
-    "model", "build", SimpleNamespace(size=10), Sampling(top_k=20, seed=3), Options(max_tokens=50)
+    "model",
+    "build",
+    SimpleNamespace(size=10_000),
+    Sampling(top_k=20, seed=3),
+    Options(max_tokens=50),
 )
 
 
 def ask(**fields):
-    return convert(fields, Knobs).generation(RawRequest(()), FLAGS)
+    return decode(json.dumps(fields).encode(), Knobs).generation(RawRequest((("Hi",),)), FLAGS)
 
 
 def test_a_request_is_laid_over_the_flags():
@@ -38,12 +44,28 @@ def test_a_request_is_laid_over_the_flags():
         ("top_p", 1.5, 1),
         ("dry_base", 0, 1.75),
         ("samplers", ["Top-K", "infill", "nucleus"], ("top_k", "top_p")),
+        ("samplers", ["tfs_z", "typical", "temp", "temp"], ("typ_p", "temperature", "temperature")),
+        ("logit_bias", [[3, 1], [3, 2]], ((3, 1), (3, 2))),
         ("samplers", "kpt", ("top_k", "top_p", "temperature")),
         ("logit_bias", {"3": -100, "4": False, "5": True}, ((3, -100), (4, -math.inf))),
     ],
 )
 def test_values_are_read_as_llama_server_reads_them(name, sent, used):
     assert getattr(ask(**{name: sent}).sampling, name) == used
+
+
+def test_other_servers_names_work_where_ours_are_not_given(notices):
+    generation = ask(repetition_penalty=1.5, random_seed=1, seed=2, guided_json={}, top_a=0)
+    assert (generation.sampling.repeat_penalty, generation.sampling.seed) == (1.5, 2)
+    assert generation.request.constraint.schema is None
+    assert "'top_a' has no effect" in notices.text and "repetition" not in notices.text
+
+
+def test_biases_are_counted_for_every_reply():
+    biases = [[token, 1] for token in range(10_000)]
+    assert ask(logit_bias=biases, n=100).n == 100
+    with pytest.raises(RequestError, match="logit_bias: over"):
+        ask(logit_bias=biases, n=101)
 
 
 def test_speeds_are_defined_as_llama_server_defines_them():

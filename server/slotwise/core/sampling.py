@@ -1,6 +1,10 @@
 """How tokens are chosen, and how many. Names and defaults are llama-server's."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct, structs
+
+from slotwise.core.notices import log_once
 
 SAMPLERS = (
     "penalties",
@@ -13,6 +17,30 @@ SAMPLERS = (
     "xtc",
     "temperature",
 )
+_SPELLINGS = (
+    {name.replace("_", ""): name for name in SAMPLERS}
+    | dict(zip("edskypmxt", SAMPLERS, strict=True))
+    | {"nucleus": "top_p", "temp": "temperature"}
+    | dict.fromkeys(("typ", "typical", "typicalp"), "typ_p")
+)
+# Front ends and old guides list these whether or not they are in use.
+_ABSENT = {"infill", "i", "adaptivep", "a", "tfsz", "tfs", "f", "topa"}
+
+
+def sampler_order(spellings: Iterable[str]) -> tuple[str, ...]:
+    """Samplers by their names or letters, in any case. Raises `ValueError`."""
+    names: list[str] = []
+    for spelling in spellings:
+        key = spelling.lower().replace("_", "").replace("-", "")
+        if key in _ABSENT:
+            log_once("there is no sampler %r here, so it is left out", spelling)
+            continue
+        if key not in _SPELLINGS:
+            raise ValueError(f"{spelling!r} is not one of {', '.join(SAMPLERS)}")
+        names.append(_SPELLINGS[key])
+        if names.count(names[-1]) > 2:  # setting one up can take a scan of the vocabulary
+            raise ValueError(f"{names[-1]} is named more than twice")
+    return tuple(names)
 
 
 class Sampling(Struct, frozen=True):

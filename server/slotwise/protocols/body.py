@@ -3,11 +3,12 @@
 import json
 import re
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
 from slotwise.core.errors import RequestError
+from slotwise.core.notices import log_once
 from slotwise.core.text import well_formed
 from slotwise.protocols import limits
 
@@ -19,13 +20,45 @@ _PROBLEM = re.compile(r"(?P<what>.*?)(?: - at (?:`key` in )?`\$(?P<path>.*)`)?",
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 
 
+class RequestBody(msgspec.Struct, kw_only=True):
+    """A field that is given is read, or refused by its name, or logged once as unused."""
+
+    aliases: ClassVar[dict[str, str]] = {}  # other servers' names for fields
+    unsupported: ClassVar[dict[str, str]] = {}  # fields that cannot be done without, with advice
+
+    model: str | None = None  # any name is accepted
+
+
 def decode(body: bytes, shape: type[T]) -> T:
     _check_structure(body)
     try:
         value = msgspec.json.decode(body)
     except ValueError:
         value = _decode_leniently(body)
-    return convert(value, shape)
+    if isinstance(value, dict) and issubclass(shape, RequestBody):
+        _rename_and_refuse(value, shape)
+    result = convert(value, shape)
+    _log_unused(value, result)
+    return result
+
+
+def _rename_and_refuse(fields: dict[str, Any], shape: type[RequestBody]) -> None:
+    for alias, name in shape.aliases.items():
+        if fields.get(alias) not in (None, "", {}) and fields.get(name) is None:
+            fields[name] = fields.pop(alias)
+    for name, advice in shape.unsupported.items():
+        if fields.get(name) not in (None, False, "", []):
+            raise unsupported(name, advice)
+
+
+def _log_unused(given: Any, read: Any, at: str = "") -> None:
+    """Looks into objects of options, but not into lists, which may be a long history."""
+    if isinstance(read, msgspec.Struct):
+        for name, value in given.items():
+            if name in read.__struct_fields__:
+                _log_unused(value, getattr(read, name), f"{at}{name}.")
+            elif value is not None:
+                log_once("the request field %r has no effect here", at + name)
 
 
 def convert(value: Any, shape: type[T], at: str = "") -> T:
@@ -41,6 +74,10 @@ def missing(param: str) -> RequestError:
     return RequestError(f"{param}: this field is required", param=param)
 
 
+def unsupported(param: str, advice: str) -> RequestError:
+    return RequestError(f"{param}: not supported here; {advice}", param=param)
+
+
 def _refusal(problem: str, at: str) -> RequestError:
     parts = _PROBLEM.fullmatch(problem)
     assert parts is not None
@@ -54,16 +91,16 @@ def _refusal(problem: str, at: str) -> RequestError:
 
 def _check_structure(body: bytes) -> None:
     """Count values and levels before decoding, when they still cost nothing."""
-    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    crowded = RequestError(f"request body: over {limits.JSON_VALUES} JSON values", status=413)
+    too_many = RequestError(f"request body: over {limits.JSON_VALUES} JSON values", status=413)
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(None, _NOT_STRUCTURE)
     if marks.count(b'"') > 4 * limits.JSON_VALUES:  # a key and a value take four
-        raise crowded
-    marks = b"".join(marks.split(b'"')[::2])
-    if (
-        len(marks) - min(marks.count(b"]") + marks.count(b"}"), len(marks) // 2)
-        > limits.JSON_VALUES
-    ):
-        raise crowded
+        raise too_many
+    marks = b"".join(marks.split(b'"')[::2])  # those outside strings
+    # Each comma and each opening bracket is one value. A body may hold nothing but closing ones.
+    closing = min(marks.count(b"]") + marks.count(b"}"), len(marks) // 2)
+    if len(marks) - closing > limits.JSON_VALUES:
+        raise too_many
     depths = accumulate(map(_DEPTH_CHANGE.__getitem__, marks.replace(b",", b"")))
     if max(depths, default=0) > limits.NESTING:
         raise RequestError(f"request body: nested deeper than {limits.NESTING} levels")

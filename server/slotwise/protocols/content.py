@@ -5,21 +5,42 @@ Nothing here refuses a part. Agents keep a refused message, so every later turn 
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from slotwise.core.messages import Json, Parts
-from slotwise.protocols.notices import log_once
+from slotwise.core.notices import log_once
+from slotwise.protocols.knobs import first
 
 _MEDIA = ("image", "audio", "video")
 # Fields that mean something only to the server that wrote them.
 _OPAQUE = re.compile(r"encrypted_\w+|signature|fingerprint|cache_control|file_data")
+_CIPHERTEXT = "gAAAAA"  # how OpenAI's encrypted values start
 _ENVELOPE = ("type", "id", "call_id", "tool_use_id", "caller", "agent")
 
 
 def join(parts: Iterable[str]) -> str:
     texts = list(parts)
     return Parts(*texts) if len(texts) > 1 else "".join(texts)
+
+
+def parts_text(given: str | Sequence[str | Json] | None) -> str:
+    """The content of a message or a result, in either of OpenAI's APIs."""
+    return given if isinstance(given, str) else join(map(_part_text, given or ()))
+
+
+def _part_text(part: str | Json) -> str:
+    if isinstance(part, str):
+        return part
+    if (text := first(part.get("text"), part.get("refusal"))) is not None:
+        return json_text(text)
+    # Between agents that one client runs, this field is plain text.
+    if (text := part.get("encrypted_content")) and not str(text).startswith(_CIPHERTEXT):
+        return json_text(text)
+    type = str(part.get("type") or "text")
+    if any(word in type for word in (*_MEDIA, "file", "document", "screenshot")):
+        return media_note(type)
+    return "" if type.endswith("text") else as_data(part)
 
 
 def media_note(part_type: str) -> str:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta
 from numpy.typing import NDArray
 
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json
 from slotwise.protocols import limits
-from slotwise.protocols.body import missing
+from slotwise.protocols.body import RequestBody, missing
 from slotwise.protocols.exchange import RawPrompt
 from slotwise.protocols.prompts import PromptField, raw_prompts
 
@@ -20,8 +20,7 @@ Rows = NDArray[np.float32]  # one for an input, or without pooling one for each 
 _INT16_RANGE = 32760  # llama-server's scale for embd_normalize=0
 
 
-class EmbeddingsBody(Struct):
-    model: str | None = None  # any name is accepted
+class EmbeddingsBody(RequestBody):
     input: PromptField | None = None
     content: PromptField | None = None  # llama-server's name for it
     encoding_format: Literal["float", "base64"] | None = None
@@ -33,10 +32,7 @@ class EmbeddingsBody(Struct):
         given = self.content if self.input is None else self.input
         if given is None:
             raise missing("input")
-        inputs = raw_prompts(given, "input")
-        if len(inputs) > limits.EMBEDDING_INPUTS:
-            raise RequestError(f"input: over {limits.EMBEDDING_INPUTS} inputs", param="input")
-        return inputs
+        return raw_prompts(given, "input", limits.EMBEDDING_INPUTS)
 
     def openai_reply(self, results: Sequence[Rows], model: str, tokens: int) -> Json:
         data = [

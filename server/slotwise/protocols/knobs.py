@@ -5,15 +5,16 @@ A protocol's body extends `Knobs`. Every field may be null, which leaves the ser
 
 import math
 from collections.abc import Iterator
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, structs
 
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import ChatRequest, Constraint, Json
-from slotwise.core.sampling import SAMPLERS, Options, Sampling
+from slotwise.core.sampling import Options, Sampling, sampler_order
 from slotwise.core.vocabulary import Vocabulary
 from slotwise.protocols import limits
+from slotwise.protocols.body import RequestBody
 from slotwise.protocols.exchange import Generation, RawRequest, Serving
 
 T = TypeVar("T")
@@ -32,16 +33,26 @@ Bias = Real | bool  # false bans the token
 
 RANDOM_SEED = 2**32 - 1
 _PROBABILITIES = ("top_p", "min_p", "xtc_probability", "xtc_threshold")
-_SAMPLER_NAMES = (
-    {name.replace("_", ""): name for name in SAMPLERS}
-    | dict(zip("edskypmxt", SAMPLERS, strict=True))
-    | {"nucleus": "top_p", "temp": "temperature", "typ": "typ_p", "typicalp": "typ_p"}
-)
-# Front ends list these whether or not they are in use.
-_ABSENT_SAMPLERS = {"infill", "i", "adaptivep", "a"}
+_SHAPE = "use json_schema or a GBNF grammar"
 
 
-class Knobs(Struct, kw_only=True):
+class Knobs(RequestBody, kw_only=True):
+    aliases: ClassVar = {
+        "max_new_tokens": "max_tokens",
+        "num_predict": "max_tokens",
+        "random_seed": "seed",
+        "repetition_penalty": "repeat_penalty",
+        "mirostat_mode": "mirostat",
+        "guided_json": "json_schema",
+        "guided_grammar": "grammar",
+    }
+    unsupported: ClassVar = {
+        "lora": "this server loads no adapters",
+        "guided_choice": _SHAPE,
+        "guided_regex": _SHAPE,
+        "structured_outputs": _SHAPE,
+    }
+
     stream: bool | None = None
     n_predict: Limit | None = None
     max_completion_tokens: Limit | None = None
@@ -98,12 +109,17 @@ class Knobs(Struct, kw_only=True):
             stop=tuple(filter(None, (*request.stop, *stop))) or serving.stop,
             constraint=self._constraint(request.constraint) or serving.constraint,
         )
+        sampling, n = self._sampling(serving), self.n_cmpl or self.n or 1
+        replies = n * len(request.prompts) if isinstance(request, RawRequest) else n
+        if len(sampling.logit_bias) * replies > limits.JSON_VALUES:  # each reply gets a copy
+            message = f"logit_bias: over {limits.JSON_VALUES} biases in all replies together"
+            raise RequestError(message, param="logit_bias")
         return Generation(
             request,
-            self._sampling(serving),
+            sampling,
             structs.replace(self._options(serving.options), **_given(options)),
             stream=bool(self.stream),
-            n=self.n_cmpl or self.n or 1,
+            n=n,
             ping_seconds=self.sse_ping_interval,
         )
 
@@ -145,7 +161,10 @@ class Knobs(Struct, kw_only=True):
         if self.seed is not None:
             values["seed"] = None if self.seed in (-1, RANDOM_SEED) else self.seed % 2**32
         if self.samplers is not None:
-            values["samplers"] = tuple(_samplers(self.samplers))
+            try:
+                values["samplers"] = sampler_order(self.samplers)  # a string is a row of letters
+            except ValueError as error:
+                raise RequestError(f"samplers: {error}", param="samplers") from None
         if self.logit_bias is not None:
             values["logit_bias"] = tuple(_biases(self.logit_bias, serving.vocabulary))
         return structs.replace(serving.sampling, **values)
@@ -158,17 +177,6 @@ def first(*values: T | None) -> T | None:
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
-
-
-def _samplers(names: str | tuple[str, ...]) -> Iterator[str]:
-    """A list of names, or a string of their letters."""
-    for name in names:
-        key = name.lower().replace("_", "").replace("-", "")
-        if key in _SAMPLER_NAMES:
-            yield _SAMPLER_NAMES[key]
-        elif key not in _ABSENT_SAMPLERS:
-            message = f"samplers: {name!r} is not one of {', '.join(SAMPLERS)}"
-            raise RequestError(message, param="samplers")
 
 
 def _biases(

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from slotwise.core.errors import RequestError
+from slotwise.protocols import limits
 from slotwise.protocols.exchange import RawPrompt
 
 
@@ -14,13 +15,17 @@ class PromptObject(Struct):
 PromptField = str | PromptObject | list[int | str | PromptObject | list[int | str]]
 
 
-def raw_prompts(field: PromptField, param: str = "prompt") -> tuple[RawPrompt, ...]:
+def raw_prompts(
+    field: PromptField, param: str = "prompt", most: int = limits.CHOICES
+) -> tuple[RawPrompt, ...]:
     """A list with a token id in it is one prompt; any other list is several."""
     if not isinstance(field, list):
         return (_one(field, param),)
     if not field:
         raise RequestError(f"{param}: the list is empty", param=param)
     if not any(isinstance(item, int) for item in field):
+        if len(field) > most:
+            raise RequestError(f"{param}: over {most} {param}s", param=param)
         return tuple(_one(item, param) for item in field)
     return ([piece for item in field for piece in _one(item, param)],)
 

@@ -6,13 +6,22 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from slotwise.core.events import Progress, Started, Token, Usage
-from slotwise.core.messages import Json
+from slotwise.core.events import Event, Finished, Progress, PromptToken, Started, Text, Token, Usage
+from slotwise.core.messages import Json, Prompt
 from slotwise.core.sampling import Options, Sampling
 from slotwise.core.vocabulary import Vocabulary
-from slotwise.protocols.knobs import RANDOM_SEED
+from slotwise.protocols.exchange import Generation, Serving
+from slotwise.protocols.knobs import RANDOM_SEED, Alternatives, Knobs
+from slotwise.protocols.turn import Turn
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity; this is what OpenAI sends
+_STOP_TYPES = {"end": "eos", "tool_calls": "eos", "stop": "word", "length": "limit"}
+
+
+class ReportFields(Knobs, kw_only=True):
+    n_probs: Alternatives | None = None
+    return_tokens: bool | None = None
+    timings_per_token: bool | None = None
 
 
 def timings(usage: Usage) -> Json:
@@ -52,28 +61,100 @@ def total(usages: Sequence[Usage], n: int = 1) -> Usage:
     )
 
 
-class Stopwatch:
-    """The usage of a reply that is still running, for `timings_per_token`."""
+class RunningReply:
+    """What a stream must remember of one reply in order to report on it."""
 
     def __init__(self, started: Started) -> None:
-        self._started = started
+        self.started = started
+        self.predicted = 0
+        self.has_new_line = False
+        self._unsent: list[Token | PromptToken] = []
         self._start = self._first_token = time.monotonic()
-        self._tokens = 0
 
-    def count_token(self) -> None:
-        if not self._tokens:
-            self._first_token = time.monotonic()
-        self._tokens += 1
+    def add(self, event: Event) -> None:
+        match event:
+            case PromptToken():
+                self._unsent.append(event)
+            case Token():
+                self._unsent.append(event)
+                self.predicted += 1
+                if self.predicted == 1:
+                    self._first_token = time.monotonic()
+            case Text():
+                self.has_new_line |= "\n" in event.text
 
-    def usage(self) -> Usage:
-        return Usage(
-            self._started.prompt_tokens,
-            self._started.cached_tokens,
-            completion_tokens=self._tokens,
+    def take_tokens(self) -> list[Token | PromptToken]:
+        """Tokens ride on the next chunk, with the text that they yield."""
+        tokens, self._unsent = self._unsent, []
+        return tokens
+
+    def timings(self) -> Json:
+        usage = Usage(
+            self.started.prompt_tokens,
+            self.started.cached_tokens,
+            completion_tokens=self.predicted,
             reasoning_tokens=0,
             prompt_seconds=self._first_token - self._start,
-            completion_seconds=time.monotonic() - self._first_token if self._tokens else 0.0,
+            completion_seconds=time.monotonic() - self._first_token if self.predicted else 0.0,
         )
+        return timings(usage)
+
+
+class NativeResults:
+    """The result of /completion for each reply. OpenAI's routes carry it as `__verbose`."""
+
+    def __init__(
+        self,
+        body: ReportFields,
+        serving: Serving,
+        generation: Generation,
+        prompts: Sequence[Prompt],
+    ) -> None:
+        self._generation = generation
+        self._serving = serving
+        self._prompts = prompts
+        self._body = body
+
+    def whole(self, index: int, turn: Turn) -> Json:
+        assert turn.started is not None
+        text = turn.text
+        result = self.last_event(index, turn.started, turn.finished, "\n" in text)
+        tokens = ids(turn.tokens) if self._body.return_tokens else []
+        return result | {"content": text, "tokens": tokens}
+
+    def last_event(self, index: int, started: Started, finished: Finished, new_line: bool) -> Json:
+        generation, usage = self._generation, finished.usage
+        sampling = generation.sampling.nth(index % generation.n)
+        settings = generation_settings(sampling, generation.options) | {
+            "stop": generation.request.stop,
+            "grammar": generation.request.constraint.gbnf or "",
+            "stream": generation.stream,
+            "timings_per_token": bool(self._body.timings_per_token),
+        }
+        return {
+            "index": index,
+            "content": "",
+            "tokens": [],
+            "id_slot": started.slot,
+            "stop": True,
+            "model": self._serving.model,
+            "tokens_predicted": usage.completion_tokens,
+            "tokens_evaluated": usage.prompt_tokens,
+            "generation_settings": settings,
+            "prompt": self._serving.vocabulary.detokenize(self._prompts[index].tokens),
+            "has_new_line": new_line,
+            "truncated": finished.context_full,
+            "stop_type": _STOP_TYPES[finished.reason],
+            "stopping_word": finished.stop or "",
+            # What llama-server sends, whatever its README says: all that is in the cache now.
+            "tokens_cached": usage.prompt_tokens + max(usage.completion_tokens - 1, 0),
+            "timings": timings(usage),
+        }
+
+
+def ids(tokens: Sequence[Token | PromptToken]) -> list[int]:
+    """Those of the generated tokens."""
+    return [token.id for token in tokens if isinstance(token, Token)]
 
 
 def prompt_progress(event: Progress) -> Json:
@@ -85,7 +166,9 @@ def prompt_progress(event: Progress) -> Json:
     }
 
 
-def probabilities(token: Token, vocabulary: Vocabulary, post_sampling: bool = False) -> Json:
+def probabilities(
+    token: Token | PromptToken, vocabulary: Vocabulary, post_sampling: bool = False
+) -> Json:
     """A token with its alternatives. `bytes` is exact where `token` is half a character."""
     name = "prob" if post_sampling else "logprob"
 

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Tool, ToolChoice
+from slotwise.core.notices import log_once
 from slotwise.protocols import limits
 from slotwise.protocols.content import json_text
-from slotwise.protocols.notices import log_once
 
 
 class Toolset:
@@ -21,6 +21,7 @@ class Toolset:
         self._loaded: set[str] = set()  # deferred, and defined in the history
         self._removed: set[str] = set()
         self._hosted: dict[str, str] = {}  # the type of each, by name
+        self._changes = 0
 
     @property
     def names(self) -> list[str]:
@@ -36,10 +37,6 @@ class Toolset:
         log_once("tools of type %r are their vendor's own: the model is not offered them", type)
         self._hosted[name or type] = type
 
-    def list_deferred(self) -> None:
-        """For a request that leaves the model no way to search for its deferred tools."""
-        self._tools = {name: replace(tool, deferred=False) for name, tool in self._tools.items()}
-
     def add(self, tool: Tool) -> str:
         """Adds a tool that the history defines, and returns the text that stands there."""
         known = self._tools.get(tool.name)
@@ -50,6 +47,7 @@ class Toolset:
 
     def load(self, name: str) -> str:
         """The text for a reference to a tool. Only the first one spells its definition out."""
+        self._count_change()
         self._removed.discard(name)
         tool = self._tools.get(name)
         if tool is None:
@@ -61,6 +59,7 @@ class Toolset:
         return f"You can now call this tool, like any other:\n{json_text(fields)}"
 
     def remove(self, name: str) -> str:
+        self._count_change()
         self._removed.add(name)
         return f"You can no longer call the tool {name}."
 
@@ -76,6 +75,13 @@ class Toolset:
             self.declare(replace(self._tools[choice.name], deferred=False))
         kept = set(names if allowed is None else allowed)
         return tuple(self._tools[name] for name in names if name in kept)
+
+    def _count_change(self) -> None:
+        """One short reference can name a thousand tools, and each change is a line of text."""
+        self._changes += 1
+        if self._changes > limits.MESSAGES:
+            message = f"tools: the history loads or removes them over {limits.MESSAGES} times"
+            raise RequestError(message, param="tools")
 
 
 def hosted_tool_error(type: str, param: str) -> RequestError:

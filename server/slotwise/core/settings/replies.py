@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from slotwise.core.errors import StartupError
 from slotwise.core.files import read_text
 from slotwise.core.messages import Constraint
-from slotwise.core.sampling import SAMPLERS, Sampling
+from slotwise.core.sampling import Sampling, sampler_order
 from slotwise.core.settings.flag import (
     Count,
     File,
@@ -35,24 +35,17 @@ GGUF_NAMES = {
     "penalty_last_n": "repeat_last_n",
     "penalty_repeat": "repeat_penalty",
 }
-SAMPLER_NICKNAMES = {
-    "nucleus": "top_p",
-    "temp": "temperature",
-    "typ": "typ_p",
-    "typical": "typ_p",
-    "typical_p": "typ_p",
-}
-SAMPLER_LETTERS = dict(zip("edskypmxt", SAMPLERS, strict=True))
 
 
 def _samplers(names: tuple[str, ...]) -> tuple[str, ...]:
-    names = tuple(name.replace("-", "_") for name in names)
-    names = tuple(SAMPLER_NICKNAMES.get(name, name) for name in names)
-    if len(names) == 1 and set(names[0]) <= SAMPLER_LETTERS.keys():
-        names = tuple(SAMPLER_LETTERS[letter] for letter in names[0])
-    if not set(names) <= set(SAMPLERS):
-        raise ValueError(f"the samplers are {', '.join(SAMPLERS)}")
-    return names
+    """A lone word that names no sampler may be a row of letters."""
+    try:
+        return sampler_order(names)
+    except ValueError:
+        if len(names) == 1:
+            with contextlib.suppress(ValueError):
+                return sampler_order(names[0])
+        raise
 
 
 def _bias(text: Any) -> Any:

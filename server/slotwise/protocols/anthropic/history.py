@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from slotwise.core.messages import Json, Message, Role, ToolCall
+from slotwise.core.notices import log_once
 from slotwise.protocols import content
 from slotwise.protocols.anthropic.tools import ChangedTool
 from slotwise.protocols.blocks import unseal
 from slotwise.protocols.body import convert
-from slotwise.protocols.notices import log_once
 from slotwise.protocols.toolset import Toolset
 
 Content = str | list[Json] | None

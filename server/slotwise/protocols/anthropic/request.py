@@ -1,34 +1,23 @@
 """The body of POST /v1/messages, mapped to a `ChatRequest`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from slotwise.core.messages import ChatRequest, Constraint, Json, Message, Thinking, ToolChoice
+from slotwise.core.messages import ChatRequest, Json, Message, Thinking, ToolChoice
 from slotwise.protocols import limits
 from slotwise.protocols.anthropic.history import BlockReader, Content
 from slotwise.protocols.anthropic.tools import AnthropicChoice, AnthropicTool, declare_tools
 from slotwise.protocols.blocks import REASONING_FORMAT
 from slotwise.protocols.body import missing
-from slotwise.protocols.knobs import Knobs, Limit, Stops
-
-
-class ThinkingOptions(Struct):
-    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
-    budget_tokens: Limit | None = None
-    display: str | None = None
-
-
-class OutputFormat(Struct):
-    schema: Json
-
-    def read(self) -> Constraint:
-        return Constraint(self.schema, param="output_config.format", strict=False)
+from slotwise.protocols.knobs import Knobs, Stops
+from slotwise.protocols.options import AnswerFormat, ThinkingOptions
 
 
 class OutputConfig(Struct):
     effort: str | None = None
-    format: OutputFormat | None = None
+    format: AnswerFormat | None = None
 
 
 class AnthropicMessage(Struct):
@@ -38,7 +27,13 @@ class AnthropicMessage(Struct):
 
 
 class MessagesBody(Knobs, kw_only=True):
-    model: str | None = None  # any name is accepted
+    unsupported: ClassVar = Knobs.unsupported | {
+        "mcp_servers": "run the tools in the client",
+        "container": "run the tools in the client",
+        "thread": "send the whole conversation",
+        "compaction": "ask for a summary in a message",
+    }
+
     messages: Annotated[list[AnthropicMessage], Meta(min_length=1, max_length=limits.MESSAGES)]
     system: Content = None
     stop_sequences: Stops | None = None
@@ -46,7 +41,7 @@ class MessagesBody(Knobs, kw_only=True):
     tool_choice: AnthropicChoice | None = None
     thinking: ThinkingOptions | None = None
     output_config: OutputConfig | None = None
-    output_format: OutputFormat | None = None  # the earlier name of output_config.format
+    output_format: AnswerFormat | None = None  # the earlier name of output_config.format
     chat_template_kwargs: Json | None = None
 
     def request(self) -> ChatRequest:
@@ -59,12 +54,13 @@ class MessagesBody(Knobs, kw_only=True):
                 raise missing(f"messages[{i}].content")
             messages += reader.messages(message.role, message.content, f"messages[{i}].content")
         choice = self.tool_choice.read() if self.tool_choice else ToolChoice()
-        format = (self.output_config and self.output_config.format) or self.output_format
+        config = self.output_config or OutputConfig()
+        format = config.format or self.output_format or AnswerFormat()
         return ChatRequest(
             tuple(messages),
             toolset.offer(choice),
             choice,
-            format.read() if format else Constraint(),
+            format.read("output_config.format"),
             self._thinking(),
             self.stop_sequences or (),
             self.chat_template_kwargs or {},
@@ -75,12 +71,8 @@ class MessagesBody(Knobs, kw_only=True):
         configs = [self.output_config, *(message.output_config for message in self.messages)]
         efforts = [config.effort for config in configs if config and config.effort]
         effort = efforts[-1] if efforts else None
-        enabled = budget = None  # as the server's flags say
-        match self.thinking:
-            case ThinkingOptions(type="enabled"):
-                enabled, budget = True, self.thinking.budget_tokens
-            case ThinkingOptions(type="disabled"):
-                enabled = False
-            case None if effort:  # a client that knows of efforts turns thinking off in this way
-                enabled = False
-        return Thinking(enabled, None, budget, REASONING_FORMAT, default_effort=effort)
+        if self.thinking:
+            asked = self.thinking.read()
+        else:  # a client that knows of efforts turns thinking off in this way
+            asked = Thinking(enabled=False if effort else None)
+        return replace(asked, format=REASONING_FORMAT, default_effort=effort)

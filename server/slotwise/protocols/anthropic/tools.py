@@ -24,7 +24,7 @@ class AnthropicTool(Struct):
         """Anthropic's own tools have a type in place of a schema."""
         return self.type not in (None, "custom") and not self.input_schema
 
-    def read(self, at: str) -> Tool:
+    def read(self, at: str, *, may_defer: bool = True) -> Tool:
         if not self.name:
             raise missing(f"{at}.name")
         examples = [f"Example input: {json_text(each)}" for each in self.input_examples or ()]
@@ -33,7 +33,7 @@ class AnthropicTool(Struct):
             "\n".join(filter(None, [self.description, *examples])),
             self.input_schema if isinstance(self.input_schema, dict) else None,
             bool(self.strict),
-            deferred=bool(self.defer_loading),
+            deferred=may_defer and bool(self.defer_loading),
         )
 
 
@@ -69,12 +69,12 @@ class ChangedTool(Struct):
 
 
 def declare_tools(tools: list[AnthropicTool]) -> Toolset:
+    """Where only Anthropic's own search would find the deferred tools, they are listed."""
+    hosted_search = any(tool.hosted and str(tool.type).startswith("tool_search") for tool in tools)
     toolset = Toolset()
     for i, tool in enumerate(tools):
         if tool.hosted:
             toolset.skip_hosted(str(tool.type), tool.name)
         else:
-            toolset.declare(tool.read(f"tools[{i}]"))
-    if any(tool.hosted and str(tool.type).startswith("tool_search") for tool in tools):
-        toolset.list_deferred()
+            toolset.declare(tool.read(f"tools[{i}]", may_defer=not hosted_search))
     return toolset

@@ -1,141 +1,123 @@
 """The body of POST /v1/chat/completions, mapped to a `ChatRequest`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
 from slotwise.core.errors import RequestError
-from slotwise.core.messages import (
-    ChatRequest,
-    Constraint,
-    Json,
-    Message,
-    Thinking,
-    Tool,
-    ToolCall,
-    ToolChoice,
-)
+from slotwise.core.messages import ChatRequest, Json, Message, Thinking, Tool, ToolCall, ToolChoice
 from slotwise.protocols import content, limits
 from slotwise.protocols.body import missing
 from slotwise.protocols.knobs import Alternatives, Limit, first
 from slotwise.protocols.openai.choices import ChoicesBody
+from slotwise.protocols.openai.tools import ToolDefinition
+from slotwise.protocols.options import AnswerFormat, ThinkingOptions
+from slotwise.protocols.toolset import hosted_tool_error
 
 
-class Part(Struct):
-    type: str | None = None
-    text: str | None = None
-    refusal: str | None = None
-    thinking: str | None = None
-
-    def read(self) -> str:
-        text = first(self.text, self.refusal)
-        if text is not None or self.type in (None, "text"):
-            return text or ""
-        return content.media_note(str(self.type))
-
-
-class CalledFunction(Struct):
+class CalledTool(Struct):
     name: str
     arguments: Any = None  # JSON text, but some clients send the object itself
+    input: str | None = None  # of a custom tool
+
+    def read(self, id: str | None) -> ToolCall:
+        arguments = self.arguments if self.input is None else {"input": self.input}
+        return ToolCall(id or "", self.name, content.json_text(arguments))
 
 
 class PastCall(Struct):
-    function: CalledFunction
     id: str | None = None
+    function: CalledTool | None = None
+    custom: CalledTool | None = None
 
-    def read(self) -> ToolCall:
-        arguments = content.json_text(self.function.arguments)
-        return ToolCall(self.id or "", self.function.name, arguments)
+    def read(self, at: str) -> ToolCall:
+        if called := self.function or self.custom:
+            return called.read(self.id)
+        raise missing(f"{at}.function")
 
 
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[str | Part] | None = None
+    content: str | list[str | Json] | None = None
     refusal: str | None = None
+    audio: Any = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[PastCall] | None = None
+    function_call: CalledTool | None = None  # the form before tool_calls
     tool_call_id: str | None = None
     name: str | None = None
 
-    def read(self) -> Message:
-        given = self.content or self.refusal or ""
-        parts = [given] if isinstance(given, str) else given
-        thoughts = [p.thinking for p in parts if isinstance(p, Part) and p.thinking]
-        said = (
-            part if isinstance(part, str) else part.read()
-            for part in parts
-            if isinstance(part, str) or part.thinking is None
-        )
-        return Message(
-            "tool" if self.role == "function" else self.role,
-            content.join(said),
-            self.reasoning_content or self.reasoning or "\n".join(thoughts),
-            tuple(call.read() for call in self.tool_calls or ()),
-            self.tool_call_id,
-            self.name,
-        )
+    def read(self, at: str) -> Message:
+        said = self.content or self.refusal or (content.media_note("audio") if self.audio else "")
+        thought = self.reasoning_content or self.reasoning or ""
+        if isinstance(said, list):
+            thought = thought or "\n".join(filter(None, map(_thought_in, said)))
+            said = [part for part in said if _thought_in(part) is None]
+        calls = [call.read(f"{at}.tool_calls[{i}]") for i, call in enumerate(self.tool_calls or ())]
+        if self.function_call and not calls:
+            calls.append(self.function_call.read(None))
+        role = "tool" if self.role == "function" else self.role
+        text = content.parts_text(said)
+        return Message(role, text, thought, tuple(calls), self.tool_call_id, self.name)
 
 
-class Function(Struct):
-    name: Annotated[str, Meta(min_length=1)]
-    description: str | None = None
-    parameters: Any = None  # however odd, a schema does not fail the request
-    strict: bool | None = None
+def _thought_in(part: str | Json) -> str | None:
+    thought = part.get("thinking") if isinstance(part, dict) else None
+    return None if thought is None else content.json_text(thought)
 
 
 class ChatTool(Struct):
+    """A tool, or in `tool_choice` a reference to one."""
+
     type: str | None = None
-    function: Function | None = None
+    function: ToolDefinition | None = None
+    custom: ToolDefinition | None = None
 
-    def read(self, param: str) -> Tool:
-        if self.function is None:
-            message = f"{param}: only tools of type 'function', with a 'function', are supported"
-            raise RequestError(message, param=param)
-        name, parameters = self.function.name, self.function.parameters
-        return Tool(
-            name,
-            self.function.description or "",
-            parameters if isinstance(parameters, dict) else None,
-            bool(self.function.strict),
-        )
+    def read(self, at: str) -> Tool:
+        if self.function:
+            return self.function.as_function()
+        if self.custom:
+            return self.custom.as_custom()
+        if self.type in (None, "function", "custom"):
+            raise RequestError(f"{at}: a tool needs a 'function' or a 'custom'", param=at)
+        raise hosted_tool_error(self.type, at)
 
 
-class NamedChoice(Struct):
-    function: Function
+ChatTools = Annotated[list[ChatTool], Meta(max_length=limits.TOOLS)]
 
 
-class NamedSchema(Struct):
-    name: str | None = None
-    strict: bool | None = None
-    schema: Json | None = None
+class AllowedTools(Struct):
+    tools: ChatTools
+    mode: Literal["auto", "required"] = "auto"
 
 
-class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"] | None = None
-    json_schema: NamedSchema | None = None
-    schema: Json | None = None  # llama-server's shorter form
-
-    def read(self) -> Constraint:
-        if self.type in (None, "text"):
-            return Constraint()
-        schema = first(self.json_schema.schema if self.json_schema else None, self.schema)
-        if schema is None and self.type == "json_schema":
-            raise missing("response_format.json_schema.schema")
-        strict = bool(self.json_schema and self.json_schema.strict)
-        return Constraint(schema or {"type": "object"}, strict=strict)
+class ChatChoice(ChatTool):
+    allowed_tools: AllowedTools | None = None
 
 
 class ChatBody(ChoicesBody, kw_only=True):
+    aliases: ClassVar = ChoicesBody.aliases | {
+        "reasoning": "thinking",
+        "think": "thinking",
+        "thinking_budget": "reasoning_budget_tokens",
+    }
+    unsupported: ClassVar = ChoicesBody.unsupported | {
+        "functions": "send them as tools",
+        "audio": "this server writes text only",
+        "web_search_options": "declare a tool, and search in the client",
+        "moderation": "this server has no moderation model",
+    }
+
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=limits.MESSAGES)]
-    tools: Annotated[list[ChatTool], Meta(max_length=limits.TOOLS)] | None = None
-    tool_choice: Literal["auto", "none", "required"] | NamedChoice | None = None
+    tools: ChatTools | None = None
+    tool_choice: Literal["auto", "none", "required"] | ChatChoice | None = None
     parallel_tool_calls: bool | None = None
-    response_format: ResponseFormat | None = None
+    response_format: AnswerFormat | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
-    n_probs: Alternatives | None = None
 
+    thinking: bool | str | ThinkingOptions | None = None  # a string is an effort
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
     reasoning_budget_tokens: Limit | None = None
@@ -146,16 +128,13 @@ class ChatBody(ChoicesBody, kw_only=True):
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    functions: list[Any] | None = None
 
     def request(self) -> ChatRequest:
-        if self.functions:
-            raise RequestError("functions: not supported; send them as tools", param="functions")
+        format = self.response_format or AnswerFormat()
         return ChatRequest(
-            tuple(message.read() for message in self.messages),
-            tuple(tool.read(f"tools[{i}]") for i, tool in enumerate(self.tools or ())),
-            self._tool_choice(),
-            self.response_format.read() if self.response_format else Constraint(),
+            tuple(message.read(f"messages[{i}]") for i, message in enumerate(self.messages)),
+            *self._offer(),
+            format.read("response_format", "json_schema.schema"),
             self._thinking(),
             template_kwargs=self.chat_template_kwargs or {},
             # Clients of vLLM turn the generation prompt off to have a message continued.
@@ -171,15 +150,32 @@ class ChatBody(ChoicesBody, kw_only=True):
             raise RequestError("top_logprobs: needs logprobs to be true", param="top_logprobs")
         return self.n_probs or None
 
-    def _tool_choice(self) -> ToolChoice:
-        parallel = self.parallel_tool_calls is not False
-        if isinstance(self.tool_choice, NamedChoice):
-            return ToolChoice("required", self.tool_choice.function.name, parallel)
-        return ToolChoice(self.tool_choice or "auto", None, parallel)
+    def _offer(self) -> tuple[tuple[Tool, ...], ToolChoice]:
+        tools = tuple(tool.read(f"tools[{i}]") for i, tool in enumerate(self.tools or ()))
+        choice, parallel = self.tool_choice or "auto", self.parallel_tool_calls is not False
+        if isinstance(choice, str):
+            return tools, ToolChoice(choice, None, parallel)
+        if choice.allowed_tools is None:
+            return tools, ToolChoice("required", choice.read("tool_choice").name, parallel)
+        allowed = {tool.read("tool_choice").name for tool in choice.allowed_tools.tools}
+        tools = tuple(tool for tool in tools if tool.name in allowed)
+        return tools, ToolChoice(choice.allowed_tools.mode, None, parallel)
 
     def _thinking(self) -> Thinking:
-        budget = first(
-            self.reasoning_budget_tokens, self.thinking_budget_tokens, self.thinking_token_budget
+        if isinstance(self.thinking, ThinkingOptions):
+            asked = self.thinking.read()
+        elif isinstance(self.thinking, str):
+            asked = Thinking(effort=self.thinking or None)
+        else:
+            asked = Thinking(self.thinking)
+        budgets = (
+            self.reasoning_budget_tokens,
+            self.thinking_budget_tokens,
+            self.thinking_token_budget,
         )
-        format = "deepseek" if self.reasoning_format == "auto" else self.reasoning_format
-        return Thinking(self.enable_thinking, self.reasoning_effort or None, budget, format)
+        return Thinking(
+            first(self.enable_thinking, asked.enabled),
+            self.reasoning_effort or asked.effort,
+            first(*budgets, asked.budget),
+            "deepseek" if self.reasoning_format == "auto" else self.reasoning_format,
+        )

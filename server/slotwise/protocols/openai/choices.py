@@ -13,6 +13,7 @@ from slotwise.core.events import (
     Event,
     Finished,
     Progress,
+    PromptToken,
     Reasoning,
     Started,
     Text,
@@ -22,7 +23,6 @@ from slotwise.core.events import (
 from slotwise.core.messages import ChatRequest, Json, Prompt
 from slotwise.protocols import reports
 from slotwise.protocols.exchange import RawRequest, Serving, frame, new_id
-from slotwise.protocols.knobs import Knobs
 from slotwise.protocols.openai.errors import word
 from slotwise.protocols.turn import Turn
 
@@ -34,11 +34,10 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class ChoicesBody(Knobs, kw_only=True):
-    model: str | None = None  # any name is accepted
+class ChoicesBody(reports.ReportFields, kw_only=True):
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
-    timings_per_token: bool | None = None
+    verbose: bool | None = None
 
 
 class Choices(ABC):
@@ -54,17 +53,20 @@ class Choices(ABC):
         serving: Serving,
         request: ChatRequest | RawRequest,
         logprobs: int | None,
+        prompt_logprobs: int | None = None,
     ) -> None:
-        self._token_ids = bool(body.return_token_ids)
-        self._running_timings = bool(body.timings_per_token and body.stream)
-        self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
+        counts_tokens = body.timings_per_token and body.stream
+        lists_tokens = body.return_token_ids or (body.verbose and body.return_tokens)
         self.generation = body.generation(
             request,
             serving,
             logprobs=logprobs,
-            return_tokens=self._token_ids or self._running_timings,
+            prompt_logprobs=prompt_logprobs,
+            return_tokens=bool(counts_tokens or lists_tokens),
         )
-        self._vocabulary = serving.vocabulary
+        self._body = body
+        self._serving = serving
+        self._plain = not (counts_tokens or lists_tokens or body.verbose) and logprobs is None
         self._envelope = {
             "id": new_id(self.id_prefix),
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -72,8 +74,7 @@ class Choices(ABC):
             "model": serving.model,
             "system_fingerprint": serving.build,
         }
-        self._unsent: list[list[Token]] = []  # tokens ride on the next chunk of their choice
-        self._stopwatches: dict[int, reports.Stopwatch] = {}
+        self._running: dict[int, reports.RunningReply] = {}
         self._usages: dict[int, Usage] = {}
         self._templates: dict[tuple[int, type], list[bytes]] = {}
 
@@ -82,55 +83,51 @@ class Choices(ABC):
         """The fields of a choice's first chunk, if it needs one."""
 
     @abstractmethod
-    def _delta(self, event: Event | None) -> Json | None:
+    def _delta(self, index: int, event: Event | None) -> Json | None:
         """The fields of the chunk for an event, if it has one; for None, of an empty chunk."""
 
     @abstractmethod
     def _complete(self, index: int, turn: Turn) -> Json:
         """The fields of a whole choice."""
 
-    def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json:
-        post_sampling = self.generation.options.post_sampling_probs
-        return {
-            "content": [reports.probabilities(t, self._vocabulary, post_sampling) for t in tokens]
-        }
+    def _logprobs(self, index: int, tokens: Sequence[Token | PromptToken]) -> Json:
+        vocabulary, after = self._serving.vocabulary, self.generation.options.post_sampling_probs
+        return {"content": [reports.probabilities(token, vocabulary, after) for token in tokens]}
 
     def begin(self, prompts: Sequence[Prompt]) -> bytes:
-        self._unsent = [[] for _ in prompts]
+        self._prompts = prompts
+        self._results = reports.NativeResults(self._body, self._serving, self.generation, prompts)
         openings = [self._opening(index, prompt) for index, prompt in enumerate(prompts)]
         return b"".join(self._chunk(i, fields) for i, fields in enumerate(openings) if fields)
 
     def frames(self, index: int, event: Event) -> bytes:
-        # Nearly every event is bare text, whose chunk differs from the last in one string.
-        template = self._templates.get((index, type(event)))
-        if template is not None:
-            return encode(event.text).join(template)  # type: ignore[union-attr]
+        if self._plain and isinstance(event, (Text, Reasoning)):
+            return encode(event.text).join(self._template(index, type(event)))
+        if isinstance(event, Started):
+            self._running[index] = reports.RunningReply(event)
+        reply = self._running[index]
+        reply.add(event)
         match event:
-            case Text() | Reasoning() if not self._reports_tokens:
-                blank = self._chunk(index, self._delta(type(event)("\0")))
-                self._templates[index, type(event)] = blank.split(encode("\0"))
-                return self.frames(index, event)
-            case Started() if self._running_timings:
-                self._stopwatches[index] = reports.Stopwatch(event)
-            case Token():
-                self._unsent[index].append(event)
-                if self._running_timings:
-                    self._stopwatches[index].count_token()
             case Progress():
                 progress = reports.prompt_progress(event)
-                return self._chunk(index, self._delta(None), prompt_progress=progress)
+                return self._chunk(index, self._delta(index, None), prompt_progress=progress)
             case Finished():
                 self._usages[index] = event.usage
-                timings = reports.timings(event.usage)
-                return self._chunk(index, self._delta(None), event, timings=timings)
-        return self._chunk(index, self._delta(event))
+                extra = {"timings": reports.timings(event.usage)}
+                if self._body.verbose:
+                    extra["__verbose"] = self._results.last_event(
+                        index, reply.started, event, reply.has_new_line
+                    )
+                return self._chunk(index, self._delta(index, None), event, **extra)
+        return self._chunk(index, self._delta(index, event))
 
     def keep_alive(self) -> bytes:
-        running = (index for index in range(len(self._unsent)) if index not in self._usages)
-        return self._chunk(next(running, 0), self._delta(None))
+        index = next((i for i in range(len(self._prompts)) if i not in self._usages), 0)
+        return self._chunk(index, self._delta(index, None))
 
     def end(self) -> bytes:
-        if not self._include_usage:
+        options = self._body.stream_options
+        if not (options and options.include_usage):
             return _DONE
         usages = [usage for _, usage in sorted(self._usages.items())]
         return frame(self._envelope | {"choices": []} | self._totals(usages)) + _DONE
@@ -144,32 +141,42 @@ class Choices(ABC):
             for index, turn in enumerate(turns)
         ]
         usages = [turn.finished.usage for turn in turns]
-        return self._envelope | {"choices": choices} | self._totals(usages)
+        reply = self._envelope | {"choices": choices} | self._totals(usages)
+        if self._body.verbose:
+            reply["__verbose"] = self._results.whole(0, turns[0])
+        return reply
 
-    @property
-    def _reports_tokens(self) -> bool:
-        options = self.generation.options
-        return options.return_tokens or options.logprobs is not None
+    def _template(self, index: int, kind: type[Text | Reasoning]) -> list[bytes]:
+        """The bytes around the text of a chunk. Nearly all chunks differ in nothing else."""
+        if (index, kind) not in self._templates:
+            chunk = self._chunk(index, self._delta(index, kind("\0")))
+            self._templates[index, kind] = chunk.split(encode("\0"))
+        return self._templates[index, kind]
 
     def _chunk(
         self, index: int, fields: Json | None, finished: Finished | None = None, **extra: Json
     ) -> bytes:
         if fields is None:
             return b""
-        tokens, self._unsent[index] = self._unsent[index], []
-        if index in self._stopwatches:
-            extra.setdefault("timings", reports.timings(self._stopwatches[index].usage()))
+        reply = self._running.get(index)
+        tokens = reply.take_tokens() if reply else []
+        if reply and self._body.timings_per_token:
+            extra.setdefault("timings", reply.timings())
         choice = self._choice(index, fields, tokens, finished)
         return frame(self._envelope | {"choices": [choice]} | extra)
 
     def _choice(
-        self, index: int, fields: Json, tokens: Sequence[Token], finished: Finished | None
+        self,
+        index: int,
+        fields: Json,
+        tokens: Sequence[Token | PromptToken],
+        finished: Finished | None,
     ) -> Json:
         choice = {"index": index, **fields, "finish_reason": finished and _REASONS[finished.reason]}
         if tokens and self.generation.options.logprobs is not None:
             choice["logprobs"] = self._logprobs(index, tokens)
-        if self._token_ids:
-            choice["token_ids"] = [token.id for token in tokens]
+        if self._body.return_token_ids:
+            choice["token_ids"] = reports.ids(tokens)
         return choice
 
     def _totals(self, usages: Sequence[Usage]) -> Json:

@@ -1,14 +1,16 @@
 """POST /v1/completions."""
 
-from collections import Counter
+from codecs import getincrementaldecoder
 from collections.abc import Sequence
 
 from slotwise.core.errors import RequestError
-from slotwise.core.events import Event, Text, Token
+from slotwise.core.events import Event, PromptToken, Text, Token
 from slotwise.core.messages import Json, Prompt
-from slotwise.protocols import reports
-from slotwise.protocols.exchange import RawRequest, Serving
+from slotwise.protocols import limits, reports
+from slotwise.protocols.body import unsupported
+from slotwise.protocols.exchange import RawPrompt, RawRequest, Serving
 from slotwise.protocols.knobs import Alternatives, first
+from slotwise.protocols.native.infill import InfillBody
 from slotwise.protocols.openai.choices import Choices, ChoicesBody
 from slotwise.protocols.prompts import PromptField, raw_prompts
 from slotwise.protocols.turn import Turn
@@ -17,10 +19,39 @@ from slotwise.protocols.turn import Turn
 class CompletionBody(ChoicesBody, kw_only=True):
     prompt: PromptField
     logprobs: Alternatives | bool | None = None
-    n_probs: Alternatives | None = None
     echo: bool | None = None
     suffix: str | None = None
     best_of: int | None = None
+
+    def alternatives(self) -> int | None:
+        """How many alternatives to report with each token; None for no log-probabilities."""
+        asked = first(self.n_probs or None, None if self.logprobs is False else self.logprobs)
+        return None if asked is None else int(asked)
+
+    def prompts(self, serving: Serving) -> tuple[RawPrompt, ...]:
+        prompts, fim = raw_prompts(self.prompt), serving.vocabulary.fim
+        if not self.suffix:
+            return prompts
+        if None in (fim.prefix, fim.suffix, fim.middle):
+            raise unsupported("suffix", "this model has no fill-in-the-middle tokens")
+        if self.echo:
+            raise RequestError("echo and suffix cannot be used together", param="echo")
+        gaps = [InfillBody(input_prefix=list(each), input_suffix=self.suffix) for each in prompts]
+        sizes = serving.n_ctx, serving.n_batch
+        return tuple(gap.tokens(serving.vocabulary, fim, *sizes) for gap in gaps)
+
+
+class _Offsets:
+    """Where each token starts in a choice's text. A character may take several tokens."""
+
+    def __init__(self, start: int) -> None:
+        self._characters = start
+        self._decoder = getincrementaldecoder("utf-8")("replace")
+
+    def advance(self, piece: bytes) -> int:
+        offset = max(self._characters, 0)
+        self._characters += len(self._decoder.decode(piece))
+        return offset
 
 
 class TextCompletion(Choices):
@@ -28,24 +59,25 @@ class TextCompletion(Choices):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, body: CompletionBody, serving: Serving) -> None:
-        asked = first(body.n_probs or None, None if body.logprobs is False else body.logprobs)
-        logprobs = None if asked is None else int(asked)
-        for param, refused, reason in (
-            ("suffix", body.suffix, "use /infill to fill in the middle"),
-            ("best_of", (body.best_of or 1) > (body.n or 1), "ask for n choices"),
-            ("echo", body.echo and logprobs is not None, "prompts have no logprobs"),
-        ):
-            if refused:
-                raise RequestError(f"{param}: not supported here; {reason}", param=param)
-        self._request = RawRequest(raw_prompts(body.prompt))
-        super().__init__(body, serving, self._request, logprobs)
+        if (body.best_of or 1) > (body.n or 1):
+            raise unsupported("best_of", "ask for n choices")
+        self._request, logprobs = RawRequest(body.prompts(serving)), body.alternatives()
+        super().__init__(body, serving, self._request, logprobs, logprobs if body.echo else None)
         self._echo = bool(body.echo)
-        self._offsets = Counter[int]()
+        self._offsets: dict[int, _Offsets] = {}
+
+    def begin(self, prompts: Sequence[Prompt]) -> bytes:
+        if (alternatives := self.generation.options.prompt_logprobs) is not None:
+            values = sum(len(prompt.tokens) for prompt in prompts) * (1 + alternatives)
+            if values > limits.HELD_LOGPROBS:
+                message = f"echo: the prompts have over {limits.HELD_LOGPROBS} log-probabilities"
+                raise RequestError(message, param="echo")
+        return super().begin(prompts)
 
     def _opening(self, index: int, prompt: Prompt) -> Json | None:
         return {"text": self._echoed(index), "logprobs": None} if self._echo else None
 
-    def _delta(self, event: Event | None) -> Json | None:
+    def _delta(self, index: int, event: Event | None) -> Json | None:
         if event is None or isinstance(event, Text):
             return {"text": event.text if event else "", "logprobs": None}
         return None
@@ -54,23 +86,42 @@ class TextCompletion(Choices):
         return {"text": (self._echoed(index) if self._echo else "") + turn.text, "logprobs": None}
 
     def _echoed(self, index: int) -> str:
-        pieces = self._request.prompts[index // self.generation.n]
-        spell = self._vocabulary.piece
+        return self._spelled(self._request.prompts[index // self.generation.n])
+
+    def _spelled(self, pieces: RawPrompt) -> str:
+        spell = self._serving.vocabulary.piece
         encoded = (piece.encode() if isinstance(piece, str) else spell(piece) for piece in pieces)
         return b"".join(encoded).decode(errors="replace")
 
-    def _logprobs(self, index: int, tokens: Sequence[Token]) -> Json:
-        """OpenAI's four lists, beside llama-server's `content`."""
-        entries = [reports.probabilities(token, self._vocabulary) for token in tokens]
-        offsets = []
-        for entry in entries:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(entry["token"])
-        return super()._logprobs(index, tokens) | {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [
-                {top["token"]: top["logprob"] for top in entry["top_logprobs"]} for entry in entries
-            ],
-            "text_offset": offsets,
+    def _logprobs(self, index: int, tokens: Sequence[Token | PromptToken]) -> Json:
+        """OpenAI's four lists, beside llama-server's `content` for the generated tokens."""
+        vocabulary = self._serving.vocabulary
+        entries = [reports.probabilities(token, vocabulary) for token in tokens]
+        ids = [token.id for token in tokens]
+        logprobs = [entry["logprob"] for entry in entries]
+        tops: list[Json | None] = [_by_text(entry["top_logprobs"]) for entry in entries]
+        if index not in self._offsets:
+            start = 0
+            if self._echo:
+                prompt = self._prompts[index].tokens
+                # Nothing comes before the first token, so it has no probability.
+                ids, logprobs, tops = [prompt[0], *ids], [None, *logprobs], [None, *tops]
+                # A BOS or a space that the tokenizer added lies before the start of the text.
+                start = len(self._echoed(index)) - len(self._spelled(prompt))
+            self._offsets[index] = _Offsets(start)
+        pieces = [vocabulary.piece(id) for id in ids]
+        generated = [token for token in tokens if isinstance(token, Token)]
+        return super()._logprobs(index, generated) | {
+            "tokens": [piece.decode(errors="replace") for piece in pieces],
+            "token_logprobs": logprobs,
+            "top_logprobs": tops,
+            "text_offset": [self._offsets[index].advance(piece) for piece in pieces],
         }
+
+
+def _by_text(alternatives: list[Json]) -> Json:
+    """Parts of characters all read alike. Of those, the likeliest stands."""
+    found: Json = {}
+    for alternative in alternatives:
+        found.setdefault(alternative["token"], alternative["logprob"])
+    return found

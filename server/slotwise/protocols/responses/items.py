@@ -11,29 +11,13 @@ from slotwise.core.messages import Json, Message, ToolCall
 from slotwise.protocols import content
 from slotwise.protocols.blocks import unseal
 from slotwise.protocols.body import convert
-from slotwise.protocols.responses.options import ReasoningOptions, TextOptions
+from slotwise.protocols.options import AnswerFormat, ThinkingOptions
 from slotwise.protocols.responses.tools import TOOL_SEARCH, ResponsesTools, ToolUpdate, full_name
 
 # Where the record of a hosted tool's call keeps what came of it.
 _OUTCOME_FIELDS = ("status", "result", "results", "output", "outputs", "error")
-_CIPHERTEXT = "gAAAAA"  # how OpenAI's encrypted values start
 
-
-class ItemPart(Struct):
-    type: str = "input_text"
-    text: str | None = None
-    refusal: str | None = None
-    encrypted_content: str | None = None  # plain text, between agents that one client runs
-
-    def read(self) -> str:
-        if self.encrypted_content and not self.encrypted_content.startswith(_CIPHERTEXT):
-            return self.encrypted_content
-        if self.text is not None or self.refusal is not None or self.type.endswith("text"):
-            return self.text or self.refusal or ""
-        return content.media_note(self.type)
-
-
-ItemContent = str | list[ItemPart] | None
+ItemContent = str | list[Json] | None
 
 
 class MessageItem(Struct):
@@ -59,7 +43,6 @@ class CallItem(Struct):
     namespace: str | None = None
     arguments: Any = None
     input: str | None = None
-    execution: str | None = None
 
     def read(self) -> Message:
         arguments = self.arguments if self.input is None else {"input": self.input}
@@ -75,12 +58,14 @@ class OutputItem(Struct):
 class ToolsItem(Struct):
     tools: list[Json]
     call_id: str | None = None
-    role: str | None = None
-    execution: str | None = None
+
+
+class TextOptions(Struct):
+    format: AnswerFormat | None = None
 
 
 class ConfigurationItem(Struct):
-    reasoning: ReasoningOptions | None = None
+    reasoning: ThinkingOptions | None = None
     text: TextOptions | None = None
     tools: ToolUpdate | None = None
 
@@ -89,7 +74,7 @@ class ItemReader:
     """Reads a conversation in order, since its items may change its tools and options."""
 
     def __init__(self, tools: ResponsesTools) -> None:
-        self.reasoning: ReasoningOptions | None = None
+        self.reasoning: ThinkingOptions | None = None
         self.text: TextOptions | None = None
         self._tools = tools
         self._replied = False  # whether there is an earlier prompt, which the cache may hold
@@ -110,15 +95,15 @@ class ItemReader:
         match "message" if "role" in item and "content" in item else item.get("type"):
             case "message" | None:
                 said = convert(item, MessageItem, at)
-                yield Message(said.role, _text(said.content))
+                yield Message(said.role, content.parts_text(said.content))
             case "agent_message":
                 sent = convert(item, AgentMessageItem, at)
                 heading = f"Message from {sent.author} to {sent.recipient}:"
-                yield Message("user", _lines([heading, _text(sent.content)]))
+                yield Message("user", _lines([heading, content.parts_text(sent.content)]))
             case "reasoning":
                 thought = convert(item, ReasoningItem, at)
-                text = _text(thought.content) or unseal(thought.encrypted_content)
-                if text := text or _text(thought.summary):
+                text = content.parts_text(thought.content) or unseal(thought.encrypted_content)
+                if text := text or content.parts_text(thought.summary):
                     yield Message("assistant", reasoning=text)
             case "function_call" | "custom_tool_call":
                 yield convert(item, CallItem, at).read()
@@ -126,7 +111,7 @@ class ItemReader:
                 yield convert(item | {"name": TOOL_SEARCH}, CallItem, at).read()
             case "function_call_output" | "custom_tool_call_output":
                 result = convert(item, OutputItem, at)
-                yield Message("tool", _text(result.output), call_id=result.call_id)
+                yield Message("tool", content.parts_text(result.output), call_id=result.call_id)
             case "tool_search_output":
                 found = convert(item, ToolsItem, at)
                 text = self._tools.add(found.tools, f"{at}.tools") or "No tool was found."
@@ -176,10 +161,6 @@ def _other_item(type: str, item: Json) -> Iterator[Message]:
 
 def _call(id: str | None, name: str, arguments: Any) -> Message:
     return Message("assistant", calls=(ToolCall(id or "", name, content.json_text(arguments)),))
-
-
-def _text(given: ItemContent) -> str:
-    return given if isinstance(given, str) else content.join(part.read() for part in given or ())
 
 
 def _same_turn(last: Message, message: Message) -> bool:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from itertools import count
 
 from slotwise.core.errors import RequestError
-from slotwise.core.events import Finished, Usage
+from slotwise.core.events import Event, Finished, Progress, Usage
 from slotwise.core.messages import Json, Prompt
 from slotwise.protocols import reports
 from slotwise.protocols.blocks import Blocks, arguments_object, seal
-from slotwise.protocols.custom_tools import InputReader
 from slotwise.protocols.exchange import Serving, frame, new_id
+from slotwise.protocols.openai.tools import InputReader
+from slotwise.protocols.options import ThinkingOptions
 from slotwise.protocols.responses.request import ResponsesBody
 from slotwise.protocols.responses.store import Store, item_id
 from slotwise.protocols.responses.tools import TOOL_SEARCH, served
@@ -61,6 +62,9 @@ class Response(Blocks):
         self._store, self._owner = store, owner
         # A client that keeps its own history may keep nothing of a thought but this field.
         self._seals = body.store is False or "reasoning.encrypted_content" in (body.include or ())
+        # Some clients show a thought's summary and nothing else. Theirs is the whole thought.
+        reasoning = body.reasoning or ThinkingOptions()
+        self._summary = reasoning.summary or reasoning.generate_summary
         self._numbers = count()
         self._output: list[Json] = []
         self._response: Json = {
@@ -78,7 +82,7 @@ class Response(Blocks):
             "metadata": body.metadata or {},
             "parallel_tool_calls": request.tool_choice.parallel,
             "previous_response_id": body.previous_response_id,
-            "reasoning": {"effort": body.effort, "summary": None},
+            "reasoning": {"effort": reasoning.effort or None, "summary": self._summary},
             "store": body.store is not False,
             "temperature": self.generation.sampling.temperature,
             "text": {"format": body.format},
@@ -90,6 +94,12 @@ class Response(Blocks):
 
     def begin(self, prompts: Sequence[Prompt]) -> bytes:
         return self._event("created", response=self._response) + self.keep_alive()
+
+    def frames(self, index: int, event: Event) -> bytes:
+        if isinstance(event, Progress):
+            progress = reports.prompt_progress(event)
+            return self._event("in_progress", response=self._response, prompt_progress=progress)
+        return super().frames(index, event)
 
     def keep_alive(self) -> bytes:
         return self._event("in_progress", response=self._response)
@@ -110,7 +120,7 @@ class Response(Blocks):
         frames = self._event("output_item.added", output_index=self._index, item=added)
         if item.has_part:
             frames += self._event("content_part.added", **item.place, part=item.part(""))
-        return frames
+        return frames + self._summary_event("part.added", part=_summary_part(""))
 
     def _new_item(self, block: Block) -> _Item:
         place = self._response["id"], self._index
@@ -140,7 +150,8 @@ class Response(Blocks):
         item.pieces.append(piece)
         if not item.events:
             return b""
-        return self._event(f"{item.events}.delta", **item.place, delta=piece, **item.extra)
+        frames = self._event(f"{item.events}.delta", **item.place, delta=piece, **item.extra)
+        return frames + self._summary_event("text.delta", delta=piece)
 
     def _closed(self, block: Block) -> bytes:
         item = self._item
@@ -152,6 +163,10 @@ class Response(Blocks):
         if item.has_part:
             frames += self._event("content_part.done", **item.place, part=item.part(text))
         done = item.json(block.status, text)
+        if block.kind == "thought" and self._summary:
+            done["summary"] = [_summary_part(text)]
+            frames += self._summary_event("text.done", text=text)
+            frames += self._summary_event("part.done", part=_summary_part(text))
         if block.kind == "thought" and self._seals:
             done["encrypted_content"] = seal(text)
         self._output.append(done)
@@ -171,9 +186,20 @@ class Response(Blocks):
             self._store.keep(self._owner, response, self._input, self._previous)
         return response
 
+    def _summary_event(self, name: str, /, **fields: object) -> bytes:
+        item = self._item.fields
+        if not self._summary or item["type"] != "reasoning":
+            return b""
+        place = {"item_id": item["id"], "output_index": self._index, "summary_index": 0}
+        return self._event(f"reasoning_summary_{name}", **place, **fields)
+
     def _event(self, name: str, /, **fields: object) -> bytes:
         type = f"response.{name}"
         return frame({"type": type, "sequence_number": next(self._numbers), **fields}, type)
+
+
+def _summary_part(text: str) -> Json:
+    return {"type": "summary_text", "text": text}
 
 
 def _usage(usage: Usage) -> Json:

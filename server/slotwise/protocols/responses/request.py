@@ -1,7 +1,7 @@
 """The body of POST /v1/responses, mapped to a `ChatRequest`."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta
 
@@ -9,12 +9,14 @@ from slotwise.core.errors import RequestError
 from slotwise.core.messages import ChatRequest, Json, Message, Thinking
 from slotwise.protocols import limits
 from slotwise.protocols.blocks import REASONING_FORMAT
-from slotwise.protocols.body import convert
-from slotwise.protocols.knobs import Count, Knobs, Limit
-from slotwise.protocols.responses.items import ItemReader
-from slotwise.protocols.responses.options import ReasoningOptions, TextFormat, TextOptions
+from slotwise.protocols.body import convert, unsupported
+from slotwise.protocols.knobs import Count, Knobs, Limit, first
+from slotwise.protocols.options import AnswerFormat, ThinkingOptions
+from slotwise.protocols.responses.items import ItemReader, TextOptions
 from slotwise.protocols.responses.store import Store, StoredResponse
 from slotwise.protocols.responses.tools import ResponsesChoice, ResponsesTools
+
+_LOGPROBS = "/v1/chat/completions has log-probabilities"
 
 
 class Asked(NamedTuple):
@@ -25,7 +27,14 @@ class Asked(NamedTuple):
 
 
 class ResponsesBody(Knobs, kw_only=True):
-    model: str | None = None  # any name is accepted
+    unsupported: ClassVar = Knobs.unsupported | {
+        "background": "stream the response",
+        "conversation": "use previous_response_id",
+        "prompt": "send instructions and input",
+        "moderation": "this server has no moderation model",
+        "top_logprobs": _LOGPROBS,
+    }
+
     input: str | Annotated[list[Json], Meta(max_length=limits.MESSAGES)] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -38,25 +47,18 @@ class ResponsesBody(Knobs, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
-    reasoning: ReasoningOptions | None = None
+    reasoning: ThinkingOptions | None = None
+    enable_thinking: bool | None = None
     reasoning_budget_tokens: Limit | None = None
     chat_template_kwargs: Json | None = None
 
-    background: bool | None = None
-    conversation: Any = None
-    prompt: Any = None
-    top_logprobs: int | None = None
-
     @property
-    def format(self) -> TextFormat:
-        return (self.text and self.text.format) or TextFormat("text")
-
-    @property
-    def effort(self) -> str | None:
-        return (self.reasoning and self.reasoning.effort) or None
+    def format(self) -> AnswerFormat:
+        return (self.text and self.text.format) or AnswerFormat(type="text")
 
     def read(self, store: Store, owner: str) -> Asked:
-        self._refuse_unsupported()
+        if "message.output_text.logprobs" in (self.include or ()):
+            raise unsupported("include", _LOGPROBS)
         previous, placed = None, []
         if self.previous_response_id:
             previous = store.find(owner, self.previous_response_id, "previous_response_id")
@@ -77,15 +79,23 @@ class ResponsesBody(Knobs, kw_only=True):
         given = self.tool_choice or "auto"
         choice = given if isinstance(given, str) else convert(given, ResponsesChoice, "tool_choice")
         format = (reader.text and reader.text.format) or self.format
-        effort = (reader.reasoning and reader.reasoning.effort) or self.effort
         request = ChatRequest(
             tuple(messages),
             *tools.offer(choice, self.parallel_tool_calls is not False),
-            format.read(),
-            Thinking(None, effort, self.reasoning_budget_tokens, REASONING_FORMAT),
+            format.read("text.format"),
+            self._thinking(reader.reasoning),
             template_kwargs=self.chat_template_kwargs or {},
         )
         return Asked(request, tools, [item for _, item in own], previous)
+
+    def _thinking(self, update: ThinkingOptions | None) -> Thinking:
+        asked = (self.reasoning or ThinkingOptions()).read()
+        return Thinking(
+            first(self.enable_thinking, asked.enabled),
+            (update and update.effort) or asked.effort,
+            first(self.reasoning_budget_tokens, asked.budget),
+            REASONING_FORMAT,
+        )
 
     def _items(self, store: Store, owner: str) -> Iterator[tuple[str, Json]]:
         if isinstance(self.input, str):
@@ -101,15 +111,3 @@ class ResponsesBody(Knobs, kw_only=True):
                 referred.add(id)
                 item = store.item(owner, id, f"{at}.id")
             yield at, item
-
-    def _refuse_unsupported(self) -> None:
-        logprobs = "/v1/chat/completions has log-probabilities"
-        for param, given, advice in (
-            ("background", self.background, "stream the response"),
-            ("conversation", self.conversation, "use previous_response_id"),
-            ("prompt", self.prompt, "send instructions and input"),
-            ("top_logprobs", self.top_logprobs, logprobs),
-            ("include", "message.output_text.logprobs" in (self.include or ()), logprobs),
-        ):
-            if given:
-                raise RequestError(f"{param}: not supported here; {advice}", param=param)

@@ -4,41 +4,33 @@ A tool in a namespace gets a longer name. A custom tool and the client's tool se
 functions too, and their calls are turned back on the way out.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json, Tool, ToolChoice
+from slotwise.protocols import limits
 from slotwise.protocols.body import convert
-from slotwise.protocols.custom_tools import InputGrammar, custom_tool
+from slotwise.protocols.openai.tools import ToolDefinition
 from slotwise.protocols.toolset import Toolset, hosted_tool_error
 
 TOOL_SEARCH = "tool_search"  # the tool's type, and the name that the model calls it by
 
 
-class ResponsesTool(Struct):
+class ResponsesTool(ToolDefinition, kw_only=True):
     type: str
-    name: Annotated[str, Meta(min_length=1)]
-    description: str | None = None
-    parameters: Any = None  # however odd, a schema does not fail the request
-    strict: bool | None = None
-    format: InputGrammar | None = None
     tools: list[Json] | None = None
     namespace: str | None = None
     defer_loading: bool | None = None
-    execution: str | None = None
 
     def read(self) -> Tool:
-        name, description = full_name(self.name, self.namespace), self.description or ""
-        if self.type == "custom":
-            tool = custom_tool(name, description, self.format)
-        else:
-            parameters = self.parameters if isinstance(self.parameters, dict) else None
-            tool = Tool(name, description, parameters, bool(self.strict))
-        return replace(tool, deferred=bool(self.defer_loading))
+        tool = self.as_custom() if self.type == "custom" else self.as_function()
+        name = full_name(self.name, self.namespace)
+        return replace(tool, name=name, deferred=bool(self.defer_loading))
 
 
 class ToolReference(Struct):
@@ -53,7 +45,7 @@ class ToolReference(Struct):
 
 class ResponsesChoice(ToolReference):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[ToolReference] = []
+    tools: Annotated[list[ToolReference], Meta(max_length=limits.TOOLS)] = []
 
 
 class ToolEntry(Struct):
@@ -87,13 +79,14 @@ class ResponsesTools:
     def __init__(self) -> None:
         self._toolset = Toolset()
         self._declared: dict[str, ResponsesTool] = {}
+        self._namespaces = defaultdict[str | None, set[str]](set)
 
     def declare(self, tools: Iterable[Json], at: str) -> None:
-        """For the tools that a conversation starts with."""
-        for tool in self._read(tools, at):
-            self._toolset.declare(tool)
-        if self.find(TOOL_SEARCH).type != TOOL_SEARCH:
-            self._toolset.list_deferred()
+        """For the tools that a conversation starts with. With no search, none can be deferred."""
+        declared = list(self._read(tools, at))
+        searchable = self.find(TOOL_SEARCH).type == TOOL_SEARCH
+        for tool in declared:
+            self._toolset.declare(tool if searchable else replace(tool, deferred=False))
 
     def add(self, tools: Iterable[Json], at: str) -> str:
         """For tools that come later. Returns the text that defines them."""
@@ -101,27 +94,23 @@ class ResponsesTools:
 
     def update(self, update: ToolUpdate, at: str) -> str:
         """Returns the text that tells the model of the change."""
-        toolset = self._toolset
-        before = toolset.names
-        if update.replace is not None:
-            for name in before:
-                toolset.remove(name)
-        lines = []
+        lines, kept = [], set()
         for entry in update.replace or update.add or ():
-            if entry.definition:
-                lines.append(self.add([entry.definition], at))
-            elif entry.reference:
-                lines += map(toolset.load, self._names(entry.reference))
+            for tool in self._read([entry.definition] if entry.definition else [], at):
+                lines.append(self._toolset.add(tool))
+                kept.add(tool.name)
+            for name in self._names(entry.reference) if entry.reference else []:
+                lines.append(self._toolset.load(name))
+                kept.add(name)
+        if update.replace is not None:
+            lines += [self._toolset.remove(n) for n in self._toolset.names if n not in kept]
         for reference in update.remove or ():
-            for name in self._names(reference):
-                toolset.remove(name)
-        after = set(toolset.names)
-        lines += (toolset.remove(name) for name in before if name not in after)
-        return "\n".join(filter(None, lines))
+            lines += map(self._toolset.remove, self._names(reference))
+        return "\n".join(lines)
 
     def find(self, name: str) -> ResponsesTool:
         """The tool that the model means. A made-up one is for the client to refuse."""
-        return self._declared.get(name) or ResponsesTool("function", name)
+        return self._declared.get(name) or ResponsesTool(type="function", name=name)
 
     def offer(
         self, given: Literal["auto", "none", "required"] | ResponsesChoice, parallel: bool
@@ -142,7 +131,7 @@ class ResponsesTools:
 
     def _names(self, reference: ToolReference) -> list[str]:
         if reference.type == "namespace":
-            return [name for name, t in self._declared.items() if t.namespace == reference.name]
+            return sorted(self._namespaces[reference.name])
         return [reference.full_name] if reference.full_name in self._declared else []
 
     def _read(
@@ -161,5 +150,7 @@ class ResponsesTools:
             if tool.type == "namespace":
                 yield from self._read(tool.tools or (), f"{at}[{i}].tools", tool)
             else:
-                self._declared[full_name(tool.name, tool.namespace)] = tool
+                name = full_name(tool.name, tool.namespace)
+                self._declared[name] = tool
+                self._namespaces[tool.namespace].add(name)
                 yield tool.read()

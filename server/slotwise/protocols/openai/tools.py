@@ -1,10 +1,13 @@
-"""OpenAI's custom tools take free text. The model sees a function with one string, `input`."""
+"""A tool as both of OpenAI's APIs define it.
+
+A custom tool takes free text. The model sees it as a function with one string, `input`.
+"""
 
 import json
 import re
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from slotwise.core.messages import Tool
 from slotwise.core.text import well_formed
@@ -20,8 +23,11 @@ _CHARACTERS = re.compile(
 class InputGrammar(Struct):
     syntax: Literal["lark", "regex"] | None = None
     definition: str | None = None
+    grammar: "InputGrammar | None" = None  # chat completions nest the fields in this
 
     def lark(self) -> str | None:
+        if self.grammar:
+            return self.grammar.lark()
         if self.definition is None or self.syntax != "regex":
             return self.definition
         escapes = {"/": r"\/", "\n": r"\n"}
@@ -29,13 +35,24 @@ class InputGrammar(Struct):
         return f"start: /{pattern}/"
 
 
-def custom_tool(name: str, description: str, grammar: InputGrammar | None) -> Tool:
-    lark = grammar.lark() if grammar else None
-    text = {"type": "string"}
-    if lark:
-        text["description"] = f"Plain text that matches this Lark grammar:\n{lark}"
-    schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-    return Tool(name, description, schema, input_grammar=lark)
+class ToolDefinition(Struct, kw_only=True):
+    name: Annotated[str, Meta(min_length=1)]
+    description: str | None = None
+    parameters: Any = None  # however odd, a schema does not fail the request
+    strict: bool | None = None
+    format: InputGrammar | None = None
+
+    def as_function(self) -> Tool:
+        parameters = self.parameters if isinstance(self.parameters, dict) else None
+        return Tool(self.name, self.description or "", parameters, bool(self.strict))
+
+    def as_custom(self) -> Tool:
+        lark = self.format.lark() if self.format else None
+        text = {"type": "string"}
+        if lark:
+            text["description"] = f"Plain text that matches this Lark grammar:\n{lark}"
+        schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+        return Tool(self.name, self.description or "", schema, input_grammar=lark)
 
 
 class InputReader:
