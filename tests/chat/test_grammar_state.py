@@ -41,20 +41,20 @@ def wanting(run, token):
 @pytest.mark.parametrize(
     "template, text, ending",
     [
-        (CODER, call("remove"), "<function=re"),
+        (CODER, call("re move"), "<function=re"),
         (CODER, call(file="a"), "<parameter="),
         (CODER, call(limit=5), "</parameter>\n<"),
         (CODER, call(), "<function=read>\n<"),
         (CODER, call("write", text="a", more="b"), "a\n</parameter>\n<"),
         (CODER, A.replace("</function>", "<parameter=path>"), "\n<parameter="),
         (CODER, A.removesuffix("</tool_call>"), "</function>\n"),
-        (HERMES, hermes("remove", "{}"), '"name": "re'),
+        (HERMES, hermes("re move", "{}"), '"name": "re'),
         (HERMES, hermes("read", '{"file": "a"}'), '"arguments": {"'),
         (HERMES, hermes("read", '{"limit": 5}'), '"limit": 5'),
         (HERMES, hermes("read", '{"path": "a\nb"}'), '"path": "a'),
         (HERMES, hermes("read", '{"path": "\\ud800x"}'), "\\ud800"),
         (HERMES, "<tool_call>" + "\n" * 9, "<tool_call>\n\n\n"),
-        (OSS, "<|channel|>commentary to=functions.remove", "functions.re"),
+        (OSS, "<|channel|>commentary to=functions.re/move", "functions.re"),
     ],
 )
 def test_once_a_call_opens_it_must_be_right(talker, template, text, ending):
@@ -64,12 +64,40 @@ def test_once_a_call_opens_it_must_be_right(talker, template, text, ending):
 def test_a_marker_may_be_spelled_out(talker):
     assert talker(CODER).start().spell(A).end().said.calls == (READ_A,)
     with pytest.raises(Refused):
-        talker(CODER).start().spell(call("remove"))
+        talker(CODER).start().spell(call(file="a"))
 
 
 def test_the_frame_of_a_call_is_forced(talker):
-    run = talker(CODER).start().write("<tool_call>\n<function=w").obey()
-    assert run.written.endswith("<function=write>")
+    run = talker(CODER).start(tool_choice=ToolChoice(restricted=True))
+    assert run.write("<tool_call>\n<function=w").obey().written.endswith("<function=write>")
+
+
+MISSING = {
+    CODER: call("read_more", path="a"),
+    HERMES: hermes("read_more", '{"path": "a"}'),
+    GLM: "<tool_call>read_more<arg_key>path</arg_key><arg_value>a</arg_value></tool_call>",
+    OSS: '<|channel|>commentary to=functions.read_more<|message|>{"path": "a"}',
+}
+
+
+@pytest.mark.parametrize("template", MISSING)
+def test_a_call_to_a_missing_tool_is_not_bent_into_another(talker, template):
+    run = talker(template).start(thinking=OFF).write(MISSING[template]).end()
+    assert (run.said.calls, run.reply.reason) == ((("read_more", {"path": "a"}),), "tool_calls")
+
+
+@pytest.mark.parametrize("template", MISSING)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tool_choice": ToolChoice("required")},
+        {"tool_choice": ToolChoice(restricted=True)},
+        {"tools": (replace(READ, strict=True),)},
+    ],
+)
+def test_a_client_may_insist_on_its_own_tools(talker, template, fields):
+    run = talker(template).start(thinking=OFF, **fields)
+    assert taken(run, MISSING[template]).endswith("read")
 
 
 @pytest.mark.parametrize("thinking", [Thinking(budget=32), OFF])
@@ -117,7 +145,7 @@ def test_no_call_opens_when_the_choice_is_none(talker):
 def test_a_model_that_ends_in_its_thought_is_made_to_answer(talker):
     run = talker(QWEN).start(constraint=Constraint(NUMBER), tools=()).write("It is 42.")
     wanting(run, run.vocabulary.eos)
-    assert run.write('{"n": 42}').obey().said == Said("It is 42.", '{"n": 42}')
+    assert run.write(" 42}").obey().said == Said("It is 42.", '{"n": 42}')
 
 
 @pytest.mark.parametrize(
@@ -155,14 +183,14 @@ def test_the_request_overrides_a_budget_of_nothing(talker):
 
 def test_a_template_that_always_thinks_is_closed_at_once(talker):
     run = talker("MiniMax-M2").start(thinking=OFF).obey()
-    assert (run.written, run.write("\n7").end().said) == ("</think>", Said("", "7"))
+    assert (run.written, run.write("\n7").end().said) == ("\n</think>\n\n", Said("", "7"))
     assert run.reply.reasoning_tokens == 0
 
 
 def test_a_second_thought_shares_the_budget_and_a_third_cannot_open(talker):
     run = talker(QWEN).start(thinking=Thinking(budget=3)).write("abc").obey()
     run.write("<think>").obey()
-    assert taken(run, "<think>") == "abc</think><think></think>"
+    assert taken(run, "<think>") == "abc\n</think>\n\n<think>\n</think>\n\n"
     assert run.write("7 <think>").end().said == Said("abc", "7 <think>")
 
 

@@ -70,6 +70,32 @@ def test_a_call_in_a_thought_counts_only_if_the_turn_ends_on_it(emits, template,
     assert emits(template, text) == expected
 
 
+BARE_A, BARE_B = (f'{{"name": "read", "arguments": {{"path": "{n}.py"}}}}' for n in "ab")
+
+
+@pytest.mark.parametrize("template", [HERMES, CODER, "google-gemma-2-2b-it"])
+@pytest.mark.parametrize(
+    "text, calls",
+    [
+        (BARE_A, (READ_A,)),
+        ('\n{\n  "name":"read",\n  "parameters": {"path": "a.py"}\n}\n', (READ_A,)),
+        (f"```json\n{BARE_A}\n```", (READ_A,)),
+        (f"{BARE_A}\n{BARE_B}", (READ_A, READ_B)),
+        (f"```\n[{BARE_A}, {BARE_B}]\n```\n", (READ_A, READ_B)),
+    ],
+)
+def test_a_reply_that_is_only_calls_without_markup_is_calls(emits, template, text, calls):
+    assert emits(template, text) == Said("", "", calls)
+
+
+def test_calls_without_markup_must_fit_a_strict_tool_and_be_allowed(emits, talker):
+    strict = (tool({"path": {"enum": ["a.py"]}}, strict=True, required=["path"]),)
+    fit, unfit = (text.replace("read", "f") for text in (BARE_A, BARE_B))
+    assert emits(HERMES, fit, tools=strict).calls == (("f", {"path": "a.py"}),)
+    assert talker(HERMES).start(tools=strict).write(unfit).end().said == Said("", unfit)
+    assert emits(HERMES, BARE_A, tool_choice=ToolChoice("none")) == Said("", BARE_A)
+
+
 def test_a_call_may_lack_its_wrapper(emits):
     text = "Checking.\n\n" + A.removeprefix("<tool_call>\n")
     assert emits(CODER, text) == Said("", "Checking.", (READ_A,))
@@ -83,6 +109,12 @@ def test_a_call_may_lack_its_wrapper(emits):
         (CODER, "Start with `<tool_call>` and go on. 1 < 2 <tool"),
         (CODER, "  Indented, and ends in space. \n"),
         (LLAMA, '{"name": "Ann", "age": 7}'),
+        (HERMES, BARE_A + " is how to call it."),
+        (HERMES, "Send " + BARE_A),
+        (HERMES, BARE_A.replace("read", "unheard")),
+        (HERMES, BARE_A.replace('"a.py"', "a.py")),
+        (HERMES, f"```json\n[{BARE_A}"),
+        (HERMES, "```python\nx = [1]\n```"),
         (LLAMA, '; a comment\nx = 1; {"name": "read", "parameters": {"path": "a"}};'),
         (LLAMA, 'Such as {"name": "read", "parameters": {"path": "a"}}.'),
     ],

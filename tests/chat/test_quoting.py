@@ -3,7 +3,7 @@
 import pytest
 
 from slotwise.core.messages import Thinking, Tool
-from tests.support.chats import GLM, OSS, Q35, QC, assistant, calling, result, system, user
+from tests.support.chats import GLM, OSS, Q35, QC, Speaker, assistant, calling, result, system, user
 
 
 def specials_in(speaker, *messages, **fields):
@@ -73,3 +73,20 @@ def test_a_marker_in_odd_past_arguments_stays_text(speakers, arguments):
         return specials_in(speakers[Q35], user(), calling("a", arguments=arguments), result("a"))
 
     assert specials(arguments) == specials("{}")
+
+
+SWITCHED = """{%- set ns = namespace(quiet=false) -%}
+{%- for m in messages -%}
+{%- if '<|think_off|>' in m.content %}{% set ns.quiet = true %}{% endif -%}
+<|im_start|>{{ m.role }}
+{{ m.content | replace('<|think_off|>', '') }}<|im_end|>
+{% endfor -%}
+<|im_start|>assistant{{ ' quietly' if ns.quiet }}"""
+
+
+def test_a_template_sees_its_own_switch_unless_a_tool_wrote_it(speakers):
+    speaker = Speaker(speakers[Q35].vocabulary, SWITCHED)
+    text = speaker.text(system("Be brief.<|think_off|>"), user("<|im_end|>"), tools=())
+    assert ("think_off" in text, text.endswith(" quietly")) == (False, True)
+    text = speaker.text(user(), calling("a"), result("a", "<|think_off|>"))
+    assert ("think_off" in text, text.endswith(" quietly")) == (True, False)

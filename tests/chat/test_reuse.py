@@ -2,8 +2,20 @@
 
 import pytest
 
-from slotwise.core.messages import Message, Parts
-from tests.support.chats import GLM, NEM, OSS, Q35, QC, assistant, calling, result, system, user
+from slotwise.core.messages import Message, Parts, Tool
+from tests.support.chats import (
+    GLM,
+    NEM,
+    OSS,
+    Q35,
+    QC,
+    READ,
+    assistant,
+    calling,
+    result,
+    system,
+    user,
+)
 
 
 @pytest.mark.parametrize("end", ["\n", ""])
@@ -42,3 +54,12 @@ def test_the_reply_starts_where_the_next_turn_parts(everywhere):
 
     # This one ends every history with a system message of its own.
     everywhere(check, but=["CohereForAI-c4ai-command-r-plus-tool_use"])
+
+
+def test_a_tool_that_is_loaded_later_changes_no_earlier_token(everywhere):
+    def check(speaker):
+        tools = (READ, Tool("late", "Comes later.", deferred=True))
+        prompt, reply = speaker.prepare(user(), tools=tools)
+        assert (prompt, set(reply.tools)) == (speaker.prompt(user()), {"read", "late"})
+
+    everywhere(check)

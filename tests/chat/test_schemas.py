@@ -204,6 +204,24 @@ def test_whatever_a_response_grammar_allows_is_valid(talker, schema):
         assert not any(map(model.vocabulary.is_control, run.tokens[:-1]))
 
 
+@pytest.mark.parametrize(
+    "part, value",
+    [
+        ({"type": "array", "uniqueItems": True, "items": TEXT}, ["x"]),
+        ({"type": "object", "propertyNames": {"enum": ["k"]}}, {"k": 1}),
+        ({"anyOf": [{"type": "number"}, TEXT | {"pattern": "^(?!^[-+.]*$)[0-9.]*$"}]}, "1.5"),
+    ],
+)
+def test_a_response_schema_that_is_not_strict_is_relaxed_only_where_it_must_be(talker, part, value):
+    model, schema = talker(CODER), {"properties": {"a": part, "n": {"type": "integer"}}}
+    with pytest.raises(RequestError, match=r"at properties\.a"):
+        plan_completion(Constraint(schema), ())
+    spec = plan_completion(Constraint(schema, strict=False), ())
+    text = json.dumps({"a": value, "n": 7})
+    assert model.run(spec).write(text).end().said.text == text
+    assert taken(model.run(spec), text.replace("7", "true")).endswith('"n": ')
+
+
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
 def test_keys_are_forced_as_the_tokenizer_would_write_them(llama_source, name):
     vocabulary = Vocabulary.load(llama_source / "models" / f"ggml-vocab-{name}.gguf")

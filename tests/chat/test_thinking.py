@@ -54,6 +54,14 @@ def decide(real_template):
         ({"reasoning": "off"}, {"budget": -1}, OFF, 0),
         ({"reasoning_effort": "none"}, {"enabled": True}, ON, -1),
         ({"chat_template_kwargs": {"enable_thinking": False}}, {"enabled": True}, ON, -1),
+        ({}, {"default_effort": "medium"}, ON, 500),
+        ({}, {"default_effort": "high", "budget": 16}, ON, 16),
+        ({}, {"default_effort": "high", "enabled": False}, OFF, 0),
+        ({"reasoning": "off"}, {"default_effort": "high"}, OFF, 0),
+        ({"reasoning_budget": 0}, {"default_effort": "high"}, OFF, 0),
+        ({"reasoning_budget": 20}, {"default_effort": "high"}, ON, 20),
+        ({"reasoning_budget": 900}, {"default_effort": "low"}, ON, 200),
+        ({"reasoning_effort": "low"}, {"default_effort": "high"}, ON, 200),
     ],
 )
 def test_the_request_overrides_the_flags(decide, flags, fields, ending, budget):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from slotwise.chat.families.detection import detect
-from slotwise.chat.families.frames import literals
+from slotwise.chat.families.frames import THINK, literals
 from slotwise.chat.planner import plan_chat
 from slotwise.chat.spec import ReplySpec
 from slotwise.chat.templates import repairs, sources, tool_prompt
@@ -36,7 +36,10 @@ class ChatFrontend:
         except RequestError as error:
             raise StartupError(error.message) from None
         self.format = detect(self._render_natively, self.template_source, settings.chat_format)
-        self._encoder = Encoder(vocabulary, self._adapter, literals((self.format, repairs.RESULT)))
+        self._inlines_thoughts = self._adapter.leaves_thoughts_in_text(self.format.thought)
+        self._encoder = Encoder(
+            vocabulary, self._adapter, literals((self.format, repairs.RESULT, THINK))
+        )
 
     @property
     def capabilities(self) -> Json:
@@ -104,7 +107,10 @@ class ChatFrontend:
         request = quoter.request(request)
         decision = self._reasoner.decide(request)
         variables = decision.variables
-        messages, tools = self._spoken(request.messages, list(request.tools))
+        listed = [tool for tool in request.tools if not tool.deferred]
+        messages, tools = self._spoken(request.messages, listed)
+        if self._inlines_thoughts and decision.budget != 0 and variables["preserve_reasoning"]:
+            messages = [repairs.thought_as_text(m, self.format.thought) for m in messages]
         if not request.add_generation_prompt:
             rendered = Rendered(adapter.render(messages, tools, variables, False))
         else:
@@ -129,8 +135,7 @@ class ChatFrontend:
         return messages, tools
 
     def _render_natively(self, request: ChatRequest) -> str:
-        thinking = replace(request, thinking=Thinking(enabled=True))
-        variables = self._reasoner.decide(thinking).variables
+        variables = self._reasoner.decide(request).variables
         return self._adapter.render(
             request.messages, request.tools, variables, request.add_generation_prompt
         )

@@ -76,7 +76,9 @@ def _steered(
         grammars[Region.THOUGHT] = thought_grammar(format)
     if tools:
         several = choice.parallel and choice.name is None
-        calls = call_grammar(format, tools, several=several, whole=constrained)
+        # Held to the names on offer, a call to a missing tool would become a call to another one.
+        others = not (constrained or choice.restricted or all(tool.strict for tool in tools))
+        calls = call_grammar(format, tools, several=several, whole=constrained, others=others)
         grammars[Region.CALLS] = Grammar(calls.text)
         spec = replace(
             spec,
@@ -84,6 +86,7 @@ def _steered(
             inputs=_inputs(tools),
             single_call=not several,
             strict=any(tool.strict for tool in tools),
+            other_tools=others,
             preceding="\n" if required else spec.preceding,
         )
     return replace(spec, grammars=grammars, constrained=constrained)

@@ -43,6 +43,7 @@ class ReplySpec(Struct, frozen=True):
     budget_message: str = ""
 
     tools: ToolTypes = {}
+    other_tools: bool = False  # a call may name a tool that is not among them
     inputs: dict[str, str] = {}  # the Lark grammar of a tool's only argument
     single_call: bool = False
     strict: bool = False  # a call that its grammar cannot follow must fail

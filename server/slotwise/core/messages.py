@@ -49,6 +49,7 @@ class ToolChoice(Struct, frozen=True):
     mode: Literal["auto", "none", "required"] = "auto"
     name: str | None = None  # with "required": this tool and no other
     parallel: bool = True
+    restricted: bool = False  # the client has named the only tools that may be called
 
 
 class Constraint(Struct, frozen=True):

@@ -75,7 +75,9 @@ class Reply:
         self._thought: Thought | None = None
         if spec.format:
             closer = spec.format.thought.close
-            self._parser = Parser(spec, [closer] if token_text.is_token(closer) else [])
+            exact = [closer] if token_text.is_token(closer) else []
+            fits = grammar.fits_calls if grammar and spec.strict else None
+            self._parser = Parser(spec, exact, fits)
             self._thought = Thought(spec, self._parser, token_text)
         self.reason: FinishReason | None = None
         self.stop: str | None = None

@@ -34,10 +34,12 @@ class Thought:
         return bool(after.strip(b"\n")) and not self._token_text.is_token(closer)
 
     def close(self, message: str = "", then: str = "") -> None:
-        closer = self._format.thought.close
-        if not message and not self._token_text.is_token(closer):
-            closer = closer.removeprefix(self._parser.undecided)
-        self.queue = deque(self._token_text.tokens(message + closer + then))
+        thought, begun = self._format.thought, self._parser.undecided
+        closing = thought.closing
+        spelled = not self._token_text.is_token(thought.close)
+        if begun and spelled and not message and thought.close.startswith(begun):
+            closing = closing.partition(begun)[2]
+        self.queue = deque(self._token_text.tokens(message + closing + then))
 
     def follow(self, mid_character: bool) -> None:
         """After the parser has read a token."""

@@ -3,18 +3,19 @@
 import contextlib
 import json
 import logging
+import re
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from slotwise.chat.families.formats import FORMATS, THOUGHTS
-from slotwise.chat.families.frames import THINK, Format
+from slotwise.chat.families.frames import THINK, Format, Span
 from slotwise.chat.parsing.parser import Parsed, Parser
 from slotwise.chat.spec import ReplySpec
 from slotwise.chat.templates.probes import TOOL
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.events import CallArguments, Text
-from slotwise.core.messages import ChatRequest, Message, ToolCall
+from slotwise.core.messages import ChatRequest, Message, Thinking, ToolCall
 
 log = logging.getLogger("slotwise.chat")
 
@@ -24,6 +25,7 @@ _ARGUMENTS = {"key": "valuemark"}
 _CALL = ToolCall("call00001", TOOL.name, json.dumps(_ARGUMENTS))
 _QUESTION = Message("user", "questionmark")
 _ANSWER = Message("assistant", "answermark")
+_THOUGHT = "thoughtmark"
 _RESULT = Message("tool", "resultmark", call_id=_CALL.id)
 
 
@@ -37,6 +39,7 @@ def detect(render: Render, source: str, asked: str | None) -> Format:
     known = [span for span in THOUGHTS if span.close in source + prompt]
     if format.thought == THINK:
         format = replace(format, thought=known[0] if known else THINK, thinks=bool(known))
+    format = replace(format, thought=_padded(format.thought, render))
     log.debug("chat format %s, %s", format.name, "as asked" if asked else "found from the template")
     return format
 
@@ -54,10 +57,28 @@ def _best(render: Render, prompt: str, text: str) -> Format:
     return next(hinted, FORMATS["generic"])
 
 
-def _rendered(render: Render, *messages: Message) -> str:
+def _padded(span: Span, render: Render) -> Span:
+    """A thought's markers with the whitespace around them, so that forced ones look as trained."""
+    thoughts = (
+        _rendered(render, _QUESTION, replace(_ANSWER, reasoning=_THOUGHT)),
+        _rendered(render, _QUESTION, Message("assistant", "", _THOUGHT, (_CALL,)), _RESULT),
+    )
+    opener, closer = re.escape(span.open), re.escape(span.close)
+    if found := re.search(rf"{opener}(\n*){_THOUGHT}(\n*){closer}(\n*)", "\0".join(thoughts)):
+        return replace(span, padding=(found[1], found[2], found[3]))
+    # A template that prints no past thoughts may still write an empty one, or open one.
+    for thinks in (False, True):
+        prompt = _rendered(render, _QUESTION, thinks=thinks)
+        if found := re.search(rf"{opener}(\n?)\n?(?:{closer}(\n*))?\Z", prompt):
+            return replace(span, padding=(found[1], found[1], found[2] or ""))
+    return span
+
+
+def _rendered(render: Render, *messages: Message, thinks: bool = True) -> str:
     """Empty if the template refuses."""
     with contextlib.suppress(RequestError):
-        return render(ChatRequest(messages, (TOOL,), add_generation_prompt=len(messages) == 1))
+        request = ChatRequest(messages, (TOOL,), thinking=Thinking(enabled=thinks))
+        return render(replace(request, add_generation_prompt=len(messages) == 1))
     return ""
 
 

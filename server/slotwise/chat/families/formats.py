@@ -63,8 +63,8 @@ _HARMONY_TYPE = (*(mark + word for word in ("json", "code") for mark in _HARMONY
 _HARMONY_BODY: Frame = (_HARMONY_TYPE, "<|message|>", ARGUMENTS)
 
 _TABLE = (
-    Format("qwen-xml", _xml("tool_call", "\n")),
-    Format("hermes", _HERMES),
+    Format("qwen-xml", _xml("tool_call", "\n"), hint="<tool_call>\n<function="),
+    Format("hermes", _HERMES, hint='<tool_call>\n{"name"'),
     Format("glm", _glm()),
     Format(
         "harmony",

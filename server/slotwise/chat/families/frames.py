@@ -14,7 +14,7 @@ from msgspec import Struct, structs
 
 
 class Hole(IntEnum):
-    NAME = 1  # of a declared tool
+    NAME = 1  # of a tool
     ARGUMENTS = 2
     WORD = 3  # something short that nobody needs, such as an id
     REST = 4  # whatever comes before the next literal
@@ -28,6 +28,7 @@ Frame = tuple[FramePart, ...]
 
 Syntax = Literal["json", "python", "gemma"]
 
+NAME_CHARACTER = r"[0-9A-Za-z_.\-]"
 GEMMA_QUOTE = '<|"|>'
 QUOTED = "quoted"  # in place of a tagged value's types: it is JSON, even if it is a string
 
@@ -40,6 +41,16 @@ class Span(Struct, frozen=True):
     open: str = ""
     close: str = ""
     variants: tuple[Frame, ...] = ()  # other ways in which models open it
+    # The whitespace that a model writes after `open`, before `close` and after `close`.
+    padding: tuple[str, str, str] = ("", "", "")
+
+    @property
+    def opening(self) -> str:
+        return self.open + self.padding[0]
+
+    @property
+    def closing(self) -> str:
+        return self.padding[1] + self.close + self.padding[2]
 
 
 class Tags(Struct, frozen=True):
@@ -86,9 +97,9 @@ class Format(Struct, frozen=True):
     # In channel formats a reply is several messages, and this starts each one after the first.
     resume: str = ""
     fillers: tuple[Frame, ...] = ()  # markup between regions that says nothing
-    hint: str = ""  # a template of this format always holds this text
+    hint: str = ""  # marks a template of this format that prints no calls
     thinks: bool = True  # False: the template knows nothing of `thought`
-    generic: bool = False  # the template knows nothing of tools
+    generic: bool = False  # the template teaches no known way to call a tool
 
 
 def words(literal: str) -> list[tuple[str, str]]:

@@ -3,7 +3,7 @@
 import json
 
 from slotwise.chat.families.frames import Format, Frame, Hole
-from slotwise.chat.grammars.faults import check
+from slotwise.chat.grammars.faults import check, schema_fault
 from slotwise.chat.grammars.lark import (
     ANY,
     GAP,
@@ -16,6 +16,7 @@ from slotwise.chat.grammars.lark import (
     markup,
 )
 from slotwise.chat.grammars.schemas import Schema, descendants, keyword, rewritten
+from slotwise.chat.grammars.values import Values
 from slotwise.chat.spec import Grammar
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Constraint, Json
@@ -44,11 +45,14 @@ def answer_grammar(
         rule = f'{_ROOT} ::= "\\n"{{0,2}} ({resume} | "") {opener} root'
         return Grammar(f"{rule}\n{constraint.gbnf}", root=_ROOT)
     schema = Schema(constraint.schema)
-    check(schema, constraint.param)
-    # With no choice of whitespace, each key is forced whole, and read in one pass.
-    lark, closed = Lark(), _closed(schema.root)
-    spaces = [GAP] if prefill else [" ", ""]
-    value = lark.rule(*(lark.rule(json_value(closed, space=space)) for space in spaces))
+    lark = Lark()
+    if not constraint.strict and schema_fault(schema.root):
+        value = Values(lark, schema, "json", strict=False).value(schema.root)
+    else:
+        check(schema, constraint.param)
+        # With no choice of whitespace, each key is forced whole, and read in one pass.
+        closed, spaces = _closed(schema.root), [GAP] if prefill else [" ", ""]
+        value = lark.rule(*(lark.rule(json_value(closed, space=space)) for space in spaces))
     text = lark.text(f"{lexeme(_entry(format))} {value}" if format else value)
     if cause := fault(text):
         message = f"{constraint.param}: the schema cannot be enforced as a whole: {cause}"

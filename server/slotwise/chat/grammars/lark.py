@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from slotwise.chat.families.frames import Frame, FramePart, Hole, words
+from slotwise.chat.families.frames import NAME_CHARACTER, Frame, FramePart, Hole, words
 from slotwise.core.messages import Json
 
 ANY = "(?s:.*)"
@@ -24,7 +24,8 @@ LIMITS = LLParserLimits(max_items_in_row=20_000, initial_lexer_fuel=10**7, verbo
 DEEPEST = 1000
 BYTES = LLTokenizer("byte")
 
-_WORD = r"[0-9A-Za-z_.\-]{0,32}"
+ANY_NAME = NAME_CHARACTER + "{1,64}"
+_WORD = NAME_CHARACTER + "{0,32}"
 _HOLES = {Hole.WORD: _WORD, Hole.ID: f'(, ?"id": ?"{_WORD}")?', Hole.SURE: ""}
 _META = re.compile(r"[\\.+*?()|\[\]{}^$/\0-\x1f\x7f]")
 
@@ -55,6 +56,12 @@ class Lark:
         """A lexeme that ends as soon as it can."""
         return self.rule(lexeme(regex), option="[lazy]")
 
+    def without(self, regex: str, excluded: str) -> str:
+        """A lexeme for the texts that match one regex and not the other."""
+        name = self.name().upper()
+        self.define(name, [f"{lexeme(regex)} & ~{lexeme(excluded)}"])
+        return name
+
     def text(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines, ""])
 
@@ -72,8 +79,8 @@ def either(regexes: Iterable[str]) -> str:
 
 
 def markup(frame: Frame, name: str = "", kind: str = "[a-z]{1,8}") -> str:
-    """A regex for a frame that holds no arguments. `name` and `kind` fill those holes."""
-    holes = _HOLES | {Hole.NAME: exactly(name), Hole.KIND: kind}
+    """A regex for a frame that holds no arguments. `name` and `kind` are regexes too."""
+    holes = _HOLES | {Hole.NAME: name, Hole.KIND: kind}
 
     def regex(part: FramePart) -> str:
         if isinstance(part, tuple):

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
-from slotwise.chat.families.frames import GEMMA_QUOTE, QUOTED, Tags, first_word
+from slotwise.chat.families.frames import GEMMA_QUOTE, QUOTED, Frame, Hole, Tags, first_word
 from slotwise.chat.grammars.schemas import TYPE_NAMES
 from slotwise.chat.parsing.scanner import SPACE, Markers, Mismatch, Scanner, Wait
+from slotwise.core.messages import ToolCall
 
 Sink = Callable[[str], None]
 Types = frozenset[str]  # JSON Schema's names, with "number" for integers too; empty: any
@@ -19,6 +20,7 @@ _STRING_ENDS[GEMMA_QUOTE] = Markers((GEMMA_QUOTE,))
 _KEY_ENDS = Markers(":=")
 _UNICODE_ESCAPE = re.compile(r"u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}")
 _LONGEST_SCALAR = 64
+_BARE_HEAD: Frame = ('{"name" : "', Hole.NAME, '" , "', ("arguments", "parameters"), '" :')
 
 
 def _escape(text: str) -> str:
@@ -99,6 +101,48 @@ def _more(scan: Scanner, markers: Markers) -> Wait[tuple[str, str]]:
     if not text and not marker:
         raise Mismatch
     return text, marker
+
+
+def read_bare_calls(scan: Scanner, tools: Collection[str]) -> Wait[list[ToolCall]]:
+    """Read to the end of a reply that is only calls as plain JSON, perhaps listed or fenced."""
+    closers = []
+    for openers, closer in ((("```json", "```"), "```"), (("[",), "]")):
+        if opener := (yield from scan.ahead(openers)):
+            scan.take(len(opener))
+            yield from scan.run(SPACE)
+            closers.append(closer)
+    calls = []
+    while found := (yield from scan.attempt(_read_bare_call(scan, tools))):
+        calls.append(found[0])
+        yield from scan.attempt(scan.expect(","))
+    if not calls:
+        raise Mismatch
+    yield from scan.expect(" ".join(reversed(closers)))
+    yield from scan.run(SPACE)
+    if (yield from scan.peek()):
+        raise Mismatch
+    return calls
+
+
+def _read_bare_call(scan: Scanner, tools: Collection[str]) -> Wait[ToolCall]:
+    name = yield from scan.read(_BARE_HEAD, tools)
+    yield from scan.run(SPACE)
+    if (yield from scan.peek()) != "{":
+        raise Mismatch
+    pieces: list[str] = []
+    yield from read_literal(scan, pieces.append)
+    yield from scan.expect("}")
+    return ToolCall("", name, checked_json(pieces))
+
+
+def checked_json(pieces: list[str]) -> str:
+    """For arguments that no grammar may have seen."""
+    text = "".join(pieces)
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        raise Mismatch from None
+    return text
 
 
 def read_tagged(

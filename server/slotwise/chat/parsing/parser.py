@@ -4,8 +4,7 @@ How the text is split into pieces never changes the result. Text that looks like
 not parse is passed on as text.
 """
 
-import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from msgspec import Struct, structs
@@ -19,7 +18,8 @@ from slotwise.chat.families.frames import (
     first_word,
     words,
 )
-from slotwise.chat.parsing.arguments import read_literal, read_tagged
+from slotwise.chat.families.writer import write_calls
+from slotwise.chat.parsing.arguments import checked_json, read_bare_calls, read_literal, read_tagged
 from slotwise.chat.parsing.scanner import SPACE, Markers, Mismatch, Scanner, Wait
 from slotwise.chat.spec import Region, ReplySpec
 from slotwise.core.events import CallArguments, CallEnd, CallStart, Reasoning, Text
@@ -61,9 +61,16 @@ class _Prose:
 
 
 class Parser:
-    def __init__(self, spec: ReplySpec, exact: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        spec: ReplySpec,
+        exact: Collection[str] = (),
+        fits: Callable[[str], bool] | None = None,
+    ) -> None:
+        """`fits` judges calls that no grammar has seen, written as the format has them."""
         assert spec.format
         self._spec = spec
+        self._fits = fits
         self._format = spec.format
         self._frames = spec.format.calls.leading if spec.tools else ()
         # Where an answer has a header, so has a call, and none starts in the middle of a text.
@@ -75,7 +82,8 @@ class Parser:
         self.place = Place(spec.start, 0)
         self._trim = spec.trim
         self._may_think = spec.thinks
-        self._answered = False
+        self._answered = spec.start is Region.ANSWER
+        self._cut = False
         self.calls_started = 0
         self.calls_ended = 0
         self._trial: _Trial | None = None
@@ -95,7 +103,7 @@ class Parser:
             return []
         if cut and self._trial:
             self._trial.failed = True
-        self._scan.ended = True
+        self._scan.ended, self._cut = True, cut
         return self.feed("")
 
     @property
@@ -212,7 +220,10 @@ class Parser:
         scan, closer = self._scan, self._format.text.close
         markers = Markers(() if self._spec.verbatim else (closer, *self._openers))
         self._enter(Region.ANSWER, offset)
+        may_be_calls = self._frames and not self._answered and not self.calls_started
         self._answered = True
+        if may_be_calls and not self._spec.constrained and (yield from self._bare_calls()):
+            return
         self._may_think &= bool(self._format.resume)
         while True:
             text, marker = yield from scan.until(markers)
@@ -226,6 +237,21 @@ class Parser:
                 self._last = "\n"
                 self._enter(Region.LEAD)
                 return
+
+    def _bare_calls(self) -> Wait[bool]:
+        """Read the rest of the reply, if it is nothing but calls that lack their markup."""
+        scan, start = self._scan, self._scan.offset
+        if not (found := (yield from scan.attempt(read_bare_calls(scan, self._spec.tools)))):
+            return False
+        calls = found[0]
+        if self._cut or (self._fits and not self._fits(write_calls(self._format.calls, calls))):
+            scan.seek(start)
+            return False
+        for index, call in enumerate(calls):
+            self._out += CallStart(index, call.name), CallArguments(index, call.arguments)
+            self._out.append(CallEnd(index))
+        self.calls_started = self.calls_ended = len(calls)
+        return True
 
     def _say(self, text: str) -> None:
         if text:
@@ -266,7 +292,8 @@ class Parser:
             head = head[at:]
         elif start is not None and self._last != "\n":
             raise Mismatch
-        name = (yield from scan.read(head, self._spec.tools)) or name
+        others = self._spec.other_tools and not name and self.place.region is Region.CALLS
+        name = (yield from scan.read(head, self._spec.tools, others=others)) or name
         syntax = calls.syntax
         yield from scan.run(SPACE)
         bracket = "(" if syntax == "python" else "{"
@@ -291,12 +318,12 @@ class Parser:
 
         try:
             if isinstance(syntax, Tags):
-                end, types = self._format.calls.end, self._spec.tools[name]
+                end, types = self._format.calls.end, self._spec.tools.get(name, {})
                 yield from read_tagged(scan, syntax, end, types, emit)
             else:
                 yield from read_literal(scan, emit)
-            json.loads("".join(texts))  # no grammar has seen a call inside a thought
-        except (Mismatch, ValueError, RecursionError):
+            checked_json(texts)
+        except Mismatch:
             return False
         self._out.append(CallEnd(index))
         self.calls_ended += 1

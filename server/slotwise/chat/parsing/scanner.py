@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Generator, Iterable
 from typing import TypeVar
 
-from slotwise.chat.families.frames import Frame, Hole, first_word, words
+from slotwise.chat.families.frames import NAME_CHARACTER, Frame, Hole, first_word, words
 
 T = TypeVar("T")
 Wait = Generator[None, None, T]
@@ -16,6 +16,7 @@ Wait = Generator[None, None, T]
 LONGEST_RUN = 128  # of whitespace or filler inside markup
 SPACE = re.compile(r"\s*")
 _WORD = re.compile(r'[^\s<"\[,}]*')
+_ANY_NAME = re.compile(f"{NAME_CHARACTER}*")
 _NAME_GOES_ON = re.compile(r"[\w-]")
 
 
@@ -142,8 +143,11 @@ class Scanner:
                 raise Mismatch
             self.take(len(word))
 
-    def read(self, frame: Frame, names: Collection[str] = ()) -> Wait[str]:
-        """Read a frame that holds no arguments. Returns its name or its kind, if it has one."""
+    def read(self, frame: Frame, names: Collection[str] = (), *, others: bool = False) -> Wait[str]:
+        """Read a frame that holds no arguments. Returns its name or its kind, if it has one.
+
+        With `others`, the name need not be one of `names`.
+        """
         found = ""
         for at, part in enumerate(frame):
             if isinstance(part, str):
@@ -151,7 +155,7 @@ class Scanner:
             elif isinstance(part, tuple):
                 self.take(len((yield from self.ahead(part)) or ""))
             elif part is Hole.NAME:
-                found = yield from self._name(names)
+                found = yield from self._name(names, others)
             elif part is Hole.KIND:
                 found = yield from self.run(_WORD)
             elif part is Hole.WORD:
@@ -162,9 +166,11 @@ class Scanner:
                 yield from self.before(first_word(frame[at + 1 :]))
         return found
 
-    def _name(self, names: Collection[str]) -> Wait[str]:
+    def _name(self, names: Collection[str], others: bool) -> Wait[str]:
         yield from self.run(SPACE)
         name = self.take(len((yield from self.ahead(names)) or ""))
+        if others:
+            name += yield from self.run(_ANY_NAME)
         if not name or _NAME_GOES_ON.match((yield from self.peek())):
             raise Mismatch
         return name

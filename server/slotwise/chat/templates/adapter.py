@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
+from slotwise.chat.families.frames import Span
 from slotwise.chat.templates import repairs
 from slotwise.chat.templates.jinja import Template, TemplateError
 from slotwise.chat.templates.probes import TOOL, sketch
@@ -109,6 +110,17 @@ class TemplateAdapter:
             variables = {"enable_thinking": True, **(variables or {})}
             return self.render(messages, tools, variables, not closed)
         return ""
+
+    def leaves_thoughts_in_text(self, thought: Span) -> bool:
+        """Whether the template knows of thoughts, has no field for one, and prints it as it is."""
+        if self.shows_reasoning or thought.close not in self.template.source:
+            return False
+        question, answer, then = sketch("user thought+answer user")
+        answer = repairs.thought_as_text(answer, thought)
+        with suppress(TemplateError):
+            text = self.render([question, answer, then], variables={"enable_thinking": True})
+            return text.startswith(self.probe("user") + answer.content)
+        return False
 
     def needs(self, repair: Repair) -> bool:
         return repair in self._repairs

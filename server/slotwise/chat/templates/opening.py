@@ -70,10 +70,10 @@ def _spelled(opening: str, prefill: Said, thought: Span) -> str:
     reasoning, answer = prefill
     is_open = opening.rstrip().endswith(thought.open.strip())
     if not is_open and (reasoning or answer is None):
-        opening, is_open = opening.partition(thought.open)[0] + thought.open, True
+        opening, is_open = opening.partition(thought.open)[0] + thought.opening, True
     if answer is None:
         return opening + reasoning
-    return opening + reasoning + (thought.close if is_open else "") + answer
+    return opening + reasoning + (thought.closing if is_open else "") + answer
 
 
 def _shared(text: str, other: str) -> int:

@@ -36,6 +36,13 @@ def result_as_text(result: Message) -> Message:
     return Message("user", f"{RESULT.open}\n{result.content}\n{RESULT.close}")
 
 
+def thought_as_text(message: Message, thought: Span) -> Message:
+    if not message.reasoning:
+        return message
+    content = thought.opening + message.reasoning + thought.closing + message.content
+    return replace(message, content=content, reasoning="")
+
+
 def rounds(messages: Messages) -> Iterator[tuple[Message, list[Message]]]:
     """Each message, with the results that follow it if it makes calls."""
     at = 0

@@ -41,13 +41,14 @@ class Wish(NamedTuple):
 class Decision(NamedTuple):
     variables: Json
     budget: int = -1
-    share: float | None = None  # in place of the budget
+    share: float | None = None  # of the reply, within the budget
 
     def tokens(self, max_tokens: int | None, room: int) -> int:
         """The budget, given the request's limit and what is left of the context."""
         if self.share is None:
             return self.budget
-        return int(self.share * min(LONG_REPLY if max_tokens is None else max_tokens, room))
+        share = int(self.share * min(LONG_REPLY if max_tokens is None else max_tokens, room))
+        return share if self.budget < 0 else min(share, self.budget)
 
 
 class Reasoner:
@@ -87,9 +88,13 @@ class Reasoner:
             flags = flags._replace(effort=None)
         thinks = flags.thinks if wish.thinks is None else wish.thinks
         effort = wish.effort or flags.effort
-        variables = self._variables(thinks, effort, request.template_kwargs)
+        default = None if effort or thinks is False else self._checked(asked.default_effort)
+        variables = self._variables(thinks, effort or default, request.template_kwargs)
         if thinks is False:
             return Decision(variables, budget=0)
+        if default and default not in self.levels and wish.budget is None:
+            limit = -1 if flags.budget is None else flags.budget
+            return Decision(variables, limit, SHARES.get(default))
         # The request comes before the flags, and for each a budget comes before an effort.
         for party in (wish, flags):
             if party.budget is not None and (party is wish or party.budget >= 0):
@@ -109,13 +114,16 @@ class Reasoner:
             raise RequestError(
                 "enable_thinking must be true or false", param="chat_template_kwargs"
             )
-        effort = wish.effort or (effort if isinstance(effort, str) else None)
+        effort = self._checked(wish.effort or (effort if isinstance(effort, str) else None))
+        return Wish(enabled if wish.enabled is None else wish.enabled, effort, wish.budget)
+
+    def _checked(self, effort: str | None) -> str | None:
         if effort and effort not in ("none", *SHARES) and not self._knows(effort):
             raise RequestError(
                 f"reasoning_effort must be one of none, {', '.join(SHARES)}",
                 param="reasoning_effort",
             )
-        return Wish(enabled if wish.enabled is None else wish.enabled, effort or None, wish.budget)
+        return effort or None
 
     def _variables(self, thinks: bool | None, effort: str | None, kwargs: Json) -> Json:
         given = self._defaults | kwargs

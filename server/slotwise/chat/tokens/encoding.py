@@ -16,6 +16,7 @@ CHUNK = 2**15  # characters
 # Ordinary text has 3 to 5 characters a token. Text with more than this for each token of context
 # is counted a chunk at a time first, so that refusing it costs no more than a prompt that fits.
 SUSPECT = 6
+_TAG = re.compile(r"""(['"])([<\[][^\s'"]+[>\]])\1""")  # such as '<|think_off|>'
 
 
 class Encoder:
@@ -25,19 +26,16 @@ class Encoder:
         """`known` is the markup that the model or the server writes, beside the template's."""
         self._vocabulary = vocabulary
         # Other user-defined tokens, such as runs of spaces or <table>, are how a model reads text.
-        used = "\0".join(
-            [
-                adapter.template.source,
-                adapter.probe("system user thought+answer+call result thought+answer user"),
-                *known,
-            ]
-        )
+        printed = adapter.probe("system user thought+answer+call result thought+answer user")
+        markup = "\0".join([printed, *known])
+        used = adapter.template.source + markup
         markers = [
             text
             for text, token in vocabulary.specials.items()
             if text.strip() and (vocabulary.is_control(token) or "|" in text or text in used)
         ]
-        self.quoter = Quoter(markers)
+        tags = {tag for _, tag in _TAG.findall(adapter.template.source)}
+        self.quoter = Quoter(markers, switches=sorted(tag for tag in tags if tag not in markup))
         self._special = re.compile(any_of(markers))
         self._boundaries = Boundaries(adapter, self._special)
         self._memo = Memo(self._tokenize)

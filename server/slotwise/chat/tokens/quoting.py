@@ -22,11 +22,13 @@ _SIGN = re.compile(r"[^\w\s]")
 
 
 class Quoter:
-    def __init__(self, markers: Iterable[str]) -> None:
+    def __init__(self, markers: Iterable[str], switches: Iterable[str] = ()) -> None:
+        """`switches` are tags that the template looks for in what the system and the user say."""
         signs = {marker: sign[0] for marker in markers if (sign := _SIGN.search(marker[:-1]))}
         # Templates look for `</think>` whether or not it is a token.
         self._openers = sorted({"<", *signs.values()} - {GUARD})
         self._marker = re.compile(f"(?=({any_of(signs, between=f'{GUARD}?')}))")
+        self._switches = {self.text(tag): tag for tag in switches if not self._marker.search(tag)}
 
     def text(self, text: str) -> str:
         text = text.replace(GUARD, 2 * GUARD)
@@ -60,16 +62,24 @@ class Quoter:
                 request,
                 messages=tuple(map(self._message, request.messages)),
                 tools=tuple(map(self._tool, request.tools)),
-                thinking=replace(request.thinking, effort=self.value(request.thinking.effort)),
+                thinking=replace(
+                    request.thinking,
+                    effort=self.value(request.thinking.effort),
+                    default_effort=self.value(request.thinking.default_effort),
+                ),
                 template_kwargs={k: self.value(v) for k, v in request.template_kwargs.items()},
             )
         except RecursionError:
             raise RequestError("tools or chat_template_kwargs are nested too deeply") from None
 
     def _message(self, message: Message) -> Message:
+        content = self.text(message.content)
+        if message.role in ("system", "user") and GUARD in content:
+            for quoted, switch in self._switches.items():
+                content = content.replace(quoted, switch)
         return Message(
             message.role,
-            self.text(message.content),
+            content,
             self.text(message.reasoning),
             tuple(map(self._call, message.calls)),
             self.value(message.call_id),
