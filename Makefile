@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install -q --disable-pip-version-check --no-deps
 
 .PHONY: run test lint bench setup install flags lock
-.PHONY: test-parity test-vulkan test-gpu test-page test-cluster test-agents soak
+.PHONY: test-parity test-vulkan test-gpu test-page test-cluster test-agents test-real soak
 
 run: setup
 	$(BIN)/slotwise $(ARGS)
@@ -83,3 +83,8 @@ test-agents: setup
 	$(BIN)/python scripts/backend.py source > /dev/null
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
 		$(BIN)/pytest -s tests/agents/check_*.py $(ARGS)
+
+# Converts SmolLM3-3B (6 GB, and torch) and builds llama-server. THREADS=N is each server's -t.
+test-real: setup
+	$(BIN)/python -m tests.real.install
+	$(BIN)/pytest -s tests/real/check_*.py $(ARGS)

@@ -18,9 +18,10 @@ NPM = {
     FOLDER / "opencode-1.19.5": f"opencode-linux-{MACHINE}@1.19.5",
 }
 CLAUDE, CODEX, OPENCODE = NPM
+TOKENIZERS = "tokenizers==0.23.3"
 PIP = {
-    FOLDER / "benchmarks-3.0.0-0.4.0": "tool-eval-bench==3.0.0 llama-benchy==0.4.0",
-    FOLDER / "lm-eval-0.4.13": "lm-eval[api]==0.4.13 transformers==5.27.1",
+    FOLDER / "benchmarks-3.0.0-0.4.0": "tool-eval-bench==3.0.0 llama-benchy==0.4.0 " + TOKENIZERS,
+    FOLDER / "lm-eval-0.4.13": "lm-eval[api]==0.4.13 transformers==5.27.1 " + TOKENIZERS,
 }
 BENCHMARKS, LM_EVAL = PIP
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,6 +36,11 @@ def once(folder: Path, *commands: list) -> None:
         (folder / ".done").touch()
 
 
+def pip_install(venv: Path, packages: str) -> None:
+    pip = [venv / "bin/pip", "install", "-q", "--no-compile", *packages.split()]
+    once(venv, [sys.executable, "-m", "venv", venv], pip)
+
+
 def main() -> None:
     from slotwise.core.settings import Settings
     from slotwise.models import locate
@@ -46,8 +52,7 @@ def main() -> None:
         quiet = ("--ignore-scripts", "--no-audit", "--no-fund")
         once(folder, ["npm", "install", *quiet, "--prefix", folder, package])
     for folder, packages in PIP.items():
-        pip = [folder / "bin/pip", "install", "-q", "--no-compile", "tokenizers==0.23.3"]
-        once(folder, [sys.executable, "-m", "venv", folder], [*pip, *packages.split()])
+        pip_install(folder, packages)
     for name in "tokenizer.json", "tokenizer_config.json":
         hf_hub_download(SMOL, name, local_dir=SMOL_TOKENIZER.parent)
     SMOL_GGUF.unlink(missing_ok=True)

@@ -1,0 +1,55 @@
+"""Prepare real weights in the user's cache, once: download, convert, quantize."""
+
+import ctypes
+import subprocess
+import sys
+from pathlib import Path
+
+import llama_cpp
+from huggingface_hub import snapshot_download
+
+from slotwise.core.files import cache_home
+from tests.agents.install import BENCHMARKS, PIP, pip_install
+
+FOLDER = cache_home() / "real"
+REPOSITORY = "HuggingFaceTB/SmolLM3-3B"
+REVISION = "fcdab600285a1a9288ed2b08a38e2499bb9cca79"
+MODEL = FOLDER / "SmolLM3-3B-Q4_0.gguf"
+CONVERTER = FOLDER / "converter-2.13.0-4.57.6"
+CONVERTER_PIP = "torch==2.13.0 transformers==4.57.6 sentencepiece protobuf numpy"
+
+
+def backend(target: str) -> Path:
+    command = [sys.executable, "scripts/backend.py", target]
+    return Path(subprocess.check_output(command, text=True).strip())
+
+
+def convert(target: Path) -> None:
+    pip_install(CONVERTER, CONVERTER_PIP)
+    wanted = ["*.json", "*.jinja", "*.safetensors"]
+    weights = snapshot_download(REPOSITORY, revision=REVISION, allow_patterns=wanted)
+    script = backend("source") / "vendor/llama.cpp/convert_hf_to_gguf.py"
+    command = [CONVERTER / "bin/python", script, weights, "--outtype", "bf16", "--outfile", target]
+    subprocess.run(command, check=True)
+
+
+def quantize(source: Path, target: Path) -> None:
+    parameters = llama_cpp.llama_model_quantize_default_params()
+    parameters.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(parameters)):
+        sys.exit(f"llama.cpp could not quantize {source}.")
+
+
+def main() -> None:
+    if not MODEL.exists():
+        full, partial = FOLDER / "bf16.gguf", MODEL.with_suffix(".part")
+        convert(full)
+        quantize(full, partial)
+        partial.rename(MODEL)
+        full.unlink()
+    pip_install(BENCHMARKS, PIP[BENCHMARKS])
+    backend("llama-server")
+
+
+if __name__ == "__main__":
+    main()
