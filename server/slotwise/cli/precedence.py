@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from slotwise.cli.options import long_flag
 from slotwise.cli.sources import FlagUse
 from slotwise.core.settings import Settings
-from slotwise.core.settings.engine import Cache, Speculation
+from slotwise.core.settings.engine import CacheSettings, SpeculationSettings
 from slotwise.core.settings.replies import Samplers
 
 Layer = dict[str, list[FlagUse]]  # what one source gives for each field
@@ -31,7 +31,11 @@ EXCLUSIVE = ("grammar", "grammar_file", "json_schema", "json_schema_file")
 SERVING = {"ctx_size", "parallel", "cont_batching", "kv_unified", "embeddings", "pooling"}
 SERVING |= {"sleep_idle_seconds", "hang_seconds", "alias", "tags"}
 # What a server of embeddings has no use for.
-GENERATING = {*Samplers.model_fields, *Speculation.model_fields, *Cache.model_fields}
+GENERATING = {
+    *Samplers.model_fields,
+    *SpeculationSettings.model_fields,
+    *CacheSettings.model_fields,
+}
 GENERATING |= {"parallel", "cont_batching", "kv_unified", "batch_size", "warmup"}
 GENERATING |= {"fit", "fit_target", "fit_ctx"}
 
@@ -74,7 +78,7 @@ def _overruled(settings: Settings) -> Iterator[tuple[set[str], str]]:
         yield {"cache_dir"}, "with --cache-disk 0"
     drafters, placement = set(settings.spec_type), {"spec_draft_ngl", "spec_draft_device"}
     if "none" in drafters:
-        yield Speculation.model_fields.keys() - {"spec_type"}, "with --spec-type none"
+        yield SpeculationSettings.model_fields.keys() - {"spec_type"}, "with --spec-type none"
     elif not (settings.spec_draft_model or settings.spec_draft_hf):
         yield placement, "without a draft model"
     elif drafters != {"auto"} and "draft-simple" not in drafters:

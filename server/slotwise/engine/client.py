@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 State = Literal["loading", "ready", "sleeping", "restarting", "stopped"]
 
 _MOST_CRASHES = 5  # in a row, with no worker in between that lasted
-_STABLE_SECONDS = 60  # seconds
+_STABLE_SECONDS = 60
 _FIRST_DELAY = 0.25  # seconds before a restart, doubled for each crash in a row
 _MOST_TRIES = 3  # for a job, which may itself be what kills the workers
 _WATCH_SECONDS = 0.25  # seconds between looks at the worker
@@ -150,7 +150,7 @@ class EngineClient:
         if self.state == "ready" and self._process:
             self._process.send(*frames)
 
-    def _on_report(self, report: m.Report) -> None:
+    def _on_report(self, report: m.WorkerReport) -> None:
         if isinstance(report, m.Update):
             self._latest = report.stats
             for id, event in report.events:

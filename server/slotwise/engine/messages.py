@@ -85,12 +85,12 @@ class Answer(_Message):
     matrices: list[tuple[int, bytes]] = []
 
 
-Report = Loaded | Fatal | Update | Answer
+WorkerReport = Loaded | Fatal | Update | Answer
 
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def frame(message: Command | Report) -> bytes:
+def frame(message: Command | WorkerReport) -> bytes:
     data = _encode(message)
     return len(data).to_bytes(4, "little") + data
 

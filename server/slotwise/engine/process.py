@@ -28,16 +28,16 @@ class WorkerProcess(asyncio.Protocol):
     _transport: asyncio.Transport
 
     def __init__(
-        self, popen: subprocess.Popen[bytes], on_report: Callable[[m.Report], None]
+        self, popen: subprocess.Popen[bytes], on_report: Callable[[m.WorkerReport], None]
     ) -> None:
         self._popen, self._on_report = popen, on_report
-        self._reader: m.Reader[m.Report] = m.Reader(msgspec.msgpack.Decoder(m.Report))
+        self._reader: m.Reader[m.WorkerReport] = m.Reader(msgspec.msgpack.Decoder(m.WorkerReport))
         self._cause: str | None = None
         self.closed = asyncio.Event()
         self.last_report = time.monotonic()
 
     @classmethod
-    async def start(cls, on_report: Callable[[m.Report], None]) -> Self:
+    async def start(cls, on_report: Callable[[m.WorkerReport], None]) -> Self:
         popen, ours = child.start("slotwise.engine.worker", env=environment(os.environ))
         process = cls(popen, on_report)
         await asyncio.get_running_loop().create_unix_connection(lambda: process, sock=ours)

@@ -48,7 +48,7 @@ class Channel:
         self._reader: m.Reader[m.Command] = m.Reader(msgspec.msgpack.Decoder(m.Command))
         self._commands: deque[m.Command] = deque()
 
-    def send(self, report: m.Report) -> None:
+    def send(self, report: m.WorkerReport) -> None:
         self._socket.sendall(m.frame(report))
 
     def receive(self, seconds: float | None) -> m.Command | None:

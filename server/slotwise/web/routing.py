@@ -75,7 +75,7 @@ async def _loaded_model(request: Request) -> ServedModel:
     return model
 
 
-Model = Annotated[ServedModel, Depends(_loaded_model)]
+ModelDep = Annotated[ServedModel, Depends(_loaded_model)]
 
 
 @cache

@@ -29,7 +29,7 @@ DASHED = LINE.replace(":", ":-")  # pads each cell with dashes
 RULE = DASHED.format("", ":", ":", "", ":", "", ":", ":", ":")  # a colon aligns to the right
 
 
-class Flags(Source, Devices, engine.Context, engine.Rope, Logs):
+class Flags(Source, Devices, engine.ContextSettings, engine.Rope, Logs):
     """Tests"""
 
     n_prompt: Annotated[Listed[Count], Flag("Prompt lengths; 0 is none.", "-p")] = (512,)

@@ -16,7 +16,7 @@ from slotwise.cli.client import Conversation, ReplyFailed, http_client
 from slotwise.cli.private_server import private_server
 from slotwise.core.files import read_text
 from slotwise.core.settings import ModelSettings, Settings
-from slotwise.core.settings.flag import File, Flag, Listed
+from slotwise.core.settings.flag import FilePath, Flag, Listed
 from slotwise.core.settings.replies import Samplers
 from slotwise.core.settings.serving import Logs
 
@@ -43,7 +43,7 @@ class Flags(ModelSettings, Logs):
     """Conversation"""
 
     prompt: Annotated[str | None, Flag("Answer this once, and exit.", "-p")] = None
-    file: Annotated[File | None, Flag("Likewise for a file's text, put after -p.", "-f")] = None
+    file: Annotated[FilePath | None, Flag("Likewise for a file's text, put after -p.", "-f")] = None
     system_prompt: Annotated[str | None, Flag("The system message.", "-sys")] = None
     url: Annotated[str | None, Flag("A running server, instead of a model.")] = None
     api_key: Annotated[

@@ -26,7 +26,7 @@ SHAPE = Shape(n_ctx=256, sequences=1, outputs=BATCHED)
 PLACEMENT = {"n_gpu_layers", "split_mode", "tensor_split", "main_gpu", "override_tensor", "fit"}
 
 
-class Flags(Source, Devices, engine.Context, engine.Rope, Logs):
+class Flags(Source, Devices, engine.ContextSettings, engine.Rope, Logs):
     """All that `doctor` reads."""
 
 

@@ -15,7 +15,7 @@ from slotwise import models
 from slotwise.cli import arguments
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
-from slotwise.core.settings.engine import Context, Rope, Speculation
+from slotwise.core.settings.engine import ContextSettings, Rope, SpeculationSettings
 from slotwise.core.settings.flag import Flag, Listed
 from slotwise.core.settings.loading import Devices, Source
 from slotwise.core.settings.serving import Logs
@@ -33,7 +33,7 @@ def _size(text: Any) -> int:
 Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
 
 
-class Flags(Source, Devices, Context, Rope, Speculation, Logs):
+class Flags(Source, Devices, ContextSettings, Rope, SpeculationSettings, Logs):
     """Planning"""
 
     vram: Annotated[

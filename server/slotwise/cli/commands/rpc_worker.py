@@ -12,7 +12,7 @@ from slotwise.cli import arguments
 from slotwise.core.cores import physical_cores
 from slotwise.core.errors import StartupError
 from slotwise.core.settings.engine import Threads
-from slotwise.core.settings.flag import File, Flag, Listed
+from slotwise.core.settings.flag import FilePath, Flag, Listed
 from slotwise.core.settings.serving import Logs
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class Flags(Logs):
     ] = ()
     threads: Annotated[Threads, Flag("CPU threads; by default, one per core.", "-t")] = None
     tensor_cache: Annotated[
-        File | None, Flag("A folder to keep large tensors in, so that they are sent once.")
+        FilePath | None, Flag("A folder to keep large tensors in, so that they are sent once.")
     ] = None
 
 

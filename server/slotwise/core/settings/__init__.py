@@ -6,14 +6,16 @@ A field is named after its long flag. None means "not given: decide for me".
 from collections.abc import Set
 from typing import Self
 
-from slotwise.core.settings.engine import Cache, Context, Rope, Speculation
+from slotwise.core.settings.engine import CacheSettings, ContextSettings, Rope, SpeculationSettings
 from slotwise.core.settings.flag import Section
 from slotwise.core.settings.loading import Devices, Source
 from slotwise.core.settings.replies import Chat, Samplers
 from slotwise.core.settings.serving import Access, Http, Logs
 
 
-class ModelSettings(Source, Devices, Context, Rope, Cache, Speculation, Samplers, Chat):
+class ModelSettings(
+    Source, Devices, ContextSettings, Rope, CacheSettings, SpeculationSettings, Samplers, Chat
+):
     """What belongs to one served model."""
 
 
@@ -21,7 +23,8 @@ class ServerSettings(Http, Access, Logs):
     """What belongs to the server, whichever model it serves."""
 
 
-class Settings(ModelSettings, ServerSettings):
+# pydantic's mypy plugin takes its own model_construct methods in the two bases for a conflict.
+class Settings(ModelSettings, ServerSettings):  # type: ignore[misc, unused-ignore]
     """All sections as one flat, frozen record, as the command line gives them."""
 
     @classmethod

@@ -8,7 +8,7 @@ from slotwise.core.cores import physical_cores
 from slotwise.core.settings.flag import (
     Automatic,
     Count,
-    File,
+    FilePath,
     Flag,
     Limit,
     Listed,
@@ -41,7 +41,7 @@ Threads = Annotated[Annotated[int, Field(le=512)] | None, unset_below(1)]  # ggm
 Tokens = Annotated[Annotated[Limit, Field(le=2**25)] | None, meaning(auto=None), unset_below(1)]
 
 
-class Context(Section):
+class ContextSettings(Section):
     """Context and batching"""
 
     ctx_size: Annotated[Tokens, Flag("Tokens of context, shared by all slots.", "-c")] = None
@@ -119,7 +119,7 @@ class Rope(Section):
         return max(trained, int((self.yarn_orig_ctx or trained) / (self.frequency_scale or 1)))
 
 
-class Cache(Section):
+class CacheSettings(Section):
     """Prompt cache"""
 
     cache_prompt: Annotated[bool, Flag("Reuse prompts that were computed before.")] = True
@@ -128,7 +128,7 @@ class Cache(Section):
     ] = None
     cache_disk: Annotated[Count | None, Flag("MiB of disk for prompts; 0 is none.")] = None
     cache_dir: Annotated[
-        File | None, Flag("The folder for prompts on disk; by default, under XDG_CACHE_HOME.")
+        FilePath | None, Flag("The folder for prompts on disk; by default, under XDG_CACHE_HOME.")
     ] = None
     ctx_checkpoints: Annotated[
         Count | None,
@@ -140,10 +140,10 @@ class Cache(Section):
             "Tokens between routine checkpoints.", "-cms", env="LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT"
         ),
     ] = 2048
-    slot_save_path: Annotated[File | None, Flag("The folder for saved slots.")] = None
+    slot_save_path: Annotated[FilePath | None, Flag("The folder for saved slots.")] = None
 
 
-class Speculation(Section):
+class SpeculationSettings(Section):
     """Speculative decoding"""
 
     spec_type: Annotated[
@@ -160,9 +160,9 @@ class Speculation(Section):
     spec_draft_p_min: Annotated[
         Share, Flag("End a draft at a token less likely than this.", "--draft-p-min")
     ] = 0.0
-    spec_draft_model: Annotated[File | None, Flag("A draft model's GGUF.", "-md --model-draft")] = (
-        None
-    )
+    spec_draft_model: Annotated[
+        FilePath | None, Flag("A draft model's GGUF.", "-md --model-draft")
+    ] = None
     spec_draft_hf: Annotated[
         str | None,
         Flag(

@@ -97,7 +97,7 @@ Limit = Annotated[int, Field(ge=-1, lt=2**31)]  # -1: unlimited
 Share = Annotated[float, Field(ge=0, le=1)]
 Automatic = Annotated[Limit | None, meaning(auto=None), unset_below(1)]
 Switch = Annotated[Literal["on", "off", "auto"], BeforeValidator(_switch)]
-File = Annotated[Path, AfterValidator(_expand)]
+FilePath = Annotated[Path, AfterValidator(_expand)]
 Listed = Annotated[tuple[T, ...], split()]
 JsonObject = Annotated[
     dict[str, Any], BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from slotwise.core.settings.flag import (
     Count,
-    File,
+    FilePath,
     Flag,
     Limit,
     Listed,
@@ -62,7 +62,9 @@ Layers = Annotated[Limit | None, meaning(auto=None, all=-1)]
 class Source(Section):
     """Model"""
 
-    model: Annotated[File | None, Flag("A GGUF file, or the first of a split model.", "-m")] = None
+    model: Annotated[FilePath | None, Flag("A GGUF file, or the first of a split model.", "-m")] = (
+        None
+    )
     hf_repo: Annotated[
         str | None, Flag("A Hugging Face repository, as USER/MODEL[:QUANT].", "-hf -hfr")
     ] = None

@@ -15,7 +15,7 @@ from slotwise.core.messages import Constraint
 from slotwise.core.sampling import Sampling, sampler_order
 from slotwise.core.settings.flag import (
     Count,
-    File,
+    FilePath,
     Flag,
     Int,
     JsonObject,
@@ -141,7 +141,7 @@ class Chat(Section):
     """Chat, reasoning and structured output"""
 
     chat_template: Annotated[str | None, Flag("A built-in template's name, or Jinja text.")] = None
-    chat_template_file: Annotated[File | None, Flag("A file with a Jinja template.")] = None
+    chat_template_file: Annotated[FilePath | None, Flag("A file with a Jinja template.")] = None
     chat_template_kwargs: Annotated[
         JsonObject, Flag("Variables for the template, as a JSON object.")
     ] = Field(default_factory=dict)
@@ -172,9 +172,9 @@ class Chat(Section):
         tuple[str, ...], Flag("A stop string for requests that give none.", "-r", repeat=True)
     ] = ()
     grammar: Annotated[str | None, Flag("A GBNF grammar for requests that give no shape.")] = None
-    grammar_file: Annotated[File | None, Flag("A file with that grammar.")] = None
+    grammar_file: Annotated[FilePath | None, Flag("A file with that grammar.")] = None
     json_schema: Annotated[JsonObject | None, Flag("A JSON schema, likewise.", "-j")] = None
-    json_schema_file: Annotated[File | None, Flag("A file with that schema.", "-jf")] = None
+    json_schema_file: Annotated[FilePath | None, Flag("A file with that schema.", "-jf")] = None
 
     def constraint(self) -> Constraint:
         """The shape that the flags give to answers, with the flag or file to blame."""

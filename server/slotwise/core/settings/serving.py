@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 from slotwise.core import logs
 from slotwise.core.errors import StartupError
 from slotwise.core.files import read_text
-from slotwise.core.settings.flag import File, Flag, Listed, Positive, Section
+from slotwise.core.settings.flag import FilePath, Flag, Listed, Positive, Section
 
 
 class Http(Section):
@@ -59,10 +59,10 @@ class Access(Section):
         Flag("Keys that clients must send.", env="LLAMA_API_KEY", repeat=True),
     ] = ()
     api_key_file: Annotated[
-        File | None, Flag("A file with a key on each line; # starts a comment line.")
+        FilePath | None, Flag("A file with a key on each line; # starts a comment line.")
     ] = None
-    ssl_key_file: Annotated[File | None, Flag("A PEM private key, to serve HTTPS.")] = None
-    ssl_cert_file: Annotated[File | None, Flag("The PEM certificate for that key.")] = None
+    ssl_key_file: Annotated[FilePath | None, Flag("A PEM private key, to serve HTTPS.")] = None
+    ssl_cert_file: Annotated[FilePath | None, Flag("The PEM certificate for that key.")] = None
     cors_origins: Annotated[
         Listed[Annotated[str, AfterValidator(_origin)]],
         Flag("Websites that may call the server from a browser, or *.", repeat=True),
@@ -95,7 +95,7 @@ class Logs(Section):
 
     verbose: Annotated[bool, Flag("Log everything, llama.cpp too.", "-v --log-verbose")] = False
     log_jsonl: Annotated[bool, Flag("Log one JSON object on each line.")] = False
-    log_file: Annotated[File | None, Flag("Write the log to this file as well.")] = None
+    log_file: Annotated[FilePath | None, Flag("Write the log to this file as well.")] = None
     log_disable: Annotated[bool, Flag("Log nothing but errors.")] = False
 
     def start_logging(self, *, spare_stdout: bool = False) -> None:

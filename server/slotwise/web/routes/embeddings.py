@@ -10,14 +10,14 @@ from slotwise.core.errors import ContextOverflow, RequestError
 from slotwise.protocols import limits
 from slotwise.protocols.embeddings import EmbeddingsBody, Rows
 from slotwise.web.replies import DeferredResponse, JsonResponse
-from slotwise.web.routing import Body, Model, Router
+from slotwise.web.routing import Body, ModelDep, Router
 from slotwise.web.state import ServedModel, in_thread
 
 router = Router()
 
 
 @router.on("POST", "/v1/embeddings")
-async def openai(request: Request, model: Model, body: Body[EmbeddingsBody]) -> Response:
+async def openai(request: Request, model: ModelDep, body: Body[EmbeddingsBody]) -> Response:
     """Embed texts"""
     if not _is_pooled(model):
         raise RequestError(
@@ -30,7 +30,7 @@ async def openai(request: Request, model: Model, body: Body[EmbeddingsBody]) -> 
 
 
 @router.on("POST", "/embeddings", "/embedding")
-async def native(request: Request, model: Model, body: Body[EmbeddingsBody]) -> Response:
+async def native(request: Request, model: ModelDep, body: Body[EmbeddingsBody]) -> Response:
     """Embed texts, or each of their tokens"""
     pooled = _is_pooled(model)
     inputs = await in_thread(_tokenize, model, body)

@@ -7,14 +7,14 @@ from slotwise.protocols.responses.request import ResponsesBody
 from slotwise.web.access_log import record_of
 from slotwise.web.generation import generate
 from slotwise.web.replies import JsonResponse
-from slotwise.web.routing import Body, Model, Router
+from slotwise.web.routing import Body, ModelDep, Router
 from slotwise.web.state import AppState, in_thread
 
 router = Router()
 
 
 @router.on("POST", "/v1/responses", "/responses")
-async def create(request: Request, model: Model, body: Body[ResponsesBody]) -> Response:
+async def create(request: Request, model: ModelDep, body: Body[ResponsesBody]) -> Response:
     """Create a response"""
     store, owner = AppState.of(request).responses, record_of(request.scope).owner
     return await generate(
@@ -23,7 +23,7 @@ async def create(request: Request, model: Model, body: Body[ResponsesBody]) -> R
 
 
 @router.on("POST", "/v1/responses/input_tokens", "/responses/input_tokens")
-async def count(request: Request, model: Model, body: Body[ResponsesBody]) -> Response:
+async def count(request: Request, model: ModelDep, body: Body[ResponsesBody]) -> Response:
     """Count a response's input tokens"""
     store, owner = AppState.of(request).responses, record_of(request.scope).owner
     tokens = await in_thread(lambda: model.preprocessor.count(body.read(store, owner).request))

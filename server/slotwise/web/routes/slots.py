@@ -10,7 +10,7 @@ from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json
 from slotwise.core.stats import Served, SlotStats
 from slotwise.web.replies import JsonResponse
-from slotwise.web.routing import Body, Model, Router
+from slotwise.web.routing import Body, ModelDep, Router
 from slotwise.web.state import AppState, ServedModel
 
 router = Router()
@@ -25,7 +25,7 @@ class SlotBody(Struct):
 
 
 @router.on("GET", "/slots")
-async def slots(request: Request, model: Model, fail_on_no_slot: str = "") -> Response:
+async def slots(request: Request, model: ModelDep, fail_on_no_slot: str = "") -> Response:
     """Show what each slot is doing"""
     if not AppState.of(request).settings.slots:
         raise RequestError("/slots was turned off with --no-slots", status=501)
@@ -62,7 +62,7 @@ def _describe(slot: SlotStats, served: Served) -> Json:
 
 
 @router.on("POST", "/slots/{id_slot}")
-async def act(model: Model, body: Body[SlotBody], id_slot: str, action: str = "") -> Response:
+async def act(model: ModelDep, body: Body[SlotBody], id_slot: str, action: str = "") -> Response:
     """Save, restore or erase"""
     engine = model.engine
     if id_slot not in map(str, range(engine.served.slots)):

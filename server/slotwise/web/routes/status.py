@@ -9,7 +9,7 @@ from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json
 from slotwise.protocols.reports import generation_settings
 from slotwise.web.replies import JsonResponse
-from slotwise.web.routing import Model, Router
+from slotwise.web.routing import ModelDep, Router
 from slotwise.web.state import AppState, ServedModel
 
 router, public = Router(), Router(public=True)
@@ -18,7 +18,7 @@ _STARTED = int(time.time())
 
 
 @public.on("GET", "/health", "/v1/health")
-async def health(model: Model) -> Response:
+async def health(model: ModelDep) -> Response:
     """Check readiness"""
     if model.engine.state not in ("ready", "sleeping"):
         raise RequestError(f"The engine is {model.engine.state}", status=503)
@@ -26,7 +26,7 @@ async def health(model: Model) -> Response:
 
 
 @router.on("GET", "/metrics")
-async def metrics(request: Request, _: Model) -> Response:
+async def metrics(request: Request, _: ModelDep) -> Response:
     """Prometheus metrics"""
     state = AppState.of(request)
     if not state.settings.metrics:
@@ -39,7 +39,7 @@ async def metrics(request: Request, _: Model) -> Response:
 
 
 @router.on("GET", "/v1/models", "/models")
-async def models(model: Model) -> Response:
+async def models(model: ModelDep) -> Response:
     """List the model"""
     entry = _describe(model)
     # llama-server adds this list for clients that were written for Ollama.
@@ -48,7 +48,7 @@ async def models(model: Model) -> Response:
 
 
 @router.on("GET", "/v1/models/{name:path}")
-async def one_model(model: Model, name: str) -> Response:
+async def one_model(model: ModelDep, name: str) -> Response:
     """Describe the model, which goes by any name"""
     return JsonResponse(_describe(model))
 
@@ -75,7 +75,7 @@ def _describe(model: ServedModel) -> Json:
 
 
 @router.on("GET", "/props")
-async def props(request: Request, model: Model) -> Response:
+async def props(request: Request, model: ModelDep) -> Response:
     """Show the settings in force"""
     settings, engine, chat = AppState.of(request).settings, model.engine, model.preprocessor.chat
     serving, vocabulary = model.preprocessor.serving, model.preprocessor.vocabulary

@@ -15,39 +15,41 @@ from slotwise.protocols.openai.chat_request import ChatBody
 from slotwise.protocols.openai.completions import CompletionBody, TextCompletion
 from slotwise.web.generation import generate
 from slotwise.web.replies import JsonResponse
-from slotwise.web.routing import Body, Model, Router
+from slotwise.web.routing import Body, ModelDep, Router
 from slotwise.web.state import in_thread
 
 router, anthropic = Router(), Router(word)
 
 
 @router.on("POST", "/v1/chat/completions", "/chat/completions")
-async def chat_completion(request: Request, model: Model, body: Body[ChatBody]) -> Response:
+async def chat_completion(request: Request, model: ModelDep, body: Body[ChatBody]) -> Response:
     """Reply to a conversation"""
     return await generate(request, model, partial(ChatCompletion, body))
 
 
 @router.on("POST", "/v1/completions")
-async def text_completion(request: Request, model: Model, body: Body[CompletionBody]) -> Response:
+async def text_completion(
+    request: Request, model: ModelDep, body: Body[CompletionBody]
+) -> Response:
     """Continue a text"""
     return await generate(request, model, partial(TextCompletion, body))
 
 
 @router.on("POST", "/v1/chat/completions/input_tokens", "/chat/completions/input_tokens")
-async def count_chat(model: Model, body: Body[ChatBody]) -> Response:
+async def count_chat(model: ModelDep, body: Body[ChatBody]) -> Response:
     """Count a conversation's tokens"""
     count = await in_thread(lambda: model.preprocessor.count(body.request()))
     return JsonResponse({"object": "response.input_tokens", "input_tokens": count})
 
 
 @router.on("POST", "/completion", "/completions")
-async def native_completion(request: Request, model: Model, body: Body[NativeBody]) -> Response:
+async def native_completion(request: Request, model: ModelDep, body: Body[NativeBody]) -> Response:
     """Continue a text, in llama-server's format"""
     return await generate(request, model, partial(completion, body))
 
 
 @router.on("POST", "/infill")
-async def infill(request: Request, model: Model, body: Body[InfillBody]) -> Response:
+async def infill(request: Request, model: ModelDep, body: Body[InfillBody]) -> Response:
     """Fill in the middle of a file"""
 
     def open_exchange(serving: Serving) -> Completion:
@@ -59,13 +61,13 @@ async def infill(request: Request, model: Model, body: Body[InfillBody]) -> Resp
 
 
 @anthropic.on("POST", "/v1/messages")
-async def message(request: Request, model: Model, body: Body[MessagesBody]) -> Response:
+async def message(request: Request, model: ModelDep, body: Body[MessagesBody]) -> Response:
     """Create a message"""
     return await generate(request, model, partial(Reply, body))
 
 
 @anthropic.on("POST", "/v1/messages/count_tokens")
-async def count_message(model: Model, body: Body[MessagesBody]) -> Response:
+async def count_message(model: ModelDep, body: Body[MessagesBody]) -> Response:
     """Count a message's input tokens"""
     count = await in_thread(lambda: model.preprocessor.count(body.request()))
     return JsonResponse({"input_tokens": count})

@@ -8,7 +8,7 @@ from slotwise.protocols import limits
 from slotwise.protocols.knobs import check_token
 from slotwise.protocols.openai.chat_request import ChatBody
 from slotwise.web.replies import JsonResponse
-from slotwise.web.routing import Body, Model, Router
+from slotwise.web.routing import Body, ModelDep, Router
 from slotwise.web.state import in_thread
 
 router = Router()
@@ -31,7 +31,7 @@ class _TokenPiece(Struct, gc=False):
 
 
 @router.on("POST", "/tokenize")
-async def tokenize(model: Model, body: Body[TokenizeBody]) -> Response:
+async def tokenize(model: ModelDep, body: Body[TokenizeBody]) -> Response:
     """Text to tokens"""
 
     def piece(token: int) -> _TokenPiece:
@@ -61,7 +61,7 @@ async def tokenize(model: Model, body: Body[TokenizeBody]) -> Response:
 
 
 @router.on("POST", "/detokenize")
-async def detokenize(model: Model, body: Body[DetokenizeBody]) -> Response:
+async def detokenize(model: ModelDep, body: Body[DetokenizeBody]) -> Response:
     """Tokens to text"""
     vocabulary = model.preprocessor.vocabulary
 
@@ -73,7 +73,7 @@ async def detokenize(model: Model, body: Body[DetokenizeBody]) -> Response:
 
 
 @router.on("POST", "/apply-template")
-async def apply_template(model: Model, body: Body[ChatBody]) -> Response:
+async def apply_template(model: ModelDep, body: Body[ChatBody]) -> Response:
     """Render a prompt"""
     prompt = await in_thread(lambda: model.preprocessor.chat.render(body.request()))
     return JsonResponse({"prompt": prompt})
