@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slotwise.backend.vocabulary import Vocabulary
-from slotwise.chat.tokens.memo import Memo
+from slotwise.chat.memo import memoized
 from slotwise.chat.tokens.quoting import GUARD, Quoter, unquote
 from slotwise.core.errors import ContextOverflow
 from slotwise.core.messages import Tool
@@ -148,9 +148,9 @@ def test_a_growing_history_is_tokenized_once_for_each_salt(speakers, read):
 
 def test_the_least_recent_tokens_are_forgotten():
     read = []
-    memo = Memo(lambda text: read.append(text[0]) or list(text.encode()), most_tokens=2500)
+    memo = memoized(lambda text: read.append(text[0]) or list(text.encode()), 2500, len)
     for letter in "abacab":
-        assert bytes(list(memo.tokens(letter * 1000, ""))) == letter.encode() * 1000
+        assert bytes(memo(letter * 1000)) == letter.encode() * 1000
     assert read == list("abcb")
 
 

@@ -9,7 +9,7 @@ from slotwise.chat.families.frames import THINK, literals
 from slotwise.chat.planner import plan_chat
 from slotwise.chat.spec import ReplySpec
 from slotwise.chat.templates import repairs, sources, tool_prompt
-from slotwise.chat.templates.opening import Rendered, continue_turn, open_turn
+from slotwise.chat.templates.opening import Rendered, TurnOpener, continue_turn
 from slotwise.chat.templates.thinking import Decision, Reasoner
 from slotwise.chat.templates.tidying import Said, as_text, said, tidy
 from slotwise.chat.tokens.encoding import Encoder
@@ -36,6 +36,7 @@ class ChatFrontend:
         except RequestError as error:
             raise StartupError(error.message) from None
         self.format = detect(self._render_natively, self.template_source, settings.chat_format)
+        self._opener = TurnOpener(self._adapter)
         self._inlines_thoughts = self._adapter.leaves_thoughts_in_text(self.format.thought)
         self._encoder = Encoder(
             vocabulary, self._adapter, literals((self.format, repairs.RESULT, THINK))
@@ -114,7 +115,7 @@ class ChatFrontend:
         if not request.add_generation_prompt:
             rendered = Rendered(adapter.render(messages, tools, variables, False))
         else:
-            rendered = open_turn(adapter, messages, tools, variables)
+            rendered = self._opener.open(messages, tools, variables)
         if prefill:
             quoted = Said(*map(quoter.value, prefill))
             rendered = continue_turn(adapter, rendered, quoted, variables, self.format.thought)

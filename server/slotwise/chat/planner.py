@@ -8,10 +8,13 @@ from slotwise.chat.families.frames import Format
 from slotwise.chat.grammars.answers import answer_grammar, prose_grammar, thought_grammar
 from slotwise.chat.grammars.calls import call_grammar
 from slotwise.chat.grammars.lark import input_fault
+from slotwise.chat.memo import memoized
 from slotwise.chat.spec import Grammar, Region, ReplySpec
 from slotwise.chat.templates.tidying import Said
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import ChatRequest, Constraint, Tool
+
+_call_grammar = memoized(call_grammar, 2**24, lambda grammar: len(grammar.text))
 
 
 def plan_completion(constraint: Constraint, stop: tuple[str, ...]) -> ReplySpec:
@@ -78,7 +81,7 @@ def _steered(
         several = choice.parallel and choice.name is None
         # Held to the names on offer, a call to a missing tool would become a call to another one.
         others = not (constrained or choice.restricted or all(tool.strict for tool in tools))
-        calls = call_grammar(format, tools, several=several, whole=constrained, others=others)
+        calls = _call_grammar(format, tools, several=several, whole=constrained, others=others)
         grammars[Region.CALLS] = Grammar(calls.text)
         spec = replace(
             spec,

@@ -39,9 +39,8 @@ class Replies:
 
         self._token_text = token_text
         self._matchers = Matchers(vocabulary)
-        self._matchers.prepare(
-            token_text(None)
-        )  # most formats have no control tokens, and share it
+        # Most formats have no control tokens, and share this one.
+        self._matchers.prepare(token_text(None))
 
     def start(self, spec: ReplySpec) -> "Reply":
         token_text = self._token_text(spec.format)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NoReturn
 
 import jinja2
 from jinja2 import ext, meta, nodes, parser, sandbox
+from jinja2.runtime import LoopContext
 from jinja2.utils import Namespace
 
 from slotwise.chat.tokens.quoting import GUARD, unquote
@@ -91,6 +92,11 @@ class _Sandbox(sandbox.SandboxedEnvironment):
             if value is not None:
                 return value
         return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) in (str, list, dict, LoopContext):  # their internals all start so
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
 
 
 class _Generation(ext.Extension):

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from slotwise.chat.families.frames import Span
+from slotwise.chat.memo import memoized
 from slotwise.chat.templates.adapter import TemplateAdapter
 from slotwise.chat.templates.repairs import Messages
 from slotwise.chat.templates.tidying import Said
@@ -17,26 +18,28 @@ class Rendered(NamedTuple):
     opening: str = ""
 
 
-def open_turn(
-    adapter: TemplateAdapter, messages: Messages, tools: list[Tool], variables: Json
-) -> Rendered:
-    """The history with its generation prompt, which is what `add_generation_prompt` adds."""
-    text = adapter.render(messages, tools, variables)
-    # A small history nearly always has the same one, and saves rendering a long one twice.
-    opening = _opening(
-        adapter, "user call result" if messages[-1].role == "tool" else "user", variables
-    )
-    if not text.endswith(opening):
-        opening = text[_shared(text, adapter.render(messages, tools, variables, False)) :]
-    if not opening and messages[-1].role == "tool" and _ends_turn(adapter, text):
-        # Where results lie inside the model's turn, a template may end that turn and open no other.
-        return Rendered(text, _opening(adapter, "user", variables))
-    return Rendered(text.removesuffix(opening), opening)
+class TurnOpener:
+    """Adds the generation prompt to a history, and knows where that begins."""
 
+    def __init__(self, adapter: TemplateAdapter) -> None:
+        self._adapter = adapter
+        self._opening = memoized(self._probe_opening, 64)
 
-def _opening(adapter: TemplateAdapter, outline: str, variables: Json) -> str:
-    text = adapter.probe(outline, variables)
-    return text[_shared(text, adapter.probe(outline, variables, closed=True)) :]
+    def open(self, messages: Messages, tools: list[Tool], variables: Json) -> Rendered:
+        adapter, after_result = self._adapter, messages[-1].role == "tool"
+        text = adapter.render(messages, tools, variables)
+        # A small history nearly always has the same one, and saves rendering a long one twice.
+        opening = self._opening("user call result" if after_result else "user", variables)
+        if not text.endswith(opening):
+            opening = text[_shared(text, adapter.render(messages, tools, variables, False)) :]
+        if not opening and after_result and _ends_turn(adapter, text):
+            # Where results lie inside the model's turn, a template may end it and open no other.
+            return Rendered(text, self._opening("user", variables))
+        return Rendered(text.removesuffix(opening), opening)
+
+    def _probe_opening(self, outline: str, variables: Json) -> str:
+        text = self._adapter.probe(outline, variables)
+        return text[_shared(text, self._adapter.probe(outline, variables, closed=True)) :]
 
 
 def _ends_turn(adapter: TemplateAdapter, text: str) -> bool:

@@ -1,12 +1,13 @@
 """From rendered text to token ids: those of the whole text, except that quoted markers are text."""
 
 import re
+from array import array
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
+from slotwise.chat.memo import memoized
 from slotwise.chat.templates.adapter import TemplateAdapter
 from slotwise.chat.tokens.boundaries import Boundaries
-from slotwise.chat.tokens.memo import Memo
 from slotwise.chat.tokens.quoting import Quoter, any_of, unquote
 from slotwise.core.errors import ContextOverflow
 from slotwise.core.messages import Message, Prompt, Role
@@ -16,6 +17,8 @@ CHUNK = 2**15  # characters
 # Ordinary text has 3 to 5 characters a token. Text with more than this for each token of context
 # is counted a chunk at a time first, so that refusing it costs no more than a prompt that fits.
 SUSPECT = 6
+_SHORTEST = 128  # characters; less is tokenized about as fast as it is looked up
+_REMEMBERED = 2**21  # tokens; the key and the objects around an entry weigh as much as 64
 _TAG = re.compile(r"""(['"])([<\[][^\s'"]+[>\]])\1""")  # such as '<|think_off|>'
 
 
@@ -38,7 +41,12 @@ class Encoder:
         self.quoter = Quoter(markers, switches=sorted(tag for tag in tags if tag not in markup))
         self._special = re.compile(any_of(markers))
         self._boundaries = Boundaries(adapter, self._special)
-        self._memo = Memo(self._tokenize)
+        # As in the prompt cache, a salt keeps one client from timing what another has sent.
+        self._remembered = memoized(
+            lambda text, salt: array("i", self._tokenize(text)),
+            _REMEMBERED,
+            lambda it: len(it) + 64,
+        )
 
     def encode(
         self, rendered: str, reply_at: int, first: Role, n_ctx: int, salt: str | None
@@ -52,7 +60,9 @@ class Encoder:
         tokens: list[int] = []
         offsets = {}
         for start, end in pairwise(sorted(cuts)):
-            tokens += self._memo.tokens(rendered[start:end], salt)
+            text = rendered[start:end]
+            fresh = salt is None or len(text) < _SHORTEST
+            tokens += self._tokenize(text) if fresh else self._remembered(text, salt)
             if start == 0:
                 tokens = self._with_one_bos(tokens)
             offsets[end] = len(tokens)
