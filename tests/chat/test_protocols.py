@@ -6,14 +6,14 @@ from slotwise.protocols.anthropic.request import MessagesBody
 from slotwise.protocols.body import convert
 from slotwise.protocols.openai.chat_request import ChatBody
 from slotwise.protocols.responses.request import ResponsesBody
-from slotwise.protocols.responses.store import Store
+from slotwise.protocols.responses.store import ResponseStore
 from tests.support.replies import QWEN, Said
 
 PARTS = [{"role": "user", "content": [{"type": "text", "text": text} for text in ("One.", "Two.")]}]
 REQUESTS = {
     "chat": convert({"messages": PARTS}, ChatBody).request(),
     "messages": convert({"messages": PARTS}, MessagesBody).request(),
-    "responses": convert({"input": PARTS}, ResponsesBody).read(Store(), "").request,
+    "responses": convert({"input": PARTS}, ResponsesBody).read(ResponseStore(), "").request,
 }
 
 

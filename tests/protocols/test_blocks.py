@@ -23,16 +23,16 @@ from slotwise.core.events import (
 from slotwise.core.messages import Prompt
 from slotwise.protocols.anthropic import reply
 from slotwise.protocols.anthropic.request import MessagesBody
-from slotwise.protocols.blocks import seal, unseal
+from slotwise.protocols.blocks import decode_reasoning, encode_reasoning
 from slotwise.protocols.body import convert
-from slotwise.protocols.exchange import Serving
 from slotwise.protocols.openai.tools import InputReader
-from slotwise.protocols.responses.reply import Response
+from slotwise.protocols.responses.reply import ResponsesWriter
 from slotwise.protocols.responses.request import ResponsesBody
-from slotwise.protocols.responses.store import Store
+from slotwise.protocols.responses.store import ResponseStore
 from slotwise.protocols.turn import Turn
+from slotwise.protocols.writer import ServingConfig
 
-SERVING = Serving("model", "build", None)
+SERVING = ServingConfig("model", "build", None)
 END = Finished("end", Usage(3, 0, 1, 0, 0.1, 0.1))
 
 
@@ -46,25 +46,25 @@ def names(frames):
 
 def message():
     body = convert({"messages": [{"role": "user", "content": "Hi"}]}, MessagesBody)
-    exchange = reply.Reply(body, SERVING)
-    assert exchange.begin([Prompt([1, 2, 3])]) == b""
-    return exchange
+    writer = reply.MessagesWriter(body, SERVING)
+    assert writer.begin([Prompt([1, 2, 3])]) == b""
+    return writer
 
 
 def test_a_queued_message_starts_once_and_pings():
-    exchange = message()
-    assert names(exchange.keep_alive()) == ["message_start", "ping"]
-    assert exchange.frames(0, Started(0, 3, 0, 9.0)) == b""
-    exchange.frames(0, Reasoning("Hm"))
-    ping, delta = parsed(exchange.keep_alive())
+    writer = message()
+    assert names(writer.keep_alive()) == ["message_start", "ping"]
+    assert writer.frames(0, Started(0, 3, 0, 9.0)) == b""
+    writer.frames(0, Reasoning("Hm"))
+    ping, delta = parsed(writer.keep_alive())
     assert (ping["type"], delta["delta"]) == ("ping", {"type": "thinking_delta", "thinking": ""})
 
 
 def test_a_long_wait_opens_the_text_block_early(monkeypatch):
-    monkeypatch.setattr(reply, "PATIENCE_SECONDS", 0)
-    exchange = message()
-    assert names(exchange.keep_alive())[2:] == ["content_block_start", "content_block_delta"]
-    assert names(exchange.frames(0, Text("Hi"))) == ["content_block_delta"]
+    monkeypatch.setattr(reply, "EMPTY_BLOCK_SECONDS", 0)
+    writer = message()
+    assert names(writer.keep_alive())[2:] == ["content_block_start", "content_block_delta"]
+    assert names(writer.frames(0, Text("Hi"))) == ["content_block_delta"]
 
 
 def test_a_message_fails_in_anthropic_s_shape():
@@ -74,8 +74,8 @@ def test_a_message_fails_in_anthropic_s_shape():
 
 
 def test_a_response_s_keep_alive_and_failure_are_typed_events():
-    exchange = Response(ResponsesBody(input="Hi"), SERVING, Store(), "")
-    frames = exchange.keep_alive() + exchange.fail(RequestError("the worker died", status=500))
+    writer = ResponsesWriter(ResponsesBody(input="Hi"), SERVING, ResponseStore(), "")
+    frames = writer.keep_alive() + writer.fail(RequestError("the worker died", status=500))
     alive, failed = map(TypeAdapter(ResponseStreamEvent).validate_python, parsed(frames))
     assert (alive.type, failed.response.error.message) == (
         "response.in_progress",
@@ -84,9 +84,9 @@ def test_a_response_s_keep_alive_and_failure_are_typed_events():
 
 
 def test_a_call_without_an_end_is_incomplete_though_the_turn_is_over():
-    exchange = Response(ResponsesBody(input="Hi"), SERVING, Store(), "")
-    exchange.frames(0, CallStart(0, "f"))
-    assert parsed(exchange.frames(0, END))[-1]["item"]["status"] == "incomplete"
+    writer = ResponsesWriter(ResponsesBody(input="Hi"), SERVING, ResponseStore(), "")
+    writer.frames(0, CallStart(0, "f"))
+    assert parsed(writer.frames(0, END))[-1]["item"]["status"] == "incomplete"
 
 
 def test_a_whole_reply_has_the_blocks_of_its_stream_in_their_order():
@@ -101,7 +101,9 @@ def test_a_whole_reply_has_the_blocks_of_its_stream_in_their_order():
     assert opened == ["thinking", "text", "tool_use", "text", "thinking"]
     assert [block["type"] for block in content] == opened
     assert (content[1]["text"], content[3]["text"]) == ("A", "BC")
-    output = Response(ResponsesBody(input="Hi"), SERVING, Store(), "").whole([turn])["output"]
+    output = ResponsesWriter(ResponsesBody(input="Hi"), SERVING, ResponseStore(), "").whole([turn])[
+        "output"
+    ]
     types = ["reasoning", "message", "function_call", "message", "reasoning"]
     assert [item["type"] for item in output] == types
 
@@ -131,6 +133,8 @@ def test_a_custom_tool_s_text_in_another_shape(arguments, text):
     assert reader.feed(arguments) + reader.rest() == text
 
 
-def test_only_our_own_seals_are_read():
-    assert unseal(seal("Zürich\n")) == "Zürich\n"
-    assert [unseal(each) for each in (None, "gAAAAAB=", "slotwise.a", "slotwise.é")] == [""] * 4
+def test_only_reasoning_that_we_encoded_is_decoded():
+    assert decode_reasoning(encode_reasoning("Zürich\n")) == "Zürich\n"
+    assert [decode_reasoning(each) for each in (None, "gAAAAAB=", "slotwise.a", "slotwise.é")] == [
+        ""
+    ] * 4

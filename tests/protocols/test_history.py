@@ -8,7 +8,7 @@ from slotwise.protocols.anthropic.request import MessagesBody
 from slotwise.protocols.body import convert
 from slotwise.protocols.openai.chat_request import ChatBody
 from slotwise.protocols.responses.request import ResponsesBody
-from slotwise.protocols.responses.store import Store
+from slotwise.protocols.responses.store import ResponseStore
 
 USER = {"role": "user", "content": "Hi"}
 ANSWER = {"role": "assistant", "content": "Yes?"}
@@ -20,7 +20,7 @@ def messages(*history, **fields):
 
 
 def responses(*history, **fields):
-    return convert({"input": history, **fields}, ResponsesBody).read(Store(), "").request
+    return convert({"input": history, **fields}, ResponsesBody).read(ResponseStore(), "").request
 
 
 def function(name, **fields):
@@ -70,7 +70,11 @@ def test_an_update_changes_the_tools_and_tells_the_model():
     tools, late = [function("a"), function("b")], {"definition": function("c")}
     kept = {"reference": {"type": "function", "name": "a"}}
     request = responses(USER, ANSWER, update(replace=[kept, late]), tools=tools)
-    assert deferred(request) == {"a": False, "c": True}
+    assert deferred(request) == {"a": False, "b": False, "c": True}  # listed as before
+    forced = responses(
+        USER, ANSWER, update(replace=[kept, late]), tools=tools, tool_choice="required"
+    )
+    assert deferred(forced) == {"a": False, "c": True}
     told = request.messages[-1].content
     assert '"name": "c"' in told and "no longer call the tool b" in told
 

@@ -17,18 +17,18 @@ from typing_extensions import get_type_hints, is_typeddict
 
 from slotwise.core.errors import RequestError
 from slotwise.core.vocabulary import Fim
-from slotwise.protocols.anthropic.reply import Reply
+from slotwise.protocols.anthropic.reply import MessagesWriter
 from slotwise.protocols.anthropic.request import MessagesBody
 from slotwise.protocols.body import decode
-from slotwise.protocols.exchange import Serving
-from slotwise.protocols.openai.chat import ChatCompletion
+from slotwise.protocols.openai.chat import ChatWriter
 from slotwise.protocols.openai.chat_request import ChatBody
-from slotwise.protocols.openai.completions import CompletionBody, TextCompletion
-from slotwise.protocols.responses.reply import Response
+from slotwise.protocols.openai.completions import CompletionBody, CompletionWriter
+from slotwise.protocols.responses.reply import ResponsesWriter
 from slotwise.protocols.responses.request import ResponsesBody
-from slotwise.protocols.responses.store import Store
+from slotwise.protocols.responses.store import ResponseStore
+from slotwise.protocols.writer import ServingConfig
 
-SERVING = Serving("model", "build", SimpleNamespace(fim=Fim(*[None] * 6)))
+SERVING = ServingConfig("model", "build", SimpleNamespace(fim=Fim(*[None] * 6)))
 HELLO = [{"role": "user", "content": "Hello"}]
 WORD = "sample"
 SCALARS = {str: WORD, int: 2, float: 0.5, bool: True}
@@ -46,15 +46,19 @@ HEADERS = {"betas", "user_profile_id", "workspace_id"}  # the SDK does not put t
 
 
 def respond(body, serving):
-    return Response(body, serving, Store(), "")
+    return ResponsesWriter(body, serving, ResponseStore(), "")
 
 
 APIS = {
-    chat.CompletionCreateParamsStreaming: (ChatBody, ChatCompletion, {"messages": HELLO}),
-    completions.CompletionCreateParamsStreaming: (CompletionBody, TextCompletion, {"prompt": "Hi"}),
+    chat.CompletionCreateParamsStreaming: (ChatBody, ChatWriter, {"messages": HELLO}),
+    completions.CompletionCreateParamsStreaming: (
+        CompletionBody,
+        CompletionWriter,
+        {"prompt": "Hi"},
+    ),
     responses.ResponseCreateParamsStreaming: (ResponsesBody, respond, {"input": HELLO}),
-    messages.MessageCreateParamsStreaming: (MessagesBody, Reply, {"messages": HELLO}),
-    beta_messages.MessageCreateParamsStreaming: (MessagesBody, Reply, {"messages": HELLO}),
+    messages.MessageCreateParamsStreaming: (MessagesBody, MessagesWriter, {"messages": HELLO}),
+    beta_messages.MessageCreateParamsStreaming: (MessagesBody, MessagesWriter, {"messages": HELLO}),
 }
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from slotwise.core.errors import RequestError
-from slotwise.protocols.responses.store import Store
+from slotwise.protocols.responses.store import ResponseStore
 
 
 def keep(store, id, previous=None, size=80):
@@ -20,7 +20,7 @@ def assert_gone(store, *ids):
 
 
 def test_the_store_drops_what_was_used_least_recently():
-    store = Store(capacity=350)
+    store = ResponseStore(capacity=350)
     for id in "abc":
         keep(store, id)
     store.find("", "a")
@@ -31,7 +31,7 @@ def test_the_store_drops_what_was_used_least_recently():
 
 
 def test_a_chain_takes_linear_space():
-    store, ids = Store(capacity=200 * 120), [str(number) for number in range(200)]
+    store, ids = ResponseStore(capacity=200 * 120), [str(number) for number in range(200)]
     keep(store, "other")
     for id, previous in zip(ids, [None, *ids], strict=False):
         keep(store, id, previous)
@@ -40,7 +40,7 @@ def test_a_chain_takes_linear_space():
 
 
 def test_a_chain_is_evicted_from_its_end():
-    store = Store(capacity=350)
+    store = ResponseStore(capacity=350)
     for id, previous in (("a", None), ("b", "a"), ("c", "b"), ("d", None)):
         keep(store, id, previous)
     assert_gone(store, "c")
@@ -48,7 +48,7 @@ def test_a_chain_is_evicted_from_its_end():
 
 
 def test_a_link_that_went_during_the_reply_comes_back_and_is_counted():
-    store = Store(capacity=350)
+    store = ResponseStore(capacity=350)
     keep(store, "a")
     first = store.find("", "a")
     for id in "xyz":

@@ -14,29 +14,29 @@ import msgspec
 from slotwise.core.errors import RequestError
 from slotwise.core.events import Event, Finished
 from slotwise.core.messages import Json
-from slotwise.protocols.exchange import Generation
 from slotwise.protocols.turn import Block, Turn
+from slotwise.protocols.writer import GenerationRequest
 
-# Thoughts have blocks of their own. Echoed in the text too, each token would open two new blocks.
+# Reasoning has blocks of its own. Echoed in the text too, each token would open two new blocks.
 REASONING_FORMAT: Final = "deepseek"
 
-_SEAL = "slotwise."
+_PREFIX = "slotwise."
 
 
-def seal(thought: str) -> str:
-    """A thought for the opaque field that clients echo even when they drop its text.
+def encode_reasoning(text: str) -> str:
+    """For `signature` and `encrypted_content`, which clients echo even when they drop the text.
 
-    Encoded, not encrypted: a client may write any thought into its history anyway.
+    Not encrypted: a client may write any reasoning into its history anyway.
     """
-    return _SEAL + base64.b64encode(thought.encode()).decode()
+    return _PREFIX + base64.b64encode(text.encode()).decode()
 
 
-def unseal(sealed: str | None) -> str:
+def decode_reasoning(opaque: str | None) -> str:
     """Nothing, where another server made the value."""
-    if not sealed or not sealed.startswith(_SEAL):
+    if not opaque or not opaque.startswith(_PREFIX):
         return ""
     try:
-        return base64.b64decode(sealed.removeprefix(_SEAL).encode()).decode(errors="replace")
+        return base64.b64decode(opaque.removeprefix(_PREFIX).encode()).decode(errors="replace")
     except binascii.Error:
         return ""
 
@@ -49,10 +49,10 @@ def arguments_object(arguments: str) -> dict[str, msgspec.Raw]:
         return {}
 
 
-class Blocks(ABC):
-    """Most of an `Exchange`, once a subclass says how a block opens, grows and closes."""
+class BlockWriter(ABC):
+    """Most of a `ResponseWriter`, once a subclass says how a block opens, grows and closes."""
 
-    def __init__(self, generation: Generation) -> None:
+    def __init__(self, generation: GenerationRequest) -> None:
         if generation.n > 1:
             raise RequestError("n: this API has room for one reply only", param="n")
         self.generation = generation

@@ -10,7 +10,7 @@ from typing import Any
 
 from slotwise.core.messages import Json, Parts
 from slotwise.core.notices import log_once
-from slotwise.protocols.knobs import first
+from slotwise.protocols.fields import first_given
 
 _MEDIA = ("image", "audio", "video")
 # Fields that mean something only to the server that wrote them.
@@ -32,7 +32,7 @@ def parts_text(given: str | Sequence[str | Json] | None) -> str:
 def _part_text(part: str | Json) -> str:
     if isinstance(part, str):
         return part
-    if (text := first(part.get("text"), part.get("refusal"))) is not None:
+    if (text := first_given(part.get("text"), part.get("refusal"))) is not None:
         return json_text(text)
     # Between agents that one client runs, this field is plain text.
     if (text := part.get("encrypted_content")) and not str(text).startswith(_CIPHERTEXT):

@@ -12,10 +12,10 @@ from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json
 from slotwise.protocols import limits
 from slotwise.protocols.body import RequestBody, missing
-from slotwise.protocols.exchange import RawPrompt
-from slotwise.protocols.prompts import PromptField, raw_prompts
+from slotwise.protocols.fields import PromptField, raw_prompts
+from slotwise.protocols.writer import RawPrompt
 
-Rows = NDArray[np.float32]  # one for an input, or without pooling one for each of its tokens
+Vectors = NDArray[np.float32]  # one for an input, or without pooling one for each of its tokens
 
 _INT16_RANGE = 32760  # llama-server's scale for embd_normalize=0
 
@@ -34,7 +34,7 @@ class EmbeddingsBody(RequestBody):
             raise missing("input")
         return raw_prompts(given, "input", limits.EMBEDDING_INPUTS)
 
-    def openai_reply(self, results: Sequence[Rows], model: str, tokens: int) -> Json:
+    def openai_reply(self, results: Sequence[Vectors], model: str, tokens: int) -> Json:
         data = [
             {"object": "embedding", "index": index, "embedding": self._encoded(self._vector(rows))}
             for index, rows in enumerate(results)
@@ -42,18 +42,18 @@ class EmbeddingsBody(RequestBody):
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"object": "list", "model": model, "data": data, "usage": usage}
 
-    def native_reply(self, results: Sequence[Rows], pooled: bool) -> list[Json]:
+    def native_reply(self, results: Sequence[Vectors], pooled: bool) -> list[Json]:
         """Without pooling there is a row for each token, and none is normalised."""
         shaped = (self._vector(rows)[None] if pooled else self._cut(rows) for rows in results)
         return [{"index": index, "embedding": rows.tolist()} for index, rows in enumerate(shaped)]
 
-    def _cut(self, rows: Rows) -> Rows:
+    def _cut(self, rows: Vectors) -> Vectors:
         if self.dimensions and self.dimensions > rows.shape[1]:
             message = f"dimensions: this model has {rows.shape[1]}, got {self.dimensions}"
             raise RequestError(message, param="dimensions")
         return rows[:, : self.dimensions]
 
-    def _vector(self, rows: Rows) -> Rows:
+    def _vector(self, rows: Vectors) -> Vectors:
         vector = self._cut(rows)[0].astype(np.float64)
         match 2 if self.embd_normalize is None else self.embd_normalize:
             case -1:
@@ -64,7 +64,7 @@ class EmbeddingsBody(RequestBody):
                 length = float(np.linalg.norm(vector, p))
         return np.asarray(vector / (length or 1), np.float32)
 
-    def _encoded(self, vector: Rows) -> object:
+    def _encoded(self, vector: Vectors) -> object:
         if self.encoding_format == "base64":
             return base64.b64encode(vector.astype("<f4").tobytes()).decode()
         return vector.tolist()

@@ -1,25 +1,30 @@
-"""llama-server's additions to a reply, which several protocols carry."""
+"""llama-server's additions to a reply: timings, progress, probabilities and its own result."""
 
 import math
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import structs
 
+from slotwise.core.errors import RequestError
 from slotwise.core.events import Event, Finished, Progress, PromptToken, Started, Text, Token, Usage
-from slotwise.core.messages import Json, Prompt
+from slotwise.core.messages import ChatRequest, Json, Prompt
 from slotwise.core.sampling import Options, Sampling
 from slotwise.core.vocabulary import Vocabulary
-from slotwise.protocols.exchange import Generation, Serving
-from slotwise.protocols.knobs import RANDOM_SEED, Alternatives, Knobs
-from slotwise.protocols.turn import Turn
+from slotwise.protocols.errors import openai_error
+from slotwise.protocols.fields import RANDOM_SEED, GenerationFields, TopLogprobs
+from slotwise.protocols.turn import AnyToken, Turn
+from slotwise.protocols.writer import RawRequest, ServingConfig, frame
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity; this is what OpenAI sends
 _STOP_TYPES = {"end": "eos", "tool_calls": "eos", "stop": "word", "length": "limit"}
 
 
-class ReportFields(Knobs, kw_only=True):
-    n_probs: Alternatives | None = None
+class ReportFields(GenerationFields, kw_only=True):
+    n_probs: TopLogprobs | None = None
+    post_sampling_probs: bool | None = None
+    return_progress: bool | None = None
     return_tokens: bool | None = None
     timings_per_token: bool | None = None
 
@@ -68,7 +73,7 @@ class RunningReply:
         self.started = started
         self.predicted = 0
         self.has_new_line = False
-        self._unsent: list[Token | PromptToken] = []
+        self._unsent: list[AnyToken] = []
         self._start = self._first_token = time.monotonic()
 
     def add(self, event: Event) -> None:
@@ -83,8 +88,8 @@ class RunningReply:
             case Text():
                 self.has_new_line |= "\n" in event.text
 
-    def take_tokens(self) -> list[Token | PromptToken]:
-        """Tokens ride on the next chunk, with the text that they yield."""
+    def take_tokens(self) -> list[AnyToken]:
+        """Tokens are sent in the next chunk, with the text that they yield."""
         tokens, self._unsent = self._unsent, []
         return tokens
 
@@ -100,30 +105,49 @@ class RunningReply:
         return timings(usage)
 
 
-class NativeResults:
-    """The result of /completion for each reply. OpenAI's routes carry it as `__verbose`."""
+class ReportingWriter:
+    """The base of the writers whose bodies have `ReportFields`."""
 
     def __init__(
         self,
         body: ReportFields,
-        serving: Serving,
-        generation: Generation,
-        prompts: Sequence[Prompt],
+        serving: ServingConfig,
+        request: ChatRequest | RawRequest,
+        **options: Any,
     ) -> None:
-        self._generation = generation
-        self._serving = serving
-        self._prompts = prompts
-        self._body = body
+        options["post_sampling_probs"] = body.post_sampling_probs
+        options["return_progress"] = body.return_progress and body.stream
+        self.generation = body.generation(request, serving, **options)
+        self._body, self._serving = body, serving
+        self._running: dict[int, RunningReply] = {}
 
-    def whole(self, index: int, turn: Turn) -> Json:
+    def begin(self, prompts: Sequence[Prompt]) -> bytes:
+        self._prompts = prompts
+        return b""
+
+    def fail(self, error: RequestError) -> bytes:
+        return frame(openai_error(error))
+
+    def _track(self, index: int, event: Event) -> RunningReply:
+        if isinstance(event, Started):
+            self._running[index] = RunningReply(event)
+        self._running[index].add(event)
+        return self._running[index]
+
+    def _probabilities(self, tokens: Sequence[AnyToken]) -> list[Json]:
+        vocabulary, after = self._serving.vocabulary, self.generation.options.post_sampling_probs
+        return [probabilities(token, vocabulary, after) for token in tokens]
+
+    def _whole_result(self, index: int, turn: Turn) -> Json:
         assert turn.started is not None
         text = turn.text
-        result = self.last_event(index, turn.started, turn.finished, "\n" in text)
-        tokens = ids(turn.tokens) if self._body.return_tokens else []
+        result = self._result(index, turn.started, turn.finished, "\n" in text)
+        tokens = generated_ids(turn.tokens) if self._body.return_tokens else []
         return result | {"content": text, "tokens": tokens}
 
-    def last_event(self, index: int, started: Started, finished: Finished, new_line: bool) -> Json:
-        generation, usage = self._generation, finished.usage
+    def _result(self, index: int, started: Started, finished: Finished, new_line: bool) -> Json:
+        """The last event of /completion. OpenAI's routes carry it as `__verbose`."""
+        generation, usage = self.generation, finished.usage
         sampling = generation.sampling.nth(index % generation.n)
         settings = generation_settings(sampling, generation.options) | {
             "stop": generation.request.stop,
@@ -152,8 +176,7 @@ class NativeResults:
         }
 
 
-def ids(tokens: Sequence[Token | PromptToken]) -> list[int]:
-    """Those of the generated tokens."""
+def generated_ids(tokens: Sequence[AnyToken]) -> list[int]:
     return [token.id for token in tokens if isinstance(token, Token)]
 
 
@@ -166,9 +189,7 @@ def prompt_progress(event: Progress) -> Json:
     }
 
 
-def probabilities(
-    token: Token | PromptToken, vocabulary: Vocabulary, post_sampling: bool = False
-) -> Json:
+def probabilities(token: AnyToken, vocabulary: Vocabulary, post_sampling: bool = False) -> Json:
     """A token with its alternatives. `bytes` is exact where `token` is half a character."""
     name = "prob" if post_sampling else "logprob"
 

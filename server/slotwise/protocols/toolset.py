@@ -2,6 +2,7 @@
 
 Templates list tools at the top of the prompt, so listing a late one would change every token after
 it. Such a tool stays deferred, and the history gets its definition as text, where it was loaded.
+For the same reason a removed tool stays listed, unless a call is required.
 """
 
 from collections.abc import Iterable
@@ -73,6 +74,8 @@ class Toolset:
             raise hosted_tool_error(next(iter(self._hosted.values())), "tools")
         if choice.name in names and choice.name not in self._loaded:
             self.declare(replace(self._tools[choice.name], deferred=False))
+        if allowed is None and choice.mode != "required":
+            return tuple(self._tools.values())
         kept = set(names if allowed is None else allowed)
         return tuple(self._tools[name] for name in names if name in kept)
 

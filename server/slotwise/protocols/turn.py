@@ -1,4 +1,4 @@
-"""A reply's events, folded into a row of blocks: thoughts, texts and calls."""
+"""A reply's events, folded into a list of blocks: reasoning, text and tool calls."""
 
 from typing import Literal
 
@@ -17,7 +17,8 @@ from slotwise.core.events import (
     Token,
 )
 
-BlockKind = Literal["thought", "text", "call"]
+AnyToken = Token | PromptToken
+BlockKind = Literal["reasoning", "text", "call"]
 
 
 class Block(Struct):
@@ -43,7 +44,7 @@ class Turn:
     def __init__(self) -> None:
         self.started: Started | None = None
         self.blocks: list[Block] = []
-        self.tokens: list[Token | PromptToken] = []
+        self.tokens: list[AnyToken] = []
         self._finished: Finished | None = None
 
     def add(self, event: Event) -> None:
@@ -51,7 +52,7 @@ class Turn:
             case Text():
                 self._extend("text", event.text)
             case Reasoning():
-                self._extend("thought", event.text)
+                self._extend("reasoning", event.text)
             case Token() | PromptToken():
                 self.tokens.append(event)
             case CallStart():
@@ -72,7 +73,7 @@ class Turn:
 
     @property
     def reasoning(self) -> str:
-        return "".join(block.text for block in self.blocks if block.kind == "thought")
+        return "".join(block.text for block in self.blocks if block.kind == "reasoning")
 
     @property
     def calls(self) -> list[Block]:

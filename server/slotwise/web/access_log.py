@@ -17,9 +17,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from slotwise.core.errors import RequestError
 from slotwise.core.events import Usage
-from slotwise.protocols.exchange import Wording
-from slotwise.protocols.openai.errors import word
+from slotwise.protocols.errors import openai_error
 from slotwise.protocols.reports import timings
+from slotwise.protocols.writer import ErrorFormatter
 from slotwise.web.metrics import Metrics
 
 log = logging.getLogger("slotwise.requests")
@@ -38,7 +38,7 @@ class RequestRecord:
     outcome: str | None = None  # where the status does not tell it
     param: str | None = None
     body_bytes: int = 0
-    format_error: Wording = word
+    format_error: ErrorFormatter = openai_error
     usage: Usage | None = None
     finish_reason: str = ""
     owner: str = ""  # a digest of the API key

@@ -8,12 +8,12 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from slotwise.core.errors import RequestError
 from slotwise.protocols import limits
-from slotwise.protocols.openai.errors import word
+from slotwise.protocols.errors import openai_error
 
 # Java's HttpClient and `curl --http2` offer an upgrade, and the parser then skips their body.
 _UPGRADE = re.compile(rb"\r\nupgrade:[^\r\n]*", re.IGNORECASE)
 _ERROR = msgspec.json.encode(
-    word(RequestError(f"request headers: over {limits.HEAD_BYTES >> 10} KiB", status=431))
+    openai_error(RequestError(f"request headers: over {limits.HEAD_BYTES >> 10} KiB", status=431))
 )
 _TOO_LARGE = (
     b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"

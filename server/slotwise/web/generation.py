@@ -16,9 +16,9 @@ from slotwise.core.events import Event, Failed, Finished, Progress, PromptToken,
 from slotwise.engine.messages import Job
 from slotwise.engine.stream import EventStream
 from slotwise.protocols import limits
-from slotwise.protocols.exchange import Exchange, Serving
 from slotwise.protocols.reports import total
 from slotwise.protocols.turn import Turn
+from slotwise.protocols.writer import ResponseWriter, ServingConfig
 from slotwise.web.access_log import record_of
 from slotwise.web.replies import JsonResponse, explain
 from slotwise.web.state import AppState, ServedModel, in_thread
@@ -32,16 +32,16 @@ _NOT_OUTPUT = frozenset({Started, Progress, PromptToken, Finished, Failed})
 
 
 async def generate(
-    request: Request, model: ServedModel, open_exchange: Callable[[Serving], Exchange]
+    request: Request, model: ServedModel, open_writer: Callable[[ServingConfig], ResponseWriter]
 ) -> Response:
-    """Prepare a reply. `open_exchange` runs in a thread."""
+    """Prepare a reply. `open_writer` runs in a thread."""
     preprocessor, served = model.preprocessor, model.engine.served
 
-    def prepare() -> tuple[Exchange, list[Job]]:
+    def prepare() -> tuple[ResponseWriter, list[Job]]:
         sizes = {"n_ctx": served.n_ctx, "n_batch": model.settings.batch_size}
-        exchange = open_exchange(structs.replace(preprocessor.serving, **sizes))
+        writer = open_writer(structs.replace(preprocessor.serving, **sizes))
         owner = record_of(request.scope).owner
-        return exchange, preprocessor.jobs(exchange.generation, served, owner)
+        return writer, preprocessor.jobs(writer.generation, served, owner)
 
     _require_room(model, replies=1, tokens=1)  # before the work of preparing
     return _GenerationResponse(request, model, *await in_thread(prepare))
@@ -70,15 +70,15 @@ class _GenerationResponse(Response):
     """Carries the engine's events to the client, for as long as the client is there."""
 
     def __init__(
-        self, request: Request, model: ServedModel, exchange: Exchange, jobs: list[Job]
+        self, request: Request, model: ServedModel, writer: ResponseWriter, jobs: list[Job]
     ) -> None:
         state = AppState.of(request)
         self.background = None
-        self._model, self._exchange, self._jobs = model, exchange, jobs
+        self._model, self._writer, self._jobs = model, writer, jobs
         self._record, self._metrics = record_of(request.scope), state.metrics
         self._last_output = [0.0] * len(jobs)
         self._finished: dict[int, Finished] = {}
-        ping = exchange.generation.ping_seconds
+        ping = writer.generation.ping_seconds
         ping = state.settings.sse_ping_interval if ping is None else ping
         self._ping = max(ping, 0.05) if ping > 0 else None
         self._streaming = False
@@ -86,9 +86,9 @@ class _GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            opening = self._exchange.begin([job.prompt for job in self._jobs])
+            opening = self._writer.begin([job.prompt for job in self._jobs])
             with _queued(self._model, self._jobs) as stream:
-                if self._exchange.generation.stream:
+                if self._writer.generation.stream:
                     delivery = self._stream(stream, opening, send)
                 else:
                     delivery = self._whole(stream, scope, receive, send)
@@ -98,7 +98,7 @@ class _GenerationResponse(Response):
                 raise
             error = explain(caught, self._record)
             self._record.refuse(error)
-            await send({"type": "http.response.body", "body": self._exchange.fail(error)})
+            await send({"type": "http.response.body", "body": self._writer.fail(error)})
 
     async def _supervise(
         self, delivery: asyncio.Task[None], stream: EventStream, receive: Receive
@@ -132,7 +132,7 @@ class _GenerationResponse(Response):
                 raise RequestError(message, param="stream")
 
         def write() -> Response:
-            return JsonResponse(self._exchange.whole(turns))
+            return JsonResponse(self._writer.whole(turns))
 
         slow = (
             any(turn.tokens for turn in turns) or self._jobs[0].options.prompt_logprobs is not None
@@ -144,13 +144,13 @@ class _GenerationResponse(Response):
         """All that has arrived since the last write leaves in one."""
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._streaming = True
-        frames, observe, ping = self._exchange.frames, self._observe, self._ping
+        frames, observe, ping = self._writer.frames, self._observe, self._ping
         data = opening
         now = written = time.monotonic()
         while not stream.done:
             # Events that yield no frames are silence to the client, too.
             if ping and not data and now - written >= ping:
-                data = self._exchange.keep_alive()
+                data = self._writer.keep_alive()
             if data:
                 await send({"type": "http.response.body", "body": data, "more_body": True})
                 written = now
@@ -158,7 +158,7 @@ class _GenerationResponse(Response):
             now = time.monotonic()
             observe(events, now)
             data = b"".join([frames(index, event) for index, event in events])
-        await send({"type": "http.response.body", "body": data + self._exchange.end()})
+        await send({"type": "http.response.body", "body": data + self._writer.end()})
 
     def _observe(self, events: Sequence[tuple[int, Event]], now: float) -> None:
         """Measure the events. The failure of any reply is raised, as that of the request."""
@@ -185,6 +185,6 @@ class _GenerationResponse(Response):
                 self._finished[index] = event
                 if len(self._finished) == len(self._jobs):
                     ends = [end for _, end in sorted(self._finished.items())]
-                    n = self._exchange.generation.n
+                    n = self._writer.generation.n
                     self._record.usage = total([end.usage for end in ends], n)
                     self._record.finish_reason = "+".join(sorted({end.reason for end in ends}))

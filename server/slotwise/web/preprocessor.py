@@ -23,8 +23,8 @@ from slotwise.core.stats import Served
 from slotwise.decoding.matchers import validate_grammar
 from slotwise.engine.messages import Job
 from slotwise.protocols import limits
-from slotwise.protocols.exchange import Generation, RawPrompt, Serving
-from slotwise.protocols.knobs import check_token
+from slotwise.protocols.fields import check_token
+from slotwise.protocols.writer import GenerationRequest, RawPrompt, ServingConfig
 
 _MOST_COUNTED = 1 << 20  # tokens
 
@@ -33,7 +33,7 @@ class Preprocessor:
     def __init__(self, settings: Settings, path: Path) -> None:
         self.vocabulary = Vocabulary.load(path, settings.override_kv)
         self.chat = ChatFrontend(self.vocabulary, self.vocabulary.metadata, settings)
-        self.serving = Serving(
+        self.serving = ServingConfig(
             model=settings.alias[0] if settings.alias else path.name,
             build=f"slotwise-{version('slotwise')}",
             vocabulary=self.vocabulary,
@@ -48,7 +48,7 @@ class Preprocessor:
             cause = error.message.removeprefix(f"{error.param}: ")
             raise StartupError(f"{self.serving.constraint.param}: {cause}") from None
 
-    def jobs(self, generation: Generation, served: Served, owner: str) -> list[Job]:
+    def jobs(self, generation: GenerationRequest, served: Served, owner: str) -> list[Job]:
         """One job for each reply. `owner` keeps one API key's cache from another's."""
         sampling, options = generation.sampling, generation.options
         if options.id_slot is not None and options.id_slot >= served.slots:
@@ -62,7 +62,7 @@ class Preprocessor:
         samplings = [sampling.nth(n) for n in range(generation.n)]
         return [Job(prompt, each, options, reply) for prompt in prompts for each in samplings]
 
-    def _prompts(self, generation: Generation, n_ctx: int) -> tuple[list[Prompt], ReplySpec]:
+    def _prompts(self, generation: GenerationRequest, n_ctx: int) -> tuple[list[Prompt], ReplySpec]:
         request, options = generation.request, generation.options
         if isinstance(request, ChatRequest):
             prompt, reply = self.chat.prepare(

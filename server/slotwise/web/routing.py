@@ -15,8 +15,8 @@ from slotwise.backend import heap
 from slotwise.core.errors import RequestError
 from slotwise.protocols import limits
 from slotwise.protocols.body import decode
-from slotwise.protocols.exchange import Wording
-from slotwise.protocols.openai.errors import word
+from slotwise.protocols.errors import openai_error
+from slotwise.protocols.writer import ErrorFormatter
 from slotwise.web.access_log import record_of
 from slotwise.web.replies import explain
 from slotwise.web.state import AppState, ServedModel, in_thread
@@ -31,7 +31,9 @@ _LARGE_BODY = 1 << 20
 class Router(APIRouter):
     """Routes with one error shape. Unless they are public, the access policy guards them."""
 
-    def __init__(self, format_error: Wording = word, *, public: bool = False) -> None:
+    def __init__(
+        self, format_error: ErrorFormatter = openai_error, *, public: bool = False
+    ) -> None:
         super().__init__(dependencies=[Depends(self._around_request)])
         self._format_error, self._public = format_error, public
 

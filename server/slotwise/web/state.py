@@ -10,7 +10,7 @@ from starlette.requests import Request
 
 from slotwise.core.settings import ServerSettings, Settings
 from slotwise.engine.client import EngineClient
-from slotwise.protocols.responses.store import Store
+from slotwise.protocols.responses.store import ResponseStore
 from slotwise.web.access import AccessPolicy
 from slotwise.web.metrics import Metrics
 from slotwise.web.preprocessor import Preprocessor
@@ -50,7 +50,7 @@ class AppState:
         self.model = ServedModel(settings, model_path)
         self.access = AccessPolicy(settings)
         self.metrics = Metrics(self.model.engine)
-        self.responses = Store()
+        self.responses = ResponseStore()
         self.body_bytes = 0  # of the requests in progress
         self.large_body_lock = asyncio.Lock()
 

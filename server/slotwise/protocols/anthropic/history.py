@@ -9,7 +9,7 @@ from slotwise.core.messages import Json, Message, Role, ToolCall
 from slotwise.core.notices import log_once
 from slotwise.protocols import content
 from slotwise.protocols.anthropic.tools import ChangedTool
-from slotwise.protocols.blocks import unseal
+from slotwise.protocols.blocks import decode_reasoning
 from slotwise.protocols.body import convert
 from slotwise.protocols.toolset import Toolset
 
@@ -43,7 +43,7 @@ class ContentBlock(Struct):
     tool_changes: list[Json] | None = None
 
 
-class _Placed(NamedTuple):
+class _LocatedBlock(NamedTuple):
     block: ContentBlock
     raw: Json
     at: str  # its place in the request, for errors to name
@@ -57,11 +57,11 @@ class BlockReader:
 
     def messages(self, role: Role, given: Content, at: str) -> Iterator[Message]:
         """Tool results and summaries are blocks there, and messages of their own here."""
-        pending: list[_Placed] = []
+        pending: list[_LocatedBlock] = []
         apart = False
-        for placed in _blocks(given, at):
-            if not (message := self._own_message(placed)):
-                pending.append(placed)
+        for located in _blocks(given, at):
+            if not (message := self._own_message(located)):
+                pending.append(located)
                 continue
             # A hosted tool's result follows its call within one assistant message.
             if role == "assistant" and pending:
@@ -76,8 +76,8 @@ class BlockReader:
     def text(self, given: Content, at: str) -> str:
         return content.join(self._inner(given, at))
 
-    def _own_message(self, placed: _Placed) -> Message | None:
-        block, raw, at = placed
+    def _own_message(self, located: _LocatedBlock) -> Message | None:
+        block, raw, at = located
         if block.type == "compaction" and block.content:
             summary = self.text(block.content, f"{at}.content")
             changes = self._inner(block.tool_changes, f"{at}.tool_changes")
@@ -92,26 +92,26 @@ class BlockReader:
         text = f"Error: {text}" if block.is_error else text
         return Message("tool", text, call_id=block.tool_use_id)
 
-    def _message(self, role: Role, blocks: list[_Placed]) -> Message:
+    def _message(self, role: Role, blocks: list[_LocatedBlock]) -> Message:
         texts: list[str] = []
         thoughts, calls = [], []
-        for placed in blocks:
-            block = placed.block
+        for located in blocks:
+            block = located.block
             if block.type == "thinking":
-                thoughts.append(block.thinking or unseal(block.signature))
+                thoughts.append(block.thinking or decode_reasoning(block.signature))
             elif block.type.endswith("tool_use"):
-                name = convert(block.name, str, f"{placed.at}.name")
+                name = convert(block.name, str, f"{located.at}.name")
                 calls.append(ToolCall(block.id or "", name, content.json_text(block.input or {})))
             else:
-                texts += filter(None, self._texts(placed))
+                texts += filter(None, self._texts(located))
         return Message(role, content.join(texts), "\n".join(thoughts), tuple(calls))
 
     def _inner(self, given: Any, at: str) -> Iterator[str]:
-        for placed in _blocks(given, at):
-            yield from self._texts(placed)
+        for located in _blocks(given, at):
+            yield from self._texts(located)
 
-    def _texts(self, placed: _Placed) -> Iterator[str]:
-        block, raw, at = placed
+    def _texts(self, located: _LocatedBlock) -> Iterator[str]:
+        block, raw, at = located
         match block.type:
             case "text":
                 yield block.text or ""
@@ -143,9 +143,9 @@ class BlockReader:
                 yield content.media_note("file")
 
 
-def _blocks(given: Any, at: str) -> Iterator[_Placed]:
+def _blocks(given: Any, at: str) -> Iterator[_LocatedBlock]:
     if isinstance(given, str):
-        yield _Placed(ContentBlock("text", given), {}, at)
+        yield _LocatedBlock(ContentBlock("text", given), {}, at)
     elif given is not None:
         for i, raw in enumerate(convert(given, list[Json], at)):
-            yield _Placed(convert(raw, ContentBlock, f"{at}[{i}]"), raw, f"{at}[{i}]")
+            yield _LocatedBlock(convert(raw, ContentBlock, f"{at}[{i}]"), raw, f"{at}[{i}]")

@@ -7,11 +7,11 @@ from slotwise.core.errors import RequestError
 from slotwise.core.events import Event, Finished, Started, Text
 from slotwise.core.messages import Json, Prompt
 from slotwise.protocols import reports
-from slotwise.protocols.anthropic.errors import word
 from slotwise.protocols.anthropic.request import MessagesBody
-from slotwise.protocols.blocks import Blocks, arguments_object, seal
-from slotwise.protocols.exchange import Serving, frame, new_id
+from slotwise.protocols.blocks import BlockWriter, arguments_object, encode_reasoning
+from slotwise.protocols.errors import anthropic_error
 from slotwise.protocols.turn import Block
+from slotwise.protocols.writer import ServingConfig, frame, new_id
 
 _REASONS = {
     "end": "end_turn",
@@ -20,19 +20,19 @@ _REASONS = {
     "tool_calls": "tool_use",
 }
 _DELTAS = {
-    "thought": ("thinking_delta", "thinking"),
+    "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
 # The SDKs swallow pings, so a client that watches for silence needs a delta, and a delta needs a
 # block. An empty one may end up in the reply, so it is opened only when the wait gets this long.
-PATIENCE_SECONDS = 60
+EMPTY_BLOCK_SECONDS = 60
 
 
-class Reply(Blocks):
-    def __init__(self, body: MessagesBody, serving: Serving) -> None:
+class MessagesWriter(BlockWriter):
+    def __init__(self, body: MessagesBody, serving: ServingConfig) -> None:
         super().__init__(body.generation(body.request(), serving))
-        self._hides_thought = body.thinking is not None and body.thinking.display == "omitted"
+        self._omits_reasoning = body.thinking is not None and body.thinking.display == "omitted"
         self._content: list[Json] = []
         self._message: Json = {
             "id": new_id("msg_"),
@@ -60,7 +60,7 @@ class Reply(Blocks):
         frames = self._announce(cached=0) + _event("ping")
         if block := self._turn.open_block:
             return frames + self._delta(block, "")
-        if time.monotonic() - self._began >= PATIENCE_SECONDS:
+        if time.monotonic() - self._began >= EMPTY_BLOCK_SECONDS:
             return frames + self.frames(0, Text(""))
         return frames
 
@@ -71,7 +71,7 @@ class Reply(Blocks):
         return _event("message_delta", delta=delta, **costs) + _event("message_stop")
 
     def fail(self, error: RequestError) -> bytes:
-        return frame(word(error), "error")
+        return frame(anthropic_error(error), "error")
 
     def _announce(self, cached: int) -> bytes:
         if self._announced:
@@ -84,7 +84,7 @@ class Reply(Blocks):
         if block.kind == "call":
             id = new_id("toolu_")
             content: Json = {"type": "tool_use", "id": id, "name": block.name, "input": {}}
-        elif block.kind == "thought":
+        elif block.kind == "reasoning":
             content = {"type": "thinking", "thinking": "", "signature": ""}
         else:
             content = {"type": "text", "text": ""}
@@ -92,7 +92,11 @@ class Reply(Blocks):
         return _event("content_block_start", index=self._index, content_block=content)
 
     def _grew(self, block: Block, piece: str) -> bytes:
-        return b"" if self._hides_thought and block.kind == "thought" else self._delta(block, piece)
+        return (
+            b""
+            if self._omits_reasoning and block.kind == "reasoning"
+            else self._delta(block, piece)
+        )
 
     def _delta(self, block: Block, piece: str) -> bytes:
         type, field = _DELTAS[block.kind]
@@ -102,9 +106,9 @@ class Reply(Blocks):
         content, frames = self._content[-1], b""
         if block.kind == "call":
             content["input"] = arguments_object(block.text)
-        elif block.kind == "thought":
-            content["thinking"] = "" if self._hides_thought else block.text
-            content["signature"] = seal(block.text)
+        elif block.kind == "reasoning":
+            content["thinking"] = "" if self._omits_reasoning else block.text
+            content["signature"] = encode_reasoning(block.text)
             delta = {"type": "signature_delta", "signature": content["signature"]}
             frames = _event("content_block_delta", index=self._index, delta=delta)
         else:

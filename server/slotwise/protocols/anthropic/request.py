@@ -11,8 +11,7 @@ from slotwise.protocols.anthropic.history import BlockReader, Content
 from slotwise.protocols.anthropic.tools import AnthropicChoice, AnthropicTool, declare_tools
 from slotwise.protocols.blocks import REASONING_FORMAT
 from slotwise.protocols.body import missing
-from slotwise.protocols.knobs import Knobs, Stops
-from slotwise.protocols.options import AnswerFormat, ThinkingOptions
+from slotwise.protocols.fields import AnswerFormat, GenerationFields, StopStrings, ThinkingOptions
 
 
 class OutputConfig(Struct):
@@ -26,8 +25,8 @@ class AnthropicMessage(Struct):
     output_config: OutputConfig | None = None  # on a system message: the effort from here on
 
 
-class MessagesBody(Knobs, kw_only=True):
-    unsupported: ClassVar = Knobs.unsupported | {
+class MessagesBody(GenerationFields, kw_only=True):
+    unsupported: ClassVar = GenerationFields.unsupported | {
         "mcp_servers": "run the tools in the client",
         "container": "run the tools in the client",
         "thread": "send the whole conversation",
@@ -36,7 +35,7 @@ class MessagesBody(Knobs, kw_only=True):
 
     messages: Annotated[list[AnthropicMessage], Meta(min_length=1, max_length=limits.MESSAGES)]
     system: Content = None
-    stop_sequences: Stops | None = None
+    stop_sequences: StopStrings | None = None
     tools: Annotated[list[AnthropicTool], Meta(max_length=limits.TOOLS)] | None = None
     tool_choice: AnthropicChoice | None = None
     thinking: ThinkingOptions | None = None

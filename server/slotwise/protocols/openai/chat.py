@@ -1,25 +1,25 @@
 """The reply of POST /v1/chat/completions."""
 
 from slotwise.core.events import CallArguments, CallEnd, CallStart, Event, Reasoning, Text
-from slotwise.core.messages import Json, Prompt
-from slotwise.protocols.exchange import Serving, new_id
+from slotwise.core.messages import Json
 from slotwise.protocols.openai.chat_request import ChatBody
-from slotwise.protocols.openai.choices import Choices
+from slotwise.protocols.openai.choices import ChoicesWriter
 from slotwise.protocols.openai.tools import InputReader
 from slotwise.protocols.turn import Turn
+from slotwise.protocols.writer import ServingConfig, new_id
 
 
-class ChatCompletion(Choices):
+class ChatWriter(ChoicesWriter):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, serving: Serving) -> None:
+    def __init__(self, body: ChatBody, serving: ServingConfig) -> None:
         super().__init__(body, serving, body.request(), body.alternatives())
         self._custom_tools = {tool.custom.name for tool in body.tools or () if tool.custom}
         self._readers: dict[int, InputReader] = {}  # of the choices that are in a custom call
 
-    def _opening(self, index: int, prompt: Prompt) -> Json:
+    def _opening(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": None}}
 
     def _delta(self, index: int, event: Event | None) -> Json | None:

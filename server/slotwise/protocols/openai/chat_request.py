@@ -8,10 +8,16 @@ from slotwise.core.errors import RequestError
 from slotwise.core.messages import ChatRequest, Json, Message, Thinking, Tool, ToolCall, ToolChoice
 from slotwise.protocols import content, limits
 from slotwise.protocols.body import missing
-from slotwise.protocols.knobs import Alternatives, Limit, first
+from slotwise.protocols.fields import (
+    AnswerFormat,
+    CountOrNoLimit,
+    ThinkingField,
+    TopLogprobs,
+    first_given,
+    read_thinking,
+)
 from slotwise.protocols.openai.choices import ChoicesBody
 from slotwise.protocols.openai.tools import ToolDefinition
-from slotwise.protocols.options import AnswerFormat, ThinkingOptions
 from slotwise.protocols.toolset import hosted_tool_error
 
 
@@ -52,8 +58,8 @@ class ChatMessage(Struct):
         said = self.content or self.refusal or (content.media_note("audio") if self.audio else "")
         thought = self.reasoning_content or self.reasoning or ""
         if isinstance(said, list):
-            thought = thought or "\n".join(filter(None, map(_thought_in, said)))
-            said = [part for part in said if _thought_in(part) is None]
+            thought = thought or "\n".join(filter(None, map(_reasoning_in, said)))
+            said = [part for part in said if _reasoning_in(part) is None]
         calls = [call.read(f"{at}.tool_calls[{i}]") for i, call in enumerate(self.tool_calls or ())]
         if self.function_call and not calls:
             calls.append(self.function_call.read(None))
@@ -62,7 +68,7 @@ class ChatMessage(Struct):
         return Message(role, text, thought, tuple(calls), self.tool_call_id, self.name)
 
 
-def _thought_in(part: str | Json) -> str | None:
+def _reasoning_in(part: str | Json) -> str | None:
     thought = part.get("thinking") if isinstance(part, dict) else None
     return None if thought is None else content.json_text(thought)
 
@@ -97,11 +103,7 @@ class ChatChoice(ChatTool):
 
 
 class ChatBody(ChoicesBody, kw_only=True):
-    aliases: ClassVar = ChoicesBody.aliases | {
-        "reasoning": "thinking",
-        "think": "thinking",
-        "thinking_budget": "reasoning_budget_tokens",
-    }
+    aliases: ClassVar = ChoicesBody.aliases | {"thinking_budget": "reasoning_budget_tokens"}
     unsupported: ClassVar = ChoicesBody.unsupported | {
         "functions": "send them as tools",
         "audio": "this server writes text only",
@@ -115,14 +117,16 @@ class ChatBody(ChoicesBody, kw_only=True):
     parallel_tool_calls: bool | None = None
     response_format: AnswerFormat | None = None
     logprobs: bool | None = None
-    top_logprobs: Alternatives | None = None
+    top_logprobs: TopLogprobs | None = None
 
-    thinking: bool | str | ThinkingOptions | None = None  # a string is an effort
+    thinking: ThinkingField = None  # DeepSeek's and Z.ai's name
+    reasoning: ThinkingField = None  # OpenRouter's
+    think: ThinkingField = None  # Ollama's
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
-    reasoning_budget_tokens: Limit | None = None
-    thinking_budget_tokens: Limit | None = None
-    thinking_token_budget: Limit | None = None
+    reasoning_budget_tokens: CountOrNoLimit | None = None
+    thinking_budget_tokens: CountOrNoLimit | None = None
+    thinking_token_budget: CountOrNoLimit | None = None
     reasoning_format: Literal["auto", "none", "deepseek", "deepseek-legacy"] | None = None
 
     chat_template_kwargs: Json | None = None
@@ -162,20 +166,15 @@ class ChatBody(ChoicesBody, kw_only=True):
         return tools, ToolChoice(choice.allowed_tools.mode, None, parallel)
 
     def _thinking(self) -> Thinking:
-        if isinstance(self.thinking, ThinkingOptions):
-            asked = self.thinking.read()
-        elif isinstance(self.thinking, str):
-            asked = Thinking(effort=self.thinking or None)
-        else:
-            asked = Thinking(self.thinking)
+        asked = read_thinking(first_given(self.thinking, self.reasoning, self.think))
         budgets = (
             self.reasoning_budget_tokens,
             self.thinking_budget_tokens,
             self.thinking_token_budget,
         )
         return Thinking(
-            first(self.enable_thinking, asked.enabled),
+            first_given(self.enable_thinking, asked.enabled),
             self.reasoning_effort or asked.effort,
-            first(*budgets, asked.budget),
+            first_given(*budgets, asked.budget),
             "deepseek" if self.reasoning_format == "auto" else self.reasoning_format,
         )

@@ -8,23 +8,11 @@ from typing import ClassVar
 from msgspec import Struct
 from msgspec.json import encode
 
-from slotwise.core.errors import RequestError
-from slotwise.core.events import (
-    Event,
-    Finished,
-    Progress,
-    PromptToken,
-    Reasoning,
-    Started,
-    Text,
-    Token,
-    Usage,
-)
+from slotwise.core.events import Event, Finished, Progress, Reasoning, Text, Usage
 from slotwise.core.messages import ChatRequest, Json, Prompt
 from slotwise.protocols import reports
-from slotwise.protocols.exchange import RawRequest, Serving, frame, new_id
-from slotwise.protocols.openai.errors import word
-from slotwise.protocols.turn import Turn
+from slotwise.protocols.turn import AnyToken, Turn
+from slotwise.protocols.writer import RawRequest, ServingConfig, frame, new_id
 
 _REASONS = {"end": "stop", "stop": "stop", "length": "length", "tool_calls": "tool_calls"}
 _DONE = b"data: [DONE]\n\n"
@@ -40,32 +28,32 @@ class ChoicesBody(reports.ReportFields, kw_only=True):
     verbose: bool | None = None
 
 
-class Choices(ABC):
-    """An `Exchange`, once a subclass says what one choice looks like."""
+class ChoicesWriter(reports.ReportingWriter, ABC):
+    """A `ResponseWriter`, once a subclass says what one choice looks like."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    _body: ChoicesBody
 
     def __init__(
         self,
         body: ChoicesBody,
-        serving: Serving,
+        serving: ServingConfig,
         request: ChatRequest | RawRequest,
         logprobs: int | None,
         prompt_logprobs: int | None = None,
     ) -> None:
         counts_tokens = body.timings_per_token and body.stream
         lists_tokens = body.return_token_ids or (body.verbose and body.return_tokens)
-        self.generation = body.generation(
-            request,
+        super().__init__(
+            body,
             serving,
+            request,
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
             return_tokens=bool(counts_tokens or lists_tokens),
         )
-        self._body = body
-        self._serving = serving
         self._plain = not (counts_tokens or lists_tokens or body.verbose) and logprobs is None
         self._envelope = {
             "id": new_id(self.id_prefix),
@@ -74,12 +62,11 @@ class Choices(ABC):
             "model": serving.model,
             "system_fingerprint": serving.build,
         }
-        self._running: dict[int, reports.RunningReply] = {}
         self._usages: dict[int, Usage] = {}
         self._templates: dict[tuple[int, type], list[bytes]] = {}
 
     @abstractmethod
-    def _opening(self, index: int, prompt: Prompt) -> Json | None:
+    def _opening(self, index: int) -> Json | None:
         """The fields of a choice's first chunk, if it needs one."""
 
     @abstractmethod
@@ -90,23 +77,18 @@ class Choices(ABC):
     def _complete(self, index: int, turn: Turn) -> Json:
         """The fields of a whole choice."""
 
-    def _logprobs(self, index: int, tokens: Sequence[Token | PromptToken]) -> Json:
-        vocabulary, after = self._serving.vocabulary, self.generation.options.post_sampling_probs
-        return {"content": [reports.probabilities(token, vocabulary, after) for token in tokens]}
+    def _logprobs(self, index: int, tokens: Sequence[AnyToken]) -> Json | None:
+        return {"content": self._probabilities(tokens)} if tokens else None
 
     def begin(self, prompts: Sequence[Prompt]) -> bytes:
-        self._prompts = prompts
-        self._results = reports.NativeResults(self._body, self._serving, self.generation, prompts)
-        openings = [self._opening(index, prompt) for index, prompt in enumerate(prompts)]
+        super().begin(prompts)
+        openings = map(self._opening, range(len(prompts)))
         return b"".join(self._chunk(i, fields) for i, fields in enumerate(openings) if fields)
 
     def frames(self, index: int, event: Event) -> bytes:
         if self._plain and isinstance(event, (Text, Reasoning)):
             return encode(event.text).join(self._template(index, type(event)))
-        if isinstance(event, Started):
-            self._running[index] = reports.RunningReply(event)
-        reply = self._running[index]
-        reply.add(event)
+        reply = self._track(index, event)
         match event:
             case Progress():
                 progress = reports.prompt_progress(event)
@@ -115,7 +97,7 @@ class Choices(ABC):
                 self._usages[index] = event.usage
                 extra = {"timings": reports.timings(event.usage)}
                 if self._body.verbose:
-                    extra["__verbose"] = self._results.last_event(
+                    extra["__verbose"] = self._result(
                         index, reply.started, event, reply.has_new_line
                     )
                 return self._chunk(index, self._delta(index, None), event, **extra)
@@ -132,9 +114,6 @@ class Choices(ABC):
         usages = [usage for _, usage in sorted(self._usages.items())]
         return frame(self._envelope | {"choices": []} | self._totals(usages)) + _DONE
 
-    def fail(self, error: RequestError) -> bytes:
-        return frame(word(error))
-
     def whole(self, turns: Sequence[Turn]) -> Json:
         choices = [
             self._choice(index, self._complete(index, turn), turn.tokens, turn.finished)
@@ -143,7 +122,7 @@ class Choices(ABC):
         usages = [turn.finished.usage for turn in turns]
         reply = self._envelope | {"choices": choices} | self._totals(usages)
         if self._body.verbose:
-            reply["__verbose"] = self._results.whole(0, turns[0])
+            reply["__verbose"] = self._whole_result(0, turns[0])
         return reply
 
     def _template(self, index: int, kind: type[Text | Reasoning]) -> list[bytes]:
@@ -166,17 +145,14 @@ class Choices(ABC):
         return frame(self._envelope | {"choices": [choice]} | extra)
 
     def _choice(
-        self,
-        index: int,
-        fields: Json,
-        tokens: Sequence[Token | PromptToken],
-        finished: Finished | None,
+        self, index: int, fields: Json, tokens: Sequence[AnyToken], finished: Finished | None
     ) -> Json:
         choice = {"index": index, **fields, "finish_reason": finished and _REASONS[finished.reason]}
-        if tokens and self.generation.options.logprobs is not None:
-            choice["logprobs"] = self._logprobs(index, tokens)
+        wanted = self.generation.options.logprobs is not None
+        if wanted and (logprobs := self._logprobs(index, tokens)):
+            choice["logprobs"] = logprobs
         if self._body.return_token_ids:
-            choice["token_ids"] = reports.ids(tokens)
+            choice["token_ids"] = reports.generated_ids(tokens)
         return choice
 
     def _totals(self, usages: Sequence[Usage]) -> Json:

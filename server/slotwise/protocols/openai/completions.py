@@ -4,31 +4,30 @@ from codecs import getincrementaldecoder
 from collections.abc import Sequence
 
 from slotwise.core.errors import RequestError
-from slotwise.core.events import Event, PromptToken, Text, Token
+from slotwise.core.events import Event, Text, Token
 from slotwise.core.messages import Json, Prompt
 from slotwise.protocols import limits, reports
 from slotwise.protocols.body import unsupported
-from slotwise.protocols.exchange import RawPrompt, RawRequest, Serving
-from slotwise.protocols.knobs import Alternatives, first
-from slotwise.protocols.native.infill import InfillBody
-from slotwise.protocols.openai.choices import Choices, ChoicesBody
-from slotwise.protocols.prompts import PromptField, raw_prompts
-from slotwise.protocols.turn import Turn
+from slotwise.protocols.fields import PromptField, TopLogprobs, first_given, raw_prompts
+from slotwise.protocols.native import InfillBody
+from slotwise.protocols.openai.choices import ChoicesBody, ChoicesWriter
+from slotwise.protocols.turn import AnyToken, Turn
+from slotwise.protocols.writer import RawPrompt, RawRequest, ServingConfig
 
 
 class CompletionBody(ChoicesBody, kw_only=True):
     prompt: PromptField
-    logprobs: Alternatives | bool | None = None
+    logprobs: TopLogprobs | bool | None = None
     echo: bool | None = None
     suffix: str | None = None
     best_of: int | None = None
 
     def alternatives(self) -> int | None:
         """How many alternatives to report with each token; None for no log-probabilities."""
-        asked = first(self.n_probs or None, None if self.logprobs is False else self.logprobs)
+        asked = first_given(self.n_probs or None, None if self.logprobs is False else self.logprobs)
         return None if asked is None else int(asked)
 
-    def prompts(self, serving: Serving) -> tuple[RawPrompt, ...]:
+    def prompts(self, serving: ServingConfig) -> tuple[RawPrompt, ...]:
         prompts, fim = raw_prompts(self.prompt), serving.vocabulary.fim
         if not self.suffix:
             return prompts
@@ -37,8 +36,7 @@ class CompletionBody(ChoicesBody, kw_only=True):
         if self.echo:
             raise RequestError("echo and suffix cannot be used together", param="echo")
         gaps = [InfillBody(input_prefix=list(each), input_suffix=self.suffix) for each in prompts]
-        sizes = serving.n_ctx, serving.n_batch
-        return tuple(gap.tokens(serving.vocabulary, fim, *sizes) for gap in gaps)
+        return tuple(prompt for gap in gaps for prompt in gap.prompts(serving))
 
 
 class _Offsets:
@@ -54,11 +52,11 @@ class _Offsets:
         return offset
 
 
-class TextCompletion(Choices):
+class CompletionWriter(ChoicesWriter):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: CompletionBody, serving: Serving) -> None:
+    def __init__(self, body: CompletionBody, serving: ServingConfig) -> None:
         if (body.best_of or 1) > (body.n or 1):
             raise unsupported("best_of", "ask for n choices")
         self._request, logprobs = RawRequest(body.prompts(serving)), body.alternatives()
@@ -74,7 +72,7 @@ class TextCompletion(Choices):
                 raise RequestError(message, param="echo")
         return super().begin(prompts)
 
-    def _opening(self, index: int, prompt: Prompt) -> Json | None:
+    def _opening(self, index: int) -> Json | None:
         return {"text": self._echoed(index), "logprobs": None} if self._echo else None
 
     def _delta(self, index: int, event: Event | None) -> Json | None:
@@ -86,14 +84,14 @@ class TextCompletion(Choices):
         return {"text": (self._echoed(index) if self._echo else "") + turn.text, "logprobs": None}
 
     def _echoed(self, index: int) -> str:
-        return self._spelled(self._request.prompts[index // self.generation.n])
+        return self._text_of(self._request.prompts[index // self.generation.n])
 
-    def _spelled(self, pieces: RawPrompt) -> str:
-        spell = self._serving.vocabulary.piece
-        encoded = (piece.encode() if isinstance(piece, str) else spell(piece) for piece in pieces)
+    def _text_of(self, pieces: RawPrompt) -> str:
+        bytes_of = self._serving.vocabulary.piece
+        encoded = (each.encode() if isinstance(each, str) else bytes_of(each) for each in pieces)
         return b"".join(encoded).decode(errors="replace")
 
-    def _logprobs(self, index: int, tokens: Sequence[Token | PromptToken]) -> Json:
+    def _logprobs(self, index: int, tokens: Sequence[AnyToken]) -> Json | None:
         """OpenAI's four lists, beside llama-server's `content` for the generated tokens."""
         vocabulary = self._serving.vocabulary
         entries = [reports.probabilities(token, vocabulary) for token in tokens]
@@ -107,11 +105,14 @@ class TextCompletion(Choices):
                 # Nothing comes before the first token, so it has no probability.
                 ids, logprobs, tops = [prompt[0], *ids], [None, *logprobs], [None, *tops]
                 # A BOS or a space that the tokenizer added lies before the start of the text.
-                start = len(self._echoed(index)) - len(self._spelled(prompt))
+                start = len(self._echoed(index)) - len(self._text_of(prompt))
             self._offsets[index] = _Offsets(start)
+        if not ids:
+            return None
         pieces = [vocabulary.piece(id) for id in ids]
         generated = [token for token in tokens if isinstance(token, Token)]
-        return super()._logprobs(index, generated) | {
+        return {
+            "content": self._probabilities(generated),
             "tokens": [piece.decode(errors="replace") for piece in pieces],
             "token_logprobs": logprobs,
             "top_logprobs": tops,

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json, Message, ToolCall
 from slotwise.protocols import content
-from slotwise.protocols.blocks import unseal
+from slotwise.protocols.blocks import decode_reasoning
 from slotwise.protocols.body import convert
-from slotwise.protocols.options import AnswerFormat, ThinkingOptions
+from slotwise.protocols.fields import AnswerFormat, ThinkingOptions
 from slotwise.protocols.responses.tools import TOOL_SEARCH, ResponsesTools, ToolUpdate, full_name
 
 # Where the record of a hosted tool's call keeps what came of it.
@@ -102,7 +102,9 @@ class ItemReader:
                 yield Message("user", _lines([heading, content.parts_text(sent.content)]))
             case "reasoning":
                 thought = convert(item, ReasoningItem, at)
-                text = content.parts_text(thought.content) or unseal(thought.encrypted_content)
+                text = content.parts_text(thought.content) or decode_reasoning(
+                    thought.encrypted_content
+                )
                 if text := text or content.parts_text(thought.summary):
                     yield Message("assistant", reasoning=text)
             case "function_call" | "custom_tool_call":

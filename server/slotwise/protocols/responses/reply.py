@@ -8,14 +8,14 @@ from slotwise.core.errors import RequestError
 from slotwise.core.events import Event, Finished, Progress, Usage
 from slotwise.core.messages import Json, Prompt
 from slotwise.protocols import reports
-from slotwise.protocols.blocks import Blocks, arguments_object, seal
-from slotwise.protocols.exchange import Serving, frame, new_id
+from slotwise.protocols.blocks import BlockWriter, arguments_object, encode_reasoning
+from slotwise.protocols.fields import ThinkingOptions
 from slotwise.protocols.openai.tools import InputReader
-from slotwise.protocols.options import ThinkingOptions
 from slotwise.protocols.responses.request import ResponsesBody
-from slotwise.protocols.responses.store import Store, item_id
+from slotwise.protocols.responses.store import ResponseStore, item_id
 from slotwise.protocols.responses.tools import TOOL_SEARCH, served
 from slotwise.protocols.turn import Block
+from slotwise.protocols.writer import ServingConfig, frame, new_id
 
 # For each type of item: how its id starts, the name of its events, and the field that they fill.
 _ITEMS = {
@@ -55,14 +55,21 @@ class _Item:
         return self.fields | filled | {"status": status}
 
 
-class Response(Blocks):
-    def __init__(self, body: ResponsesBody, serving: Serving, store: Store, owner: str) -> None:
+class ResponsesWriter(BlockWriter):
+    def __init__(
+        self, body: ResponsesBody, serving: ServingConfig, store: ResponseStore, owner: str
+    ) -> None:
         request, self._tools, self._input, self._previous = body.read(store, owner)
-        super().__init__(body.generation(request, serving, max_tokens=body.max_output_tokens))
+        limit, progress = body.max_output_tokens, body.return_progress and body.stream
+        super().__init__(
+            body.generation(request, serving, max_tokens=limit, return_progress=progress)
+        )
         self._store, self._owner = store, owner
-        # A client that keeps its own history may keep nothing of a thought but this field.
-        self._seals = body.store is False or "reasoning.encrypted_content" in (body.include or ())
-        # Some clients show a thought's summary and nothing else. Theirs is the whole thought.
+        # A client that keeps its own history may keep nothing of the reasoning but this field.
+        self._sends_encrypted_content = body.store is False or "reasoning.encrypted_content" in (
+            body.include or ()
+        )
+        # Some clients show only the summary, so one that is asked for holds all the reasoning.
         reasoning = body.reasoning or ThinkingOptions()
         self._summary = reasoning.summary or reasoning.generate_summary
         self._numbers = count()
@@ -124,7 +131,7 @@ class Response(Blocks):
 
     def _new_item(self, block: Block) -> _Item:
         place = self._response["id"], self._index
-        if block.kind == "thought":
+        if block.kind == "reasoning":
             return _Item(*place, "reasoning", summary=[])
         if block.kind == "text":
             return _Item(*place, "message", role="assistant")
@@ -163,12 +170,12 @@ class Response(Blocks):
         if item.has_part:
             frames += self._event("content_part.done", **item.place, part=item.part(text))
         done = item.json(block.status, text)
-        if block.kind == "thought" and self._summary:
+        if block.kind == "reasoning" and self._summary:
             done["summary"] = [_summary_part(text)]
             frames += self._summary_event("text.done", text=text)
             frames += self._summary_event("part.done", part=_summary_part(text))
-        if block.kind == "thought" and self._seals:
-            done["encrypted_content"] = seal(text)
+        if block.kind == "reasoning" and self._sends_encrypted_content:
+            done["encrypted_content"] = encode_reasoning(text)
         self._output.append(done)
         return frames + self._event("output_item.done", output_index=self._index, item=done)
 

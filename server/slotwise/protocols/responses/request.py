@@ -10,24 +10,30 @@ from slotwise.core.messages import ChatRequest, Json, Message, Thinking
 from slotwise.protocols import limits
 from slotwise.protocols.blocks import REASONING_FORMAT
 from slotwise.protocols.body import convert, unsupported
-from slotwise.protocols.knobs import Count, Knobs, Limit, first
-from slotwise.protocols.options import AnswerFormat, ThinkingOptions
+from slotwise.protocols.fields import (
+    AnswerFormat,
+    CountOrNoLimit,
+    GenerationFields,
+    NonNegative,
+    ThinkingOptions,
+    first_given,
+)
 from slotwise.protocols.responses.items import ItemReader, TextOptions
-from slotwise.protocols.responses.store import Store, StoredResponse
+from slotwise.protocols.responses.store import ResponseStore, StoredResponse
 from slotwise.protocols.responses.tools import ResponsesChoice, ResponsesTools
 
 _LOGPROBS = "/v1/chat/completions has log-probabilities"
 
 
-class Asked(NamedTuple):
+class ResponsesRequest(NamedTuple):
     request: ChatRequest
     tools: ResponsesTools
     input: list[Json]  # with the items that it only referred to
     previous: StoredResponse | None
 
 
-class ResponsesBody(Knobs, kw_only=True):
-    unsupported: ClassVar = Knobs.unsupported | {
+class ResponsesBody(GenerationFields, kw_only=True):
+    unsupported: ClassVar = GenerationFields.unsupported | {
         "background": "stream the response",
         "conversation": "use previous_response_id",
         "prompt": "send instructions and input",
@@ -42,35 +48,36 @@ class ResponsesBody(Knobs, kw_only=True):
     metadata: dict[str, str] | None = None
     include: list[str] | None = None
 
-    max_output_tokens: Count | None = None
+    return_progress: bool | None = None
+    max_output_tokens: NonNegative | None = None
     tools: Annotated[list[Json], Meta(max_length=limits.TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     reasoning: ThinkingOptions | None = None
     enable_thinking: bool | None = None
-    reasoning_budget_tokens: Limit | None = None
+    reasoning_budget_tokens: CountOrNoLimit | None = None
     chat_template_kwargs: Json | None = None
 
     @property
     def format(self) -> AnswerFormat:
         return (self.text and self.text.format) or AnswerFormat(type="text")
 
-    def read(self, store: Store, owner: str) -> Asked:
+    def read(self, store: ResponseStore, owner: str) -> ResponsesRequest:
         if "message.output_text.logprobs" in (self.include or ()):
             raise unsupported("include", _LOGPROBS)
-        previous, placed = None, []
+        previous, located = None, []
         if self.previous_response_id:
             previous = store.find(owner, self.previous_response_id, "previous_response_id")
-            placed = [("previous_response_id", item) for item in previous.history()]
+            located = [("previous_response_id", item) for item in previous.history()]
         own = list(self._items(store, owner))
-        placed += own
-        if len(placed) > limits.MESSAGES:
+        located += own
+        if len(located) > limits.MESSAGES:
             raise RequestError(f"input: over {limits.MESSAGES} items", param="input")
         tools = ResponsesTools()
         tools.declare(self.tools or (), "tools")
         reader = ItemReader(tools)
-        messages = reader.messages(placed)
+        messages = reader.messages(located)
         if self.instructions:
             messages.insert(0, Message("system", self.instructions))
         if not messages:
@@ -86,18 +93,18 @@ class ResponsesBody(Knobs, kw_only=True):
             self._thinking(reader.reasoning),
             template_kwargs=self.chat_template_kwargs or {},
         )
-        return Asked(request, tools, [item for _, item in own], previous)
+        return ResponsesRequest(request, tools, [item for _, item in own], previous)
 
     def _thinking(self, update: ThinkingOptions | None) -> Thinking:
         asked = (self.reasoning or ThinkingOptions()).read()
         return Thinking(
-            first(self.enable_thinking, asked.enabled),
+            first_given(self.enable_thinking, asked.enabled),
             (update and update.effort) or asked.effort,
-            first(self.reasoning_budget_tokens, asked.budget),
+            first_given(self.reasoning_budget_tokens, asked.budget),
             REASONING_FORMAT,
         )
 
-    def _items(self, store: Store, owner: str) -> Iterator[tuple[str, Json]]:
+    def _items(self, store: ResponseStore, owner: str) -> Iterator[tuple[str, Json]]:
         if isinstance(self.input, str):
             yield "input", {"role": "user", "content": self.input}
             return

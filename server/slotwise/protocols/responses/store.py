@@ -39,7 +39,7 @@ class StoredResponse:
             yield from msgspec.json.decode(link.items)
 
 
-class Store:
+class ResponseStore:
     """The least recently used go first. An `owner`, which is an API key, sees only its own."""
 
     def __init__(self, capacity: int = limits.STORED_BYTES) -> None:

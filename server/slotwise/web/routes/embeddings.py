@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from slotwise.core.embedding import packed, pooling
 from slotwise.core.errors import ContextOverflow, RequestError
 from slotwise.protocols import limits
-from slotwise.protocols.embeddings import EmbeddingsBody, Rows
+from slotwise.protocols.embeddings import EmbeddingsBody, Vectors
 from slotwise.web.replies import DeferredResponse, JsonResponse
 from slotwise.web.routing import Body, ModelDep, Router
 from slotwise.web.state import ServedModel, in_thread
@@ -47,12 +47,12 @@ def _embed(
     request: Request,
     model: ServedModel,
     inputs: list[list[int]],
-    reply: Callable[[list[Rows]], object],
+    reply: Callable[[list[Vectors]], object],
 ) -> Response:
     """A micro-batch at a time: requests take turns, and a long one does not look like a hang."""
 
     async def compute() -> Response:
-        results: list[Rows] = []
+        results: list[Vectors] = []
         for batch in packed(inputs, model.settings.ubatch_size, len(inputs)):
             if await request.is_disconnected():
                 raise ClientDisconnect

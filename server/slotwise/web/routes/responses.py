@@ -2,7 +2,7 @@
 
 from fastapi import Request, Response
 
-from slotwise.protocols.responses import reply
+from slotwise.protocols.responses.reply import ResponsesWriter
 from slotwise.protocols.responses.request import ResponsesBody
 from slotwise.web.access_log import record_of
 from slotwise.web.generation import generate
@@ -18,7 +18,7 @@ async def create(request: Request, model: ModelDep, body: Body[ResponsesBody]) -
     """Create a response"""
     store, owner = AppState.of(request).responses, record_of(request.scope).owner
     return await generate(
-        request, model, lambda serving: reply.Response(body, serving, store, owner)
+        request, model, lambda serving: ResponsesWriter(body, serving, store, owner)
     )
 
 

@@ -4,27 +4,25 @@ from functools import partial
 
 from fastapi import Request, Response
 
-from slotwise.protocols.anthropic.errors import word
-from slotwise.protocols.anthropic.reply import Reply
+from slotwise.protocols.anthropic.reply import MessagesWriter
 from slotwise.protocols.anthropic.request import MessagesBody
-from slotwise.protocols.exchange import Serving
-from slotwise.protocols.native.completion import Completion, NativeBody, completion
-from slotwise.protocols.native.infill import InfillBody
-from slotwise.protocols.openai.chat import ChatCompletion
+from slotwise.protocols.errors import anthropic_error
+from slotwise.protocols.native import InfillBody, NativeBody, NativeWriter
+from slotwise.protocols.openai.chat import ChatWriter
 from slotwise.protocols.openai.chat_request import ChatBody
-from slotwise.protocols.openai.completions import CompletionBody, TextCompletion
+from slotwise.protocols.openai.completions import CompletionBody, CompletionWriter
 from slotwise.web.generation import generate
 from slotwise.web.replies import JsonResponse
 from slotwise.web.routing import Body, ModelDep, Router
 from slotwise.web.state import in_thread
 
-router, anthropic = Router(), Router(word)
+router, anthropic = Router(), Router(anthropic_error)
 
 
 @router.on("POST", "/v1/chat/completions", "/chat/completions")
 async def chat_completion(request: Request, model: ModelDep, body: Body[ChatBody]) -> Response:
     """Reply to a conversation"""
-    return await generate(request, model, partial(ChatCompletion, body))
+    return await generate(request, model, partial(ChatWriter, body))
 
 
 @router.on("POST", "/v1/completions")
@@ -32,7 +30,7 @@ async def text_completion(
     request: Request, model: ModelDep, body: Body[CompletionBody]
 ) -> Response:
     """Continue a text"""
-    return await generate(request, model, partial(TextCompletion, body))
+    return await generate(request, model, partial(CompletionWriter, body))
 
 
 @router.on("POST", "/v1/chat/completions/input_tokens", "/chat/completions/input_tokens")
@@ -45,25 +43,19 @@ async def count_chat(model: ModelDep, body: Body[ChatBody]) -> Response:
 @router.on("POST", "/completion", "/completions")
 async def native_completion(request: Request, model: ModelDep, body: Body[NativeBody]) -> Response:
     """Continue a text, in llama-server's format"""
-    return await generate(request, model, partial(completion, body))
+    return await generate(request, model, partial(NativeWriter, body))
 
 
 @router.on("POST", "/infill")
 async def infill(request: Request, model: ModelDep, body: Body[InfillBody]) -> Response:
     """Fill in the middle of a file"""
-
-    def open_exchange(serving: Serving) -> Completion:
-        vocabulary = serving.vocabulary
-        tokens = body.tokens(vocabulary, vocabulary.fim, serving.n_ctx, serving.n_batch)
-        return Completion(body, serving, (tokens,))
-
-    return await generate(request, model, open_exchange)
+    return await generate(request, model, partial(NativeWriter, body))
 
 
 @anthropic.on("POST", "/v1/messages")
 async def message(request: Request, model: ModelDep, body: Body[MessagesBody]) -> Response:
     """Create a message"""
-    return await generate(request, model, partial(Reply, body))
+    return await generate(request, model, partial(MessagesWriter, body))
 
 
 @anthropic.on("POST", "/v1/messages/count_tokens")

@@ -9,13 +9,14 @@ from msgspec import structs
 
 from slotwise.core.errors import RequestError
 from slotwise.core.events import Usage
+from slotwise.core.messages import Thinking
 from slotwise.core.sampling import Options, Sampling
 from slotwise.protocols.body import decode
-from slotwise.protocols.exchange import RawRequest, Serving
-from slotwise.protocols.knobs import Knobs
+from slotwise.protocols.fields import GenerationFields, ThinkingOptions, read_thinking
 from slotwise.protocols.reports import timings
+from slotwise.protocols.writer import RawRequest, ServingConfig
 
-FLAGS = Serving(
+FLAGS = ServingConfig(
     "model",
     "build",
     SimpleNamespace(size=10_000),
@@ -25,7 +26,9 @@ FLAGS = Serving(
 
 
 def ask(**fields):
-    return decode(json.dumps(fields).encode(), Knobs).generation(RawRequest((("Hi",),)), FLAGS)
+    return decode(json.dumps(fields).encode(), GenerationFields).generation(
+        RawRequest((("Hi",),)), FLAGS
+    )
 
 
 def test_a_request_is_laid_over_the_flags():
@@ -59,6 +62,19 @@ def test_other_servers_names_work_where_ours_are_not_given(notices):
     assert (generation.sampling.repeat_penalty, generation.sampling.seed) == (1.5, 2)
     assert generation.request.constraint.schema is None
     assert "'top_a' has no effect" in notices.text and "repetition" not in notices.text
+
+
+@pytest.mark.parametrize(
+    ("field", "meant"),
+    [
+        ("off", Thinking(False)),
+        ("auto", Thinking()),
+        ("low", Thinking(effort="low")),
+        (ThinkingOptions("disabled", effort="high"), Thinking(False)),
+    ],
+)
+def test_a_thinking_field_is_a_switch_or_an_effort(field, meant):
+    assert read_thinking(field) == meant
 
 
 def test_biases_are_counted_for_every_reply():

@@ -1,7 +1,7 @@
-"""The seam between a wire format and the server.
+"""What the web layer needs of a protocol.
 
-A protocol is a Struct for its body, an `Exchange` made from that body, and a `Wording` for its
-errors. It does no I/O: the web side runs the generation and writes what the exchange returns.
+A protocol is a Struct for its body, a `ResponseWriter` made from that body, and an
+`ErrorFormatter`. It does no I/O: the web layer runs the generation and sends what is written.
 """
 
 import secrets
@@ -20,11 +20,11 @@ from slotwise.protocols.turn import Turn
 
 # Text and token ids in any order. A prompt that starts with text gets the model's BOS.
 RawPrompt = Sequence[str | int]
-Wording = Callable[[RequestError], Json]
+ErrorFormatter = Callable[[RequestError], Json]
 
 
-class Serving(Struct, frozen=True):
-    """The model, and what the server's flags say where a request is silent."""
+class ServingConfig(Struct, frozen=True):
+    """The model, and the defaults that the server's flags give to requests."""
 
     model: str
     build: str
@@ -46,7 +46,7 @@ class RawRequest(Struct, frozen=True):
     lines: Lines | None = None
 
 
-class Generation(Struct, frozen=True):
+class GenerationRequest(Struct, frozen=True):
     """What a request asks for. Reply `i` continues prompt `i // n`."""
 
     request: ChatRequest | RawRequest
@@ -57,18 +57,18 @@ class Generation(Struct, frozen=True):
     ping_seconds: float | None = None  # None: as the flag says; 0 or less: no keep-alives
 
 
-class Exchange(Protocol):
-    """One request and its reply.
+class ResponseWriter(Protocol):
+    """Turns the events of one request into its response.
 
     After `begin`, a stream is `frames` for each event, `keep_alive` in each silence, and then
     `end` or `fail`. A reply that is not streamed is one call of `whole`.
     """
 
     @property
-    def generation(self) -> Generation: ...
+    def generation(self) -> GenerationRequest: ...
 
     def begin(self, prompts: Sequence[Prompt]) -> bytes:
-        """Learn each reply's prompt, and return the frames that open a stream."""
+        """Takes each reply's prompt, and returns the frames that open a stream."""
 
     def frames(self, index: int, event: Event) -> bytes:
         """What an event of reply `index` adds to the stream. Never given a `Failed`."""

@@ -1,42 +1,43 @@
-"""The fields that steer generation on every protocol, under llama-server's names.
+"""The request fields that several protocols share, under llama-server's names and others'.
 
-A protocol's body extends `Knobs`. Every field may be null, which leaves the server's default.
+A protocol's body extends `GenerationFields`. A null leaves the server's default.
 """
 
 import math
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from msgspec import Meta, structs
+from msgspec import Meta, Struct, structs
 
 from slotwise.core.errors import RequestError
-from slotwise.core.messages import ChatRequest, Constraint, Json
+from slotwise.core.messages import ChatRequest, Constraint, Json, Thinking
 from slotwise.core.sampling import Options, Sampling, sampler_order
 from slotwise.core.vocabulary import Vocabulary
 from slotwise.protocols import limits
-from slotwise.protocols.body import RequestBody
-from slotwise.protocols.exchange import Generation, RawRequest, Serving
+from slotwise.protocols.body import RequestBody, missing
+from slotwise.protocols.writer import GenerationRequest, RawPrompt, RawRequest, ServingConfig
 
 T = TypeVar("T")
 
 # Bounded so that every value fits the 32 bits that it gets in llama.cpp.
 Real = Annotated[float, Meta(ge=-1e9, le=1e9)]
-Positive = Annotated[float, Meta(gt=0, le=1e9)]
-Count = Annotated[int, Meta(ge=0, lt=2**31)]
-Limit = Annotated[int, Meta(ge=-1, lt=2**31)]  # -1: no limit
-Alternatives = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]
-Choices = Annotated[int, Meta(ge=1, le=limits.CHOICES)]
-Phrase = Annotated[str, Meta(max_length=limits.STOP_LENGTH)]
-Stops = Annotated[tuple[Phrase, ...], Meta(max_length=limits.STOP_STRINGS)]
-Breakers = Annotated[tuple[Phrase, ...], Meta(max_length=limits.DRY_BREAKERS)]
-Bias = Real | bool  # false bans the token
+PositiveReal = Annotated[float, Meta(gt=0, le=1e9)]
+NonNegative = Annotated[int, Meta(ge=0, lt=2**31)]
+CountOrNoLimit = Annotated[int, Meta(ge=-1, lt=2**31)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]
+ChoiceCount = Annotated[int, Meta(ge=1, le=limits.CHOICES)]
+ShortText = Annotated[str, Meta(max_length=limits.STOP_LENGTH)]
+StopStrings = Annotated[tuple[ShortText, ...], Meta(max_length=limits.STOP_STRINGS)]
+ShortTexts = Annotated[tuple[ShortText, ...], Meta(max_length=limits.DRY_BREAKERS)]
+TokenBias = Real | bool  # false bans the token
 
 RANDOM_SEED = 2**32 - 1
 _PROBABILITIES = ("top_p", "min_p", "xtc_probability", "xtc_threshold")
-_SHAPE = "use json_schema or a GBNF grammar"
+_USE_GRAMMAR = "use json_schema or a GBNF grammar"
+_THINKING_SWITCHES = {"enabled": True, "on": True, "disabled": False, "off": False, "auto": None}
 
 
-class Knobs(RequestBody, kw_only=True):
+class GenerationFields(RequestBody, kw_only=True):
     aliases: ClassVar = {
         "max_new_tokens": "max_tokens",
         "num_predict": "max_tokens",
@@ -48,19 +49,19 @@ class Knobs(RequestBody, kw_only=True):
     }
     unsupported: ClassVar = {
         "lora": "this server loads no adapters",
-        "guided_choice": _SHAPE,
-        "guided_regex": _SHAPE,
-        "structured_outputs": _SHAPE,
+        "guided_choice": _USE_GRAMMAR,
+        "guided_regex": _USE_GRAMMAR,
+        "structured_outputs": _USE_GRAMMAR,
     }
 
     stream: bool | None = None
-    n_predict: Limit | None = None
-    max_completion_tokens: Limit | None = None
-    max_tokens: Limit | None = None
-    min_tokens: Count | None = None
-    n_cmpl: Choices | None = None
-    n: Choices | None = None
-    stop: Phrase | Stops | None = None
+    n_predict: CountOrNoLimit | None = None
+    max_completion_tokens: CountOrNoLimit | None = None
+    max_tokens: CountOrNoLimit | None = None
+    min_tokens: NonNegative | None = None
+    n_cmpl: ChoiceCount | None = None
+    n: ChoiceCount | None = None
+    stop: ShortText | StopStrings | None = None
     json_schema: Json | None = None
     grammar: str | None = None
 
@@ -73,35 +74,33 @@ class Knobs(RequestBody, kw_only=True):
     min_p: Real | None = None
     typical_p: Real | None = None
     top_n_sigma: Real | None = None
-    min_keep: Count | None = None
+    min_keep: NonNegative | None = None
     xtc_probability: Real | None = None
     xtc_threshold: Real | None = None
-    repeat_last_n: Limit | None = None
-    repeat_penalty: Positive | None = None
+    repeat_last_n: CountOrNoLimit | None = None
+    repeat_penalty: PositiveReal | None = None
     presence_penalty: Real | None = None
     frequency_penalty: Real | None = None
     dry_multiplier: Real | None = None
     dry_base: Real | None = None
-    dry_allowed_length: Count | None = None
-    dry_penalty_last_n: Limit | None = None
-    dry_sequence_breakers: Breakers | None = None
+    dry_allowed_length: NonNegative | None = None
+    dry_penalty_last_n: CountOrNoLimit | None = None
+    dry_sequence_breakers: ShortTexts | None = None
     mirostat: Annotated[int, Meta(ge=0, le=2)] | None = None
     mirostat_tau: Real | None = None
     mirostat_eta: Real | None = None
-    samplers: Phrase | Breakers | None = None
-    logit_bias: dict[Phrase, Bias] | list[tuple[int | Phrase, Bias]] | None = None
+    samplers: ShortText | ShortTexts | None = None
+    logit_bias: dict[ShortText, TokenBias] | list[tuple[int | ShortText, TokenBias]] | None = None
     ignore_eos: bool | None = None
 
-    post_sampling_probs: bool | None = None
-    return_progress: bool | None = None
     sse_ping_interval: Real | None = None
     cache_prompt: bool | None = None
     cache_salt: str | None = None
-    id_slot: Limit | None = None
+    id_slot: CountOrNoLimit | None = None
 
     def generation(
-        self, request: ChatRequest | RawRequest, serving: Serving, **options: Any
-    ) -> Generation:
+        self, request: ChatRequest | RawRequest, serving: ServingConfig, **options: Any
+    ) -> GenerationRequest:
         """Put the request's values on the server's. `options` are further `Options` fields."""
         stop = (self.stop,) if isinstance(self.stop, str) else self.stop or ()
         request = structs.replace(
@@ -114,10 +113,10 @@ class Knobs(RequestBody, kw_only=True):
         if len(sampling.logit_bias) * replies > limits.JSON_VALUES:  # each reply gets a copy
             message = f"logit_bias: over {limits.JSON_VALUES} biases in all replies together"
             raise RequestError(message, param="logit_bias")
-        return Generation(
+        return GenerationRequest(
             request,
             sampling,
-            structs.replace(self._options(serving.options), **_given(options)),
+            self._options(serving.options, options),
             stream=bool(self.stream),
             n=n,
             ping_seconds=self.sse_ping_interval,
@@ -135,20 +134,18 @@ class Knobs(RequestBody, kw_only=True):
             raise RequestError(f"{names} cannot be used together", param=asked[-1].param)
         return asked[0] if asked else None
 
-    def _options(self, defaults: Options) -> Options:
-        max_tokens = first(self.n_predict, self.max_completion_tokens, self.max_tokens)
+    def _options(self, defaults: Options, further: dict[str, Any]) -> Options:
+        max_tokens = first_given(self.n_predict, self.max_completion_tokens, self.max_tokens)
         values = {
             "max_tokens": None if max_tokens == -1 else max_tokens,
             "min_tokens": self.min_tokens,
-            "post_sampling_probs": self.post_sampling_probs,
-            "return_progress": self.return_progress and self.stream,
             "cache_prompt": self.cache_prompt,
             "cache_salt": self.cache_salt,
             "id_slot": None if self.id_slot == -1 else self.id_slot,
         }
-        return structs.replace(defaults, **_given(values))
+        return structs.replace(defaults, **_given(values) | _given(further))
 
-    def _sampling(self, serving: Serving) -> Sampling:
+    def _sampling(self, serving: ServingConfig) -> Sampling:
         """Values out of range are pulled in where llama-server does so."""
         values = _given({name: getattr(self, name) for name in Sampling.__struct_fields__})
         for name in _PROBABILITIES:
@@ -170,7 +167,7 @@ class Knobs(RequestBody, kw_only=True):
         return structs.replace(serving.sampling, **values)
 
 
-def first(*values: T | None) -> T | None:
+def first_given(*values: T | None) -> T | None:
     """Of several names for one field, the first that was given."""
     return next((value for value in values if value is not None), None)
 
@@ -180,7 +177,7 @@ def _given(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _biases(
-    biases: dict[str, Bias] | list[tuple[int | str, Bias]], vocabulary: Vocabulary
+    biases: dict[str, TokenBias] | list[tuple[int | str, TokenBias]], vocabulary: Vocabulary
 ) -> Iterator[tuple[int, float]]:
     """A bias is for a token id, or for every token of a text."""
     if isinstance(biases, dict):
@@ -201,3 +198,89 @@ def check_token(token: int, vocabulary: Vocabulary, param: str) -> int:
         message = f"{param}: token ids run from 0 to {vocabulary.size - 1}, got {token}"
         raise RequestError(message, param=param)
     return token
+
+
+class ThinkingOptions(Struct):
+    """Anthropic's `thinking`, which others have adopted, or OpenAI's `reasoning`."""
+
+    type: Literal["enabled", "disabled", "adaptive", "auto", "between_tools"] | None = None
+    enabled: bool | None = None
+    effort: str | None = None
+    budget_tokens: CountOrNoLimit | None = None
+    max_tokens: CountOrNoLimit | None = None  # OpenRouter's name for it
+    display: str | None = None  # on Messages
+    summary: str | None = None  # on Responses
+    generate_summary: str | None = None  # its earlier name
+
+    def read(self) -> Thinking:
+        enabled = _THINKING_SWITCHES.get(self.type or "", self.enabled)
+        if enabled is False:
+            return Thinking(enabled)
+        return Thinking(
+            enabled, self.effort or None, first_given(self.budget_tokens, self.max_tokens)
+        )
+
+
+ThinkingField = bool | str | ThinkingOptions | None  # a string is a switch or an effort
+
+
+def read_thinking(field: ThinkingField) -> Thinking:
+    if isinstance(field, ThinkingOptions):
+        return field.read()
+    if not isinstance(field, str):
+        return Thinking(field)
+    if field in _THINKING_SWITCHES:
+        return Thinking(_THINKING_SWITCHES[field])
+    return Thinking(effort=field or None)
+
+
+class NamedSchema(Struct):
+    name: str | None = None
+    schema: Json | None = None
+    strict: bool | None = None
+
+
+class AnswerFormat(NamedSchema, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"] | None = None
+    json_schema: NamedSchema | None = None  # chat completions nest the fields in this
+
+    def read(self, param: str, schema_at: str = "schema") -> Constraint:
+        named = self.json_schema or self
+        schema = first_given(named.schema, self.schema)
+        if schema is None and self.type == "json_schema":
+            raise missing(f"{param}.{schema_at}")
+        if self.type == "text" or (self.type is None and schema is None):
+            return Constraint()
+        return Constraint(schema or {"type": "object"}, param=param, strict=bool(named.strict))
+
+
+class PromptObject(Struct):
+    prompt_string: str
+    multimodal_data: list[str] | None = None
+
+
+PromptField = str | PromptObject | list[int | str | PromptObject | list[int | str]]
+
+
+def raw_prompts(
+    field: PromptField, param: str = "prompt", most: int = limits.CHOICES
+) -> tuple[RawPrompt, ...]:
+    """A list with a token id in it is one prompt; any other list is several."""
+    if not isinstance(field, list):
+        return (_prompt(field, param),)
+    if not field:
+        raise RequestError(f"{param}: the list is empty", param=param)
+    if not any(isinstance(item, int) for item in field):
+        if len(field) > most:
+            raise RequestError(f"{param}: over {most} {param}s", param=param)
+        return tuple(_prompt(item, param) for item in field)
+    return ([piece for item in field for piece in _prompt(item, param)],)
+
+
+def _prompt(item: int | str | PromptObject | list[int | str], param: str) -> RawPrompt:
+    if not isinstance(item, PromptObject):
+        return item if isinstance(item, list) else (item,)
+    if item.multimodal_data:
+        message = f"{param}: multimodal_data is not supported; this server reads text only"
+        raise RequestError(message, param=param)
+    return (item.prompt_string,)
