@@ -1,7 +1,9 @@
 """The wire format of /v1/chat/completions, as the OpenAI SDK reads it."""
 
 import json
+from decimal import Decimal
 from functools import partial
+from typing import Literal
 
 import pydantic
 import pytest
@@ -175,6 +177,22 @@ def test_allowed_tools_narrow_the_choice(scripted):
     fields = {"messages": user("Read."), "tools": [other, *TOOLS], "tool_choice": choice}
     assert '"write"' not in scripted.post("/apply-template", **fields)["prompt"]
     assert scripted.post(CHAT, **fields)["choices"][0]["finish_reason"] == "tool_calls"
+    choice["allowed_tools"] = {"mode": "auto", "tools": [other]}
+    message = scripted.post(CHAT, **fields, max_tokens=100)["choices"][0]["message"]
+    assert message["tool_calls"][0]["function"]["name"] == "write"
+
+
+@pytest.mark.parametrize(("strict", "status"), [(None, 200), (True, 400)])
+def test_only_a_strict_schema_is_refused_for_what_no_grammar_can_hold(scripted, strict, status):
+    class Basket(pydantic.BaseModel):
+        tags: set[str]
+        counts: dict[Literal["a", "b"], int]
+        price: Decimal
+
+    named = {"name": "basket", "schema": Basket.model_json_schema(), "strict": strict}
+    format = {"type": "json_schema", "json_schema": named}
+    body = {"messages": user("6*7?"), "response_format": format, "max_tokens": 1}
+    assert scripted.http.post(CHAT, json=body).status_code == status
 
 
 def test_a_stream_has_openais_order(scripted):

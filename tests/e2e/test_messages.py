@@ -6,7 +6,8 @@ import anthropic
 import httpx
 import pytest
 
-from tests.support.weather import KEY, SCHEMA, anthropic_client
+from tests.support.server import Server
+from tests.support.weather import KEY, SCHEMA, SCRIPT, anthropic_client
 
 WEATHER = {"name": "weather", "input_schema": SCHEMA}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
@@ -132,7 +133,23 @@ def test_an_effort_without_thinking_asks_for_no_thought(api):
     assert [block.type for block in reply.content] == ["text"]
 
 
-def test_a_tool_that_is_loaded_later_is_called(api):
+@pytest.mark.parametrize(
+    ("flags", "thought"), [(("--reasoning", "off"), ""), (("--reasoning-budget", 5), "A gre")]
+)
+def test_claude_code_s_standing_effort_yields_to_the_flags(scripted_model, flags, thought):
+    standing = {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}
+    with Server(scripted_model(SCRIPT), "-c", 1024, "--temp", 0, *flags) as server:
+        reply = ask(anthropic_client(server).messages, "Hello", max_tokens=40, **standing)
+    assert "".join(b.thinking for b in reply.content if b.type == "thinking") == thought
+
+
+def test_a_schema_that_no_grammar_can_hold_is_relaxed(api):
+    schema = SCHEMA | {"propertyNames": {"enum": ["city"]}}
+    reply = ask(api, "Where?", output_config={"format": {"type": "json_schema", "schema": schema}})
+    assert json.loads(reply.content[-1].text) == {"city": "Lima"}
+
+
+def test_a_tool_that_is_loaded_later_is_called_and_keeps_the_cache(api):
     search = WEATHER | {"name": "tool_search"}
     first = ask(api, "Search!", tools=[search])
     reference = {"type": "tool_reference", "tool_name": "goals__get"}
@@ -141,6 +158,8 @@ def test_a_tool_that_is_loaded_later_is_called(api):
     late = WEATHER | {"name": "goals__get", "defer_loading": True}
     second = ask(api, *history, tools=[late, search])
     assert second.content[-1].name == "goals__get"
+    earlier = first.usage.input_tokens + first.usage.cache_read_input_tokens
+    assert second.usage.cache_read_input_tokens > 0.95 * earlier
 
 
 def test_overflow_is_worded_so_that_claude_code_compacts(api):

@@ -51,6 +51,16 @@ def test_several_prompts_in_any_shape_get_a_list(coder):
     ]
 
 
+def test_logprobs_is_another_name_for_n_probs(coder):
+    reply = post(coder, prompt="def f():", n_predict=1, logprobs=2)
+    assert len(reply["completion_probabilities"][0]["top_logprobs"]) == 2
+
+
+def test_a_lazy_grammar_is_refused(coder):
+    reply = coder.http.post("/completion", json={"prompt": "a", "grammar_lazy": True})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "grammar_lazy")
+
+
 def test_tokens_and_their_probabilities(coder):
     asked = {"prompt": "def f():", "n_predict": 5, "n_probs": 3}
     assert post(coder, **asked)["tokens"] == []

@@ -95,7 +95,7 @@ def test_a_custom_tool_s_grammar_overrules_the_model(api):
     assert reply.output[-1].input == "undo 1"
 
 
-def test_a_tool_that_a_search_finds_is_called(api):
+def test_a_tool_that_a_search_finds_is_called_and_keeps_the_cache(api):
     search = {"type": "tool_search", "execution": "client", "parameters": SCHEMA}
     *_, last = api.create(model="any", input="Search!", tools=[search], stream=True)
     first, call = last.response, last.response.output[-1]
@@ -107,6 +107,19 @@ def test_a_tool_that_a_search_finds_is_called(api):
     later = [found, {"role": "user", "content": "Goal?"}]
     second = api.create(model="any", previous_response_id=first.id, input=later, tools=[search])
     assert (second.output[-1].namespace, second.output[-1].name) == ("goals", "get")
+    assert second.usage.input_tokens_details.cached_tokens > 0.95 * first.usage.input_tokens
+
+
+@pytest.mark.parametrize(
+    ("choice", "called"),
+    [
+        ("auto", "goals__get"),
+        ({"type": "allowed_tools", "mode": "auto", "tools": [WEATHER]}, "weather"),
+    ],
+)
+def test_a_call_keeps_its_name_unless_the_client_allows_only_others(api, choice, called):
+    asked = {"tools": [WEATHER], "tool_choice": choice, "max_output_tokens": 100}
+    assert api.create(model="any", input="Goal?", **asked).output[-1].name == called
 
 
 def test_text_format_shapes_the_answer(api):

@@ -51,6 +51,10 @@ def message():
     return writer
 
 
+def response():
+    return ResponsesWriter(ResponsesBody(input="Hi"), SERVING, ResponseStore(), "")
+
+
 def test_a_queued_message_starts_once_and_pings():
     writer = message()
     assert names(writer.keep_alive()) == ["message_start", "ping"]
@@ -74,7 +78,7 @@ def test_a_message_fails_in_anthropic_s_shape():
 
 
 def test_a_response_s_keep_alive_and_failure_are_typed_events():
-    writer = ResponsesWriter(ResponsesBody(input="Hi"), SERVING, ResponseStore(), "")
+    writer = response()
     frames = writer.keep_alive() + writer.fail(RequestError("the worker died", status=500))
     alive, failed = map(TypeAdapter(ResponseStreamEvent).validate_python, parsed(frames))
     assert (alive.type, failed.response.error.message) == (
@@ -84,7 +88,7 @@ def test_a_response_s_keep_alive_and_failure_are_typed_events():
 
 
 def test_a_call_without_an_end_is_incomplete_though_the_turn_is_over():
-    writer = ResponsesWriter(ResponsesBody(input="Hi"), SERVING, ResponseStore(), "")
+    writer = response()
     writer.frames(0, CallStart(0, "f"))
     assert parsed(writer.frames(0, END))[-1]["item"]["status"] == "incomplete"
 
@@ -101,9 +105,7 @@ def test_a_whole_reply_has_the_blocks_of_its_stream_in_their_order():
     assert opened == ["thinking", "text", "tool_use", "text", "thinking"]
     assert [block["type"] for block in content] == opened
     assert (content[1]["text"], content[3]["text"]) == ("A", "BC")
-    output = ResponsesWriter(ResponsesBody(input="Hi"), SERVING, ResponseStore(), "").whole([turn])[
-        "output"
-    ]
+    output = response().whole([turn])["output"]
     types = ["reasoning", "message", "function_call", "message", "reasoning"]
     assert [item["type"] for item in output] == types
 

@@ -90,7 +90,7 @@ def _refusal(problem: str, at: str) -> RequestError:
 
 
 def _check_structure(body: bytes) -> None:
-    """NonNegative values and levels before decoding, when they still cost nothing."""
+    """Count values and levels before decoding, when they still cost nothing."""
     too_many = RequestError(f"request body: over {limits.JSON_VALUES} JSON values", status=413)
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = unescaped.translate(None, _NOT_STRUCTURE)

@@ -163,7 +163,7 @@ class ChatBody(ChoicesBody, kw_only=True):
             return tools, ToolChoice("required", choice.read("tool_choice").name, parallel)
         allowed = {tool.read("tool_choice").name for tool in choice.allowed_tools.tools}
         tools = tuple(tool for tool in tools if tool.name in allowed)
-        return tools, ToolChoice(choice.allowed_tools.mode, None, parallel)
+        return tools, ToolChoice(choice.allowed_tools.mode, None, parallel, restricted=True)
 
     def _thinking(self) -> Thinking:
         asked = read_thinking(first_given(self.thinking, self.reasoning, self.think))

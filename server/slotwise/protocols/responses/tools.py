@@ -119,7 +119,7 @@ class ResponsesTools:
         if isinstance(given, str):
             choice = ToolChoice(given, None, parallel)
         elif given.type == "allowed_tools":
-            choice = ToolChoice(given.mode, None, parallel)
+            choice = ToolChoice(given.mode, None, parallel, restricted=True)
             allowed = [name for reference in given.tools for name in self._names(reference)]
         elif given.type not in ("function", "custom"):
             raise hosted_tool_error(given.type, "tool_choice")
