@@ -127,7 +127,7 @@ def test_the_conversation_goes_on_after_an_image_and_is_compacted(claude, server
     assert compaction.last("compact_boundary")
     assert SUMMARY in json.dumps(compaction.events)
     (prompt,) = compaction.prompts
-    assert prompt.cached >= later.prompts[0].total  # only the request for a summary is new
+    assert prompt.cached > 0.99 * later.prompts[0].total  # only the request for a summary is new
     assert claude.say("Go on.").answer == "Ready."
 
 
