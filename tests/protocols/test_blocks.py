@@ -135,8 +135,8 @@ def test_a_custom_tool_s_text_in_another_shape(arguments, text):
     assert reader.feed(arguments) + reader.rest() == text
 
 
-def test_only_reasoning_that_we_encoded_is_decoded():
+def test_only_reasoning_that_we_encoded_is_decoded(notices):
     assert decode_reasoning(encode_reasoning("Zürich\n")) == "Zürich\n"
-    assert [decode_reasoning(each) for each in (None, "gAAAAAB=", "slotwise.a", "slotwise.é")] == [
-        ""
-    ] * 4
+    others = (None, "gAAAAAB=", "slotwise.a", "slotwise.é")
+    assert [decode_reasoning(each) for each in others] == [""] * 4
+    assert notices.text.count("another server encrypted") == 1

@@ -5,7 +5,7 @@ import pytest
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Thinking
 from slotwise.protocols.anthropic.request import MessagesBody
-from slotwise.protocols.body import convert
+from slotwise.protocols.body import convert, decode
 from slotwise.protocols.openai.chat_request import ChatBody
 from slotwise.protocols.responses.request import ResponsesBody
 from slotwise.protocols.responses.store import ResponseStore
@@ -108,6 +108,11 @@ def test_an_unknown_item_is_shown_as_data_and_logged_once(notices):
     for request in (responses(item), responses(wrapped), messages(wrapped), chat):
         assert request.messages[0].content == '[postcard] {"words": "Wish you were here"}'
     assert notices.text.count("'postcard'") == 1
+
+
+def test_an_unknown_field_of_a_message_is_logged(notices):
+    decode(b'{"messages": [{"role": "user", "images": ["AAAA"], "annotations": []}]}', ChatBody)
+    assert "'messages.images' has no effect" in notices.text and "annotations" not in notices.text
 
 
 @pytest.mark.parametrize("strict", [None, True])

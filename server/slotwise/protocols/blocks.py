@@ -7,6 +7,7 @@ import base64
 import binascii
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Final
 
 import msgspec
@@ -14,6 +15,7 @@ import msgspec
 from slotwise.core.errors import RequestError
 from slotwise.core.events import Event, Finished
 from slotwise.core.messages import Json
+from slotwise.core.notices import log_once
 from slotwise.protocols.turn import Block, Turn
 from slotwise.protocols.writer import GenerationRequest
 
@@ -33,12 +35,12 @@ def encode_reasoning(text: str) -> str:
 
 def decode_reasoning(opaque: str | None) -> str:
     """Nothing, where another server made the value."""
-    if not opaque or not opaque.startswith(_PREFIX):
-        return ""
-    try:
-        return base64.b64decode(opaque.removeprefix(_PREFIX).encode()).decode(errors="replace")
-    except binascii.Error:
-        return ""
+    if opaque and opaque.startswith(_PREFIX):
+        with suppress(binascii.Error):
+            return base64.b64decode(opaque.removeprefix(_PREFIX).encode()).decode(errors="replace")
+    if opaque:
+        log_once("%r that another server encrypted is left out of the history", "reasoning")
+    return ""
 
 
 def arguments_object(arguments: str) -> dict[str, msgspec.Raw]:

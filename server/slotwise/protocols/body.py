@@ -14,6 +14,7 @@ from slotwise.protocols import limits
 
 T = TypeVar("T")
 
+_LAST_ITEMS = 16
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 _PROBLEM = re.compile(r"(?P<what>.*?)(?: - at (?:`key` in )?`\$(?P<path>.*)`)?", re.DOTALL)
@@ -52,12 +53,14 @@ def _rename_and_refuse(fields: dict[str, Any], shape: type[RequestBody]) -> None
 
 
 def _log_unused(given: Any, read: Any, at: str = "") -> None:
-    """Looks into objects of options, but not into lists, which may be a long history."""
-    if isinstance(read, msgspec.Struct):
+    if isinstance(read, list):  # a history may be long, and its start was seen in earlier turns
+        for given_item, item in zip(given[-_LAST_ITEMS:], read[-_LAST_ITEMS:], strict=True):
+            _log_unused(given_item, item, at)
+    elif isinstance(read, msgspec.Struct):
         for name, value in given.items():
             if name in read.__struct_fields__:
                 _log_unused(value, getattr(read, name), f"{at}{name}.")
-            elif value is not None:
+            elif value not in (None, []):
                 log_once("the request field %r has no effect here", at + name)
 
 

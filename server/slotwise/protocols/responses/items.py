@@ -36,6 +36,10 @@ class ReasoningItem(Struct):
     summary: ItemContent = None
     encrypted_content: str | None = None
 
+    def read(self) -> str:
+        text = content.parts_text(self.content) or decode_reasoning(self.encrypted_content)
+        return text or content.parts_text(self.summary)
+
 
 class CallItem(Struct):
     name: str
@@ -101,11 +105,7 @@ class ItemReader:
                 heading = f"Message from {sent.author} to {sent.recipient}:"
                 yield Message("user", _lines([heading, content.parts_text(sent.content)]))
             case "reasoning":
-                thought = convert(item, ReasoningItem, at)
-                text = content.parts_text(thought.content) or decode_reasoning(
-                    thought.encrypted_content
-                )
-                if text := text or content.parts_text(thought.summary):
+                if text := convert(item, ReasoningItem, at).read():
                     yield Message("assistant", reasoning=text)
             case "function_call" | "custom_tool_call":
                 yield convert(item, CallItem, at).read()
