@@ -20,7 +20,10 @@ HOME = {
         "required": ["name"],
     },
 }
-RESULTS = {("get_home", "Ada"): "Tromsø", ("get_weather", "Tromsø"): "-7 °C"}
+RESULTS = {
+    ("get_home", "Ada Berg"): '{"name": "Ada Berg", "city": "Bergen"}',
+    ("get_weather", "Bergen"): '{"city": "Bergen", "temperature": "-7 °C"}',
+}
 OSLO, SUM = "What is the weather in Oslo?", "What is 17 x 23?"
 
 
@@ -49,7 +52,7 @@ def calls(message):
 
 
 def test_a_task_of_thoughts_and_two_calls_is_served_from_the_cache(server):
-    task = "How cold is it where Ada lives? Look up her home first. Call one tool at a time."
+    task = "Find the city where Ada Berg lives, and then tell me the temperature there."
     messages, made, known = [{"role": "user", "content": task}], [], 0
     for _ in range(5):
         reply = chat(server, messages, [HOME, WEATHER], {"thinking_budget_tokens": 256})
