@@ -20,6 +20,7 @@ from slotwise.chat.grammars.values import Values
 from slotwise.chat.spec import Grammar
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Constraint, Json
+from slotwise.core.notices import log_once
 
 _BLANK_LINES = r"\n{0,2}"
 _ROOT = "slotwise-root"
@@ -46,7 +47,8 @@ def answer_grammar(
         return Grammar(f"{rule}\n{constraint.gbnf}", root=_ROOT)
     schema = Schema(constraint.schema)
     lark = Lark()
-    if not constraint.strict and schema_fault(schema.root):
+    if not constraint.strict and (cause := schema_fault(schema.root)) and not _dangles(schema):
+        log_once("part of a response schema is not enforced, since it is not strict: %r", cause)
         value = Values(lark, schema, "json", strict=False).value(schema.root)
     else:
         check(schema, constraint.param)
@@ -68,6 +70,12 @@ def prose_grammar(format: Format, entered: bool) -> Grammar:
     entry = _entry(format) if format.resume and not entered else ""
     without = "" if openers == "()" else f" & ~{lexeme(ANY + openers + ANY)}"
     return Grammar(f"start: {lexeme(entry)} TEXT\nTEXT: {lexeme(ANY)}{without}")
+
+
+def _dangles(schema: Schema) -> bool:
+    """A reference that leads nowhere is a mistake in the schema, and no limit of the grammar's."""
+    references = (keyword(node, "$ref", str) for node in descendants(schema.root))
+    return any(each and schema.target(each) is None for each in references)
 
 
 def _entry(format: Format) -> str:
