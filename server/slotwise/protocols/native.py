@@ -130,7 +130,7 @@ class NativeWriter(reports.ReportingWriter):
         )
 
     def frames(self, index: int, event: Event) -> bytes:
-        reply = self._track(index, event)
+        self._track(index, event)
         match event:
             case Text():
                 return frame(self._chunk(index, event.text))
@@ -139,8 +139,7 @@ class NativeWriter(reports.ReportingWriter):
                 return frame(self._chunk(index, "") | {"prompt_progress": progress})
             case Finished():
                 last = self._chunk(index, "")
-                del self._running[index]
-                result = self._result(index, reply.started, event, reply.has_new_line)
+                result = self._result(index, self._running.pop(index))
                 return (frame(last) if last["tokens"] else b"") + frame(self._selected(result))
         return b""
 

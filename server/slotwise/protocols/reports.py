@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import structs
 
 from slotwise.core.errors import RequestError
-from slotwise.core.events import Event, Finished, Progress, PromptToken, Started, Text, Token, Usage
+from slotwise.core.events import Event, Progress, Started, Token, Usage
 from slotwise.core.messages import ChatRequest, Json, Prompt
 from slotwise.core.sampling import Options, Sampling
 from slotwise.core.vocabulary import Vocabulary
@@ -66,31 +66,24 @@ def total(usages: Sequence[Usage], n: int = 1) -> Usage:
     )
 
 
-class RunningReply:
-    """What a stream must remember of one reply in order to report on it."""
+class StreamedTurn(Turn):
+    """Hands its tokens over as they are sent, and times itself."""
 
-    def __init__(self, started: Started) -> None:
-        self.started = started
+    def __init__(self) -> None:
+        super().__init__()
         self.predicted = 0
-        self.has_new_line = False
-        self._unsent: list[AnyToken] = []
         self._start = self._first_token = time.monotonic()
 
     def add(self, event: Event) -> None:
-        match event:
-            case PromptToken():
-                self._unsent.append(event)
-            case Token():
-                self._unsent.append(event)
-                self.predicted += 1
-                if self.predicted == 1:
-                    self._first_token = time.monotonic()
-            case Text():
-                self.has_new_line |= "\n" in event.text
+        super().add(event)
+        if isinstance(event, Token):
+            self.predicted += 1
+            if self.predicted == 1:
+                self._first_token = time.monotonic()
 
     def take_tokens(self) -> list[AnyToken]:
         """Tokens are sent in the next chunk, with the text that they yield."""
-        tokens, self._unsent = self._unsent, []
+        tokens, self.tokens = self.tokens, []
         return tokens
 
     def timings(self) -> Json:
@@ -119,7 +112,7 @@ class ReportingWriter:
         options["return_progress"] = body.return_progress and body.stream
         self.generation = body.generation(request, serving, **options)
         self._body, self._serving = body, serving
-        self._running: dict[int, RunningReply] = {}
+        self._running: dict[int, StreamedTurn] = {}
 
     def begin(self, prompts: Sequence[Prompt]) -> bytes:
         self._prompts = prompts
@@ -128,9 +121,9 @@ class ReportingWriter:
     def fail(self, error: RequestError) -> bytes:
         return frame(openai_error(error))
 
-    def _track(self, index: int, event: Event) -> RunningReply:
+    def _track(self, index: int, event: Event) -> StreamedTurn:
         if isinstance(event, Started):
-            self._running[index] = RunningReply(event)
+            self._running[index] = StreamedTurn()
         self._running[index].add(event)
         return self._running[index]
 
@@ -139,15 +132,12 @@ class ReportingWriter:
         return [probabilities(token, vocabulary, after) for token in tokens]
 
     def _whole_result(self, index: int, turn: Turn) -> Json:
-        assert turn.started is not None
-        text = turn.text
-        result = self._result(index, turn.started, turn.finished, "\n" in text)
         tokens = generated_ids(turn.tokens) if self._body.return_tokens else []
-        return result | {"content": text, "tokens": tokens}
+        return self._result(index, turn) | {"content": turn.text, "tokens": tokens}
 
-    def _result(self, index: int, started: Started, finished: Finished, new_line: bool) -> Json:
+    def _result(self, index: int, turn: Turn) -> Json:
         """The last event of /completion. OpenAI's routes carry it as `__verbose`."""
-        generation, usage = self.generation, finished.usage
+        generation, finished, usage = self.generation, turn.finished, turn.finished.usage
         sampling = generation.sampling.nth(index % generation.n)
         settings = generation_settings(sampling, generation.options) | {
             "stop": generation.request.stop,
@@ -159,14 +149,14 @@ class ReportingWriter:
             "index": index,
             "content": "",
             "tokens": [],
-            "id_slot": started.slot,
+            "id_slot": turn.started.slot,
             "stop": True,
             "model": self._serving.model,
             "tokens_predicted": usage.completion_tokens,
             "tokens_evaluated": usage.prompt_tokens,
             "generation_settings": settings,
             "prompt": self._serving.vocabulary.detokenize(self._prompts[index].tokens),
-            "has_new_line": new_line,
+            "has_new_line": "\n" in turn.text,
             "truncated": finished.context_full,
             "stop_type": _STOP_TYPES[finished.reason],
             "stopping_word": finished.stop or "",

@@ -41,11 +41,12 @@ class Block(Struct):
 class Turn:
     """Blocks keep the order in which the model wrote them. Only the last can be in progress."""
 
+    started: Started  # these two are set by their events
+    finished: Finished
+
     def __init__(self) -> None:
-        self.started: Started | None = None
         self.blocks: list[Block] = []
         self.tokens: list[AnyToken] = []
-        self._finished: Finished | None = None
 
     def add(self, event: Event) -> None:
         match event:
@@ -64,7 +65,7 @@ class Turn:
             case Started():
                 self.started = event
             case Finished():
-                self._finished = event
+                self.finished = event
                 self._close(cut_off=event.reason == "length")
 
     @property
@@ -82,11 +83,6 @@ class Turn:
     @property
     def open_block(self) -> Block | None:
         return self.blocks[-1] if self.blocks and self.blocks[-1].status == "in_progress" else None
-
-    @property
-    def finished(self) -> Finished:
-        assert self._finished is not None, "the reply is still running"
-        return self._finished
 
     def _extend(self, kind: BlockKind, piece: str) -> None:
         block = self.open_block

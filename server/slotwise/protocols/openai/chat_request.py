@@ -17,18 +17,8 @@ from slotwise.protocols.fields import (
     read_thinking,
 )
 from slotwise.protocols.openai.choices import ChoicesBody
-from slotwise.protocols.openai.tools import ToolDefinition
+from slotwise.protocols.openai.tools import CalledTool, ToolDefinition
 from slotwise.protocols.toolset import hosted_tool_error
-
-
-class CalledTool(Struct):
-    name: str
-    arguments: Any = None  # JSON text, but some clients send the object itself
-    input: str | None = None  # of a custom tool
-
-    def read(self, id: str | None) -> ToolCall:
-        arguments = self.arguments if self.input is None else {"input": self.input}
-        return ToolCall(id or "", self.name, content.json_text(arguments))
 
 
 class PastCall(Struct):

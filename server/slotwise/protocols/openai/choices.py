@@ -97,9 +97,7 @@ class ChoicesWriter(reports.ReportingWriter, ABC):
                 self._usages[index] = event.usage
                 extra = {"timings": reports.timings(event.usage)}
                 if self._body.verbose:
-                    extra["__verbose"] = self._result(
-                        index, reply.started, event, reply.has_new_line
-                    )
+                    extra["__verbose"] = self._result(index, reply)
                 return self._chunk(index, self._delta(index, None), event, **extra)
         return self._chunk(index, self._delta(index, event))
 

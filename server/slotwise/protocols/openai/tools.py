@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from slotwise.core.messages import Tool
+from slotwise.core.messages import Tool, ToolCall
 from slotwise.core.text import well_formed
+from slotwise.protocols.content import json_text
 
 _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 # Whole characters of a JSON string. The first half of a surrogate pair waits for the second.
@@ -53,6 +54,16 @@ class ToolDefinition(Struct, kw_only=True):
             text["description"] = f"Plain text that matches this Lark grammar:\n{lark}"
         schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
         return Tool(self.name, self.description or "", schema, input_grammar=lark)
+
+
+class CalledTool(Struct):
+    name: str
+    arguments: Any = None  # JSON text, but some clients send the object itself
+    input: str | None = None  # of a custom tool
+
+    def read(self, id: str | None) -> ToolCall:
+        arguments = self.arguments if self.input is None else {"input": self.input}
+        return ToolCall(id or "", self.name, json_text(arguments))
 
 
 class InputReader:

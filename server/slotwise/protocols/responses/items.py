@@ -1,17 +1,18 @@
 """Input items, read into messages. What a model wrote in one turn is several items."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from slotwise.core.errors import RequestError
-from slotwise.core.messages import Json, Message, ToolCall
+from slotwise.core.messages import Json, Message
 from slotwise.protocols import content
 from slotwise.protocols.blocks import decode_reasoning
 from slotwise.protocols.body import convert
 from slotwise.protocols.fields import AnswerFormat, ThinkingOptions
+from slotwise.protocols.openai.tools import CalledTool
 from slotwise.protocols.responses.tools import TOOL_SEARCH, ResponsesTools, ToolUpdate, full_name
 
 # Where the record of a hosted tool's call keeps what came of it.
@@ -41,17 +42,13 @@ class ReasoningItem(Struct):
         return text or content.parts_text(self.summary)
 
 
-class CallItem(Struct):
-    name: str
+class CallItem(CalledTool):
     call_id: str | None = None
     namespace: str | None = None
-    arguments: Any = None
-    input: str | None = None
 
-    def read(self) -> Message:
-        arguments = self.arguments if self.input is None else {"input": self.input}
-        name = full_name(self.name, self.namespace)
-        return _call(self.call_id, name, arguments)
+    def message(self) -> Message:
+        call = replace(self.read(self.call_id), name=full_name(self.name, self.namespace))
+        return Message("assistant", calls=(call,))
 
 
 class OutputItem(Struct):
@@ -108,9 +105,9 @@ class ItemReader:
                 if text := convert(item, ReasoningItem, at).read():
                     yield Message("assistant", reasoning=text)
             case "function_call" | "custom_tool_call":
-                yield convert(item, CallItem, at).read()
+                yield convert(item, CallItem, at).message()
             case "tool_search_call":
-                yield convert(item | {"name": TOOL_SEARCH}, CallItem, at).read()
+                yield convert(item | {"name": TOOL_SEARCH}, CallItem, at).message()
             case "function_call_output" | "custom_tool_call_output":
                 result = convert(item, OutputItem, at)
                 yield Message("tool", content.parts_text(result.output), call_id=result.call_id)
@@ -154,19 +151,15 @@ def _other_item(type: str, item: Json) -> Iterator[Message]:
         outcome = {name: arguments.pop(name) for name in _OUTCOME_FIELDS if name in arguments}
         if type == "image_generation_call":
             outcome["result"] = content.media_note(type)
-        yield _call(id, type.removesuffix("_call"), arguments)
+        yield CallItem(type.removesuffix("_call"), arguments, call_id=id).message()
         if "call_id" not in item:  # no output item will follow
             yield Message("tool", content.json_text(outcome), call_id=id)
     elif text := content.as_data(item):
         yield Message("user", text)
 
 
-def _call(id: str | None, name: str, arguments: Any) -> Message:
-    return Message("assistant", calls=(ToolCall(id or "", name, content.json_text(arguments)),))
-
-
 def _same_turn(last: Message, message: Message) -> bool:
-    """A thought opens a turn, so one that follows an answer belongs to the next."""
+    """Reasoning opens a turn, so any that follows an answer belongs to the next."""
     if last.role != "assistant" or message.role != "assistant":
         return False
     return bool(last.reasoning) or not message.reasoning
