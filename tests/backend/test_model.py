@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from slotwise.backend import devices, library
-from slotwise.backend.context import Context, Shape
+from slotwise.backend.context import Context, ContextShape
 from slotwise.backend.devices import Device
 from slotwise.backend.model import Model
 from slotwise.backend.vocabulary import Vocabulary
@@ -98,7 +98,10 @@ def test_four_bit_floats_run(moe_model, tmp_path, kind):
     assert kind in {tensor.type for tensor in read_header(path).tensors}
 
     def logits(file):
-        with Model(file, ON_CPU) as model, Context(model, ON_CPU, Shape(256, 1, 16)) as context:
+        with (
+            Model(file, ON_CPU) as model,
+            Context(model, ON_CPU, ContextShape(256, 1, 16)) as context,
+        ):
             return checkup.read(context, 16, 2).batched.ravel()
 
     assert np.corrcoef(logits(moe_model), logits(path))[0, 1] > 0.95

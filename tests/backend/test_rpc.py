@@ -43,7 +43,8 @@ def test_experts_and_caches_stay_on_the_cpu(allocate):
 
 def test_offloaded_weights_leave_the_ram_to_the_prompt_cache(workers, moe_model):
     program = f"""
-from slotwise.backend.model import Model, Settings
+from slotwise.backend.model import Model
+from slotwise.core.settings import Settings
 model = Model({str(moe_model)!r}, Settings(rpc={workers[0].endpoint!r}, n_cpu_moe=1), mtp=True)
 print(model.mapped_bytes)
 """

@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from slotwise.backend.context import Context, Shape
+from slotwise.backend.context import Context, ContextShape
 from slotwise.backend.model import Model
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
@@ -27,7 +27,10 @@ def nan_model(dense_model, tmp_path):
 
 def warm_up(path, **given):
     settings = Settings(threads=1, **given)
-    with Model(path, settings) as model, Context(model, settings, Shape(256, 1, 8)) as context:
+    with (
+        Model(path, settings) as model,
+        Context(model, settings, ContextShape(256, 1, 8)) as context,
+    ):
         checkup.warm_up(context)
 
 

@@ -1,18 +1,18 @@
-"""The lookup and the governor, on made-up machines."""
+"""The lookup and the draft policy, on made-up machines."""
 
 import pytest
 
 from slotwise.cache.tokens import pack
-from slotwise.decoding.costs import Costs
-from slotwise.decoding.governor import Governor
-from slotwise.decoding.lookup import Lookup
+from slotwise.decoding.costs import CostModel
+from slotwise.decoding.ngram import NgramLookup
+from slotwise.decoding.speculation import DraftPolicy
 
 
 def following(prompt, reply):
-    lookup = Lookup(tokens := pack(prompt))
+    lookup = NgramLookup(tokens := pack(prompt))
     for token in reply:
         tokens.append(token)
-        lookup.follow(token)
+        lookup.catch_up()
     return lookup
 
 
@@ -34,7 +34,7 @@ def test_a_lookup_learns_how_often_it_is_right():
 
 
 def measured(seconds):
-    costs = Costs()
+    costs = CostModel()
     for width in [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256] * 4:
         costs.observe(width, seconds(width))
     return costs
@@ -46,11 +46,11 @@ def gpu(width):
 
 
 def trained(accepted, seconds=gpu):
-    governor = Governor(measured(seconds), depth=3, recurrent=True, rollback=3)
+    policy = DraftPolicy(measured(seconds), depth=3, recurrent=True, rollback=3)
     for _ in range(100):
-        governor.drafted(1, 3, 0.003)
-        governor.verified(3, accepted)
-    return governor
+        policy.drafted(1, 3, 0.003)
+        policy.verified(3, accepted)
+    return policy
 
 
 def test_costs_follow_a_machine_that_slows_down():
@@ -78,14 +78,14 @@ def test_a_good_head_drafts_until_the_batch_is_wide():
 
 
 def test_a_useless_head_is_only_tried_now_and_then():
-    governor = trained(accepted=0)
-    assert 0 < sum(governor.depth(1) for _ in range(2000)) < 10
+    policy = trained(accepted=0)
+    assert 0 < sum(policy.depth(1) for _ in range(2000)) < 10
 
 
 def test_a_lookups_length_follows_its_chances():
     def length(chance, seconds=gpu, recurrent=False):
-        governor = Governor(measured(seconds), depth=0, recurrent=recurrent, rollback=0)
-        return governor.length(lambda _: chance, 48, requests=1, depth=0, width=1)
+        policy = DraftPolicy(measured(seconds), depth=0, recurrent=recurrent, rollback=0)
+        return policy.length(lambda _: chance, 48, requests=1, depth=0, width=1)
 
     assert length(0.99) >= 31
     assert length(0.99) > length(0.6) > length(0.6, recurrent=True) - 1

@@ -55,7 +55,7 @@ def test_nothing_is_written_until_it_has_to_be(start, tmp_path):
     with start() as rig:
         rig.run(JOB)
         assert not list((tmp_path / "cache").iterdir())
-        for _ in rig.prefixes.save_slowly():  # as after a long time idle
+        for _ in rig.cache.save_slowly():  # as after a long time idle
             rig.settle()
         assert list((tmp_path / "cache").iterdir())
 
@@ -112,7 +112,7 @@ def test_files_expire_and_other_files_are_left_alone(files, start, reused):
 def test_a_prompt_that_is_used_from_ram_does_not_expire(start, tmp_path, reused):
     with start() as rig:
         rig.run(JOB)
-        for _ in rig.prefixes.save_slowly():
+        for _ in rig.cache.save_slowly():
             rig.settle()
         for path in (tmp_path / "cache").iterdir():
             os.utime(path, (time.time() - EXPIRY - 1,) * 2)
@@ -160,7 +160,7 @@ def test_a_full_disk_fails_no_request(start, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(records, "write", full)
     with start(cache_ram=0) as rig:
         assert rig.run(JOB).tokens == rig.run(JOB).tokens
-        assert len(list(rig.prefixes.save_slowly())) < 20
+        assert len(list(rig.cache.save_slowly())) < 20
         assert rig.stats.cache_disk_bytes == 0
     assert caplog.text.count("No space left") == 1
     assert not list((tmp_path / "cache").iterdir())

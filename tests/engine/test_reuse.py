@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from slotwise.cache.marks import NEAR
+from slotwise.cache.checkpoints import NEAR
 from slotwise.core.events import Progress
 from slotwise.core.sampling import Sampling
 from tests.support.engine import Cold, Rig, chat, job, text
@@ -90,7 +90,7 @@ def test_requests_share_what_one_of_them_loads(dense_model, draft_model):
         system = say("system", 600)
         rig.run(job(chat(system, say("user"))))
         rig.run(job(text(rng, 1000), 1))
-        rig.run(job(system[1][:30], 1))  # its lane goes on, with a draft model that is behind
+        rig.run(job(system[1][:30], 1))  # its sequence goes on, with a draft model that is behind
         outcomes = rig.together([job(chat(system, say("user"))) for _ in range(4)])
         assert all(outcome.cached >= 600 for outcome in outcomes)
         assert rig.stats.reused_tokens_total["ram"] <= 602
@@ -109,7 +109,7 @@ def test_dropped_thoughts_cost_only_the_last_turn(rig):
     assert rig.run(job(chat(*start, say("assistant"), say("user")))).cached >= length(*start)
 
 
-def test_a_place_where_prompts_parted_is_remembered(rig):
+def test_a_place_where_prompts_diverged_is_remembered(rig):
     prompts = [chat(("system", SYSTEM[1][:150] + text(rng, 60)), say("user")) for _ in range(3)]
     assert [rig.run(job(prompt)).cached for prompt in prompts][-1] >= 150
 
@@ -125,7 +125,7 @@ def test_a_retry_reuses_what_was_read_before_the_hang_up(model):
         prompt = text(rng, 384)
         id = rig.submit(job(prompt))
         rig.step(), rig.step()
-        rig.loop.cancel(id)
+        rig.core.cancel(id)
         assert rig.stats.slots[0].job is None
         assert (read := rig.stats.prompt_tokens_total) > 64
         assert rig.run(job(prompt)).cached == read
@@ -152,14 +152,14 @@ def test_a_prompt_that_nearly_fills_the_pool_comes_back_from_ram(model):
     with Rig(model) as rig, Cold(model) as cold:
         made = job(chat(say("system", 1000), say("user", 900)), logprobs=0)
         rig.run(made)
-        for _ in range(2):  # the second resumes where the first parted
+        for _ in range(2):  # the second resumes where the first diverged
             rig.run(job(made.prompt.tokens[:1700] + text(rng, 300), 1))
         cold.check(made, again := rig.run(made))
         assert again.cached >= 1900
 
 
 @pytest.mark.parametrize("fixture", ["hybrid_model", "swa_model"])
-def test_a_stateful_prompt_waits_for_room_to_load_its_chunks(fixture, request):
+def test_a_stateful_prompt_waits_for_room_to_load_its_blocks(fixture, request):
     model = request.getfixturevalue(fixture)
     with Rig(model) as rig, Cold(model) as cold:
         made = job(text(rng, 1000), logprobs=0)
@@ -174,18 +174,14 @@ def test_a_stateful_prompt_waits_for_room_to_load_its_chunks(fixture, request):
 
 def test_what_exceeds_the_ram_budget_is_never_copied(hybrid_model, monkeypatch):
     with Rig(hybrid_model, ctx_size=4096, cache_ram=1) as rig:
-        store, memories, copy = (
-            rig.prefixes.store,
-            rig.prefixes.memories,
-            rig.prefixes.memories.cells,
-        )
+        copy = rig.loaded.memory.cells
 
         def watched(*arguments):
             blob = copy(*arguments)
-            assert store.ram_bytes + sum(map(len, blob)) <= 2**20
+            assert rig.stats.cache_ram_bytes + sum(map(len, blob)) <= 2**20
             return blob
 
-        monkeypatch.setattr(memories, "cells", watched)
+        monkeypatch.setattr(rig.loaded.memory, "cells", watched)
         for size in (200, 1300, 200, 200, 200):
             assert len(rig.run(job(text(rng, size), 2)).tokens) == 2
         assert 0 < rig.stats.cache_ram_bytes <= 2**20
@@ -200,13 +196,13 @@ def test_an_agents_old_checkpoints_go_before_the_system_prompts(hybrid_model):
         assert rig.run(job(chat(SYSTEM, say("user")))).cached == 200
 
 
-def test_a_full_pool_pauses_requests_and_all_finish(model):
+def test_a_full_pool_preempts_requests_and_all_finish(model):
     jobs = [job(text(rng, 100), 90, logprobs=0) for _ in range(4)]
     with Rig(model, ctx_size=512) as rig, Cold(model) as cold:
         for made, outcome in zip(jobs, rig.together(jobs), strict=True):
             assert len(outcome.tokens) == 90
             cold.check(made, outcome)
-        assert rig.stats.pauses_total
+        assert rig.stats.preemptions_total
         assert rig.stats.prompt_tokens_total == 400
 
 

@@ -1,127 +1,159 @@
-from dataclasses import dataclass, field
+"""The scheduler and the real prefix cache, without a model: a cell here is just its token."""
 
-import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from collections import defaultdict
+from itertools import count
 
-from slotwise.engine.scheduler import SMALL, Limits, chunk, plan
+import numpy as np
 
-LIMITS = Limits(batch=2048, ubatch=512, outputs=52, recurrent=False)
-
-
-@dataclass
-class Request:
-    id: int
-    gap: int
-    generated: int = 0
-    draft: list = field(default_factory=list)
-
-    @property
-    def urgency(self):
-        return self.gap
+from slotwise.cache.pool import KvPool
+from slotwise.cache.prefix_cache import PrefixCache
+from slotwise.cache.store import OffloadStore
+from slotwise.cache.tree import PrefixTree
+from slotwise.core.messages import Prompt
+from slotwise.core.sampling import Options
+from slotwise.core.settings import Settings
+from slotwise.engine.batching import BatchLimits
+from slotwise.engine.messages import Job
+from slotwise.engine.request import Request, Status
+from slotwise.engine.scheduler import Output, Scheduler
 
 
-def gpu(tokens):
-    return 0.01 + tokens / 6000
+class ListMemory:
+    def __init__(self, stateful):
+        self.stateful, self.held = stateful, defaultdict(list)
+
+    def clear(self, seq_id):
+        self.held[seq_id] = []
+
+    def share(self, source, seq_id, length):
+        self.held[seq_id] = self.held[source][:length]
+
+    def cells(self, seq_id, start, end):
+        return (np.array([start, *self.held[seq_id][start:end]], np.int32).view(np.uint8),)
+
+    def cells_size(self, seq_id, start, end):
+        return 4 * (1 + end - start)
+
+    def add_cells(self, seq_id, blob, start, end):
+        first, *tokens = blob[0].view(np.int32).tolist()
+        self.held[seq_id] += tokens[start - first : end - first]
+
+    def state(self, seq_id):
+        return (np.array([len(self.held[seq_id])], np.int32).view(np.uint8),)
+
+    def state_size(self, seq_id):
+        return 4
+
+    def set_state(self, seq_id, blob):
+        assert blob[0].view(np.int32)[0] == len(self.held[seq_id])
+
+    def is_empty(self, seq_id):
+        return not self.held[seq_id]
 
 
-def cpu(tokens):
-    return 0.01 + tokens / 300
+class Bench:
+    """Plays the runner: every reply is zeros, and every draft is right."""
+
+    def __init__(self, slots=2, capacity=4096, stateful=False, idle_is_slow=False, **settings):
+        self.memory, self._ids = ListMemory(stateful), count(1)
+        self.store = OffloadStore(PrefixTree("model"), 2**24, None, 0)
+        pool = KvPool(slots + 1, capacity)
+        self.cache = PrefixCache(self.memory, pool, self.store, 128, idle_is_slow)
+        limits = BatchLimits(batch=512, ubatch=512, outputs=16, recurrent=stateful)
+        self.scheduler = Scheduler(self.cache, Settings(**settings), slots, limits, lambda _: 0.01)
+
+    def add(self, prompt, max_tokens=4, **options):
+        prompt = prompt if isinstance(prompt, Prompt) else Prompt(list(prompt))
+        job = Job(prompt, options=Options(max_tokens=max_tokens, **options))
+        self.scheduler.add(request := Request(next(self._ids), job, self.cache.capacity))
+        return request
+
+    def step(self, drafts=None, blocked=()):
+        """Returns the plan: for each batch, each request's id, position and number of tokens."""
+        scheduler = self.scheduler
+        scheduler.admit()
+        scheduler.load()
+        batches = scheduler.schedule(drafts or {}, blocked)
+        for batch in batches:
+            scheduler.update(batch, [self._compute(each) for each in batch])
+        for request in [each for each in scheduler.running if each.is_done]:
+            scheduler.finish(request)
+        self.cache.write_back()
+        self.cache.check_integrity()
+        return [
+            [(it.request.id, it.item.position, len(it.item.tokens)) for it in b] for b in batches
+        ]
+
+    def drain(self):
+        plans = []
+        while self.scheduler.running or self.scheduler.waiting:
+            plans.append(self.step())
+        return plans
+
+    def _compute(self, scheduled):
+        request, item = scheduled.request, scheduled.item
+        assert self.memory.held[item.seq_id] == request.tokens[: item.position].tolist()
+        self.memory.held[item.seq_id] += item.tokens
+        is_over = len(request.tokens) + item.outputs >= request.max_length
+        return Output(len(item.tokens), [0] * item.outputs, is_over)
 
 
-def experts_over_the_bus(tokens):
-    return 0.03 if tokens < 32 else 0.3 + tokens / 3000
+def test_a_request_goes_through_its_statuses():
+    bench = Bench()
+    request = bench.add([1] * 100, 2)
+    assert request.status is Status.WAITING
+    assert bench.scheduler.admit() == [request]
+    assert request.status is Status.LOADING
+    assert bench.step() == [[(1, 0, 100)]]
+    assert request.status is Status.RUNNING
+    assert bench.step() == [[(1, 100, 1)]]
+    assert request.status is Status.FINISHED
 
 
-def shape(calls):
-    return [[(request.id, count) for request, count in call] for call in calls]
+def test_a_shared_prefix_is_computed_once_and_gets_a_checkpoint():
+    bench = Bench(stateful=True, ctx_checkpoints=1)
+    for last in (2, 3):
+        bench.add([1] * 200 + [last] * 10, 1)
+    assert bench.step() == [[(1, 0, 200)]]
+    assert bench.step() == [[(1, 200, 10), (2, 200, 10)]]
 
 
-def test_a_prompt_alone_gets_whole_batches():
-    assert shape(plan([Request(1, 9728)], LIMITS, gpu, False)) == [[(1, 2048)]]
-    assert shape(plan([Request(1, 9728)], LIMITS, cpu, False)) == [[(1, 512)]]
+def test_a_stateful_prompt_stops_at_its_checkpoints_and_an_edit_resumes_from_one():
+    def prompt(question):
+        return Prompt([1] * 100 + [question] * 53, ((0, "system"), (100, "user")), 150)
+
+    bench = Bench(stateful=True)
+    bench.add(prompt(2), 1)
+    assert bench.drain() == [[[(1, 0, 100)]], [[(1, 100, 50)]], [[(1, 150, 3)]]]
+    bench.add(prompt(3), 1)
+    assert bench.step() == [[(2, 100, 50)]]
 
 
-def test_chunks_beside_a_stream_follow_the_measured_time():
-    assert chunk(LIMITS, gpu, paced=True) == 512
-    assert chunk(LIMITS, cpu, paced=True) == 64
-    assert chunk(LIMITS, experts_over_the_bus, paced=True) == 512
-    assert chunk(LIMITS, lambda tokens: tokens / 10, paced=True) == 16
+def test_a_full_pool_costs_the_drafts_and_then_preempts_the_youngest():
+    bench = Bench(capacity=256)
+    old, young = bench.add([1] * 100, 100), bench.add([2] * 100, 100)
+    while young.n_generated < 26:
+        bench.step()
+    assert bench.step({old: [0] * 7}) == [[(1, 125, 1), (2, 125, 1)]]
+    while young.status is Status.RUNNING:
+        bench.step()
+    assert (old.status, young.status) == (Status.RUNNING, Status.PREEMPTED)
+    computed = sum(size for plan in bench.drain() for batch in plan for *_, size in batch)
+    assert (old.n_generated, young.n_generated, computed) == (100, 100, 2 * 71 - 1)
 
 
-def test_streams_go_first_and_share_a_pass():
-    requests = [Request(1, 9600), Request(2, 1, 5), Request(3, 7, 5)]
-    assert shape(plan(requests, LIMITS, cpu, False)) == [[(2, 1), (3, 7)], [(1, 64)]]
+def test_a_conversation_returns_to_its_slot_and_id_slot_waits_for_its_own():
+    bench = Bench(slots=3)
+    first = [bench.add([token] * 50) for token in (1, 2, 3)]
+    bench.drain()
+    again, pinned = bench.add([2] * 60), bench.add([4] * 50, id_slot=first[1].slot)
+    bench.step()
+    assert (again.slot, pinned.status) == (first[1].slot, Status.WAITING)
 
 
-def cuts(gap, *others, costs, limits=LIMITS):
-    while gap:
-        yield (count := plan([*others, Request(1, gap)], limits, costs, False)[-1][0][1])
-        gap -= count
-
-
-def test_a_prompt_is_cut_so_that_no_pass_is_small_and_the_deep_ones_are_full():
-    def passes(gap, *others, costs):
-        for count in cuts(gap, *others, costs=costs):
-            yield from [512] * (count // 512) + [count % 512] * (count % 512 > 0)
-
-    assert list(passes(220, Request(2, 1, 5), costs=cpu)) == [92, 64, 64]
-    assert list(passes(530, costs=gpu)) == [82, 448]
-    assert list(passes(1300, costs=gpu)) == [276, 512, 512]
-    assert min(min(passes(gap, costs=gpu)) for gap in range(64, 5000, 7)) == 64
-
-
-@pytest.mark.parametrize(
-    ("batch", "ubatch", "gap", "expected"),
-    [
-        (1000, 512, 2100, [116, 448, 512, 512, 512]),
-        (2048, 384, 4000, [160, 1920, 1920]),
-        (300, 96, 1005, [45, 288, 288, 288, 96]),
-        (64, 64, 200, [8, 64, 64, 64]),
-        (100, 32, 200, [96, 96, 8]),
-    ],
-)
-def test_odd_batch_sizes_leave_the_deep_passes_full_too(batch, ubatch, gap, expected):
-    limits = LIMITS._replace(batch=batch, ubatch=ubatch)
-    assert list(cuts(gap, costs=gpu, limits=limits)) == expected
-
-
-def test_prompts_share_a_step_unless_one_is_cut():
-    requests = [Request(1, 900), Request(2, 300), Request(3, 400), Request(4, 1000)]
-    assert shape(plan(requests, LIMITS, gpu, False)) == [[(2, 300)], [(3, 400)], [(1, 900)]]
-    assert shape(plan(requests, LIMITS, gpu, True)) == [[(1, 388)]]
-
-
-def test_a_short_prompt_passes_a_long_one_which_still_advances():
-    requests = [Request(1, 9728), Request(2, 500)]
-    assert shape(plan(requests, LIMITS, cpu, oldest_first=False)) == [[(2, 500)]]
-    assert shape(plan(requests, LIMITS, cpu, oldest_first=True)) == [[(1, 512)]]
-
-
-streams = st.builds(lambda drafted: (1, 1, [0] * drafted), st.integers(0, 15))
-others = st.tuples(st.integers(0, 3000), st.integers(0, 1), st.just([]))
-
-
-@settings(derandomize=True, max_examples=150, deadline=None)
-@given(
-    st.lists(streams | others, max_size=12),
-    st.sampled_from([(16, 16), (64, 32), (65, 64), (100, 70), (300, 130), (2048, 512)]),
-    st.booleans(),
-    st.booleans(),
-)
-def test_every_call_is_one_that_llama_cpp_can_take_and_take_back(specs, sizes, recurrent, oldest):
-    limits = Limits(*sizes, outputs=16, recurrent=recurrent)
-    requests = [Request(id, *spec) for id, spec in enumerate(specs)]
-    calls = plan(requests, limits, cpu, oldest)
-    served = [request.id for call in calls for request, _ in call]
-    assert len(served) == len(set(served))
-    assert {it.id for it in requests if it.generated and 0 < it.gap <= SMALL} <= set(served)
-    assert bool(calls) == any(request.gap for request in requests)
-    for call in calls:
-        lengths = [count + len(request.draft) for request, count in call]
-        assert all(0 < count <= request.gap for request, count in call)
-        assert sum(lengths) <= limits.batch
-        assert sum(1 + len(request.draft) for request, _ in call) <= limits.outputs
-        if any(request.draft for request, _ in call):
-            assert sum(lengths) <= limits.ubatch
-            assert not recurrent or len(set(lengths)) == 1
+def test_without_continuous_batching_newcomers_wait_for_the_streams():
+    bench = Bench(cont_batching=False)
+    bench.add([1] * 50, 2)
+    bench.step()
+    bench.add([2] * 50, 1)
+    assert bench.drain() == [[[(1, 50, 1)]], [[(2, 0, 50)]]]

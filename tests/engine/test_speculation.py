@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from slotwise.backend.context import Context, Piece, Shape
+from slotwise.backend.context import BatchItem, Context, ContextShape
 from slotwise.backend.model import Model
 from slotwise.core.errors import StartupError
 from slotwise.core.sampling import Sampling
@@ -83,8 +83,8 @@ def test_what_cannot_draft_is_refused(hybrid_model, dense_model, tmp_path):
 
 def test_auto_leaves_the_head_unloaded_when_experts_are_on_the_cpu(moe_model):
     with Rig(moe_model) as usual, Rig(moe_model, cpu_moe=True) as split:
-        assert usual.parts.served.drafters == ("mtp", "lookup", "forced")
-        assert split.parts.served.drafters == ("lookup", "forced")
+        assert usual.loaded.served.drafters == ("mtp", "lookup", "forced")
+        assert split.loaded.served.drafters == ("lookup", "forced")
 
 
 def test_a_drafter_that_is_never_right_is_reported_once(dense_model, tmp_path, caplog):
@@ -136,9 +136,12 @@ class Head:
 
 def hidden_rows(path, tokens):
     settings = Settings(threads=1, **EXACT)
-    with Model(path, settings) as model, Context(model, settings, Shape(512, 1, 1)) as context:
+    with (
+        Model(path, settings) as model,
+        Context(model, settings, ContextShape(512, 1, 1)) as context,
+    ):
         context.keep_hidden()
-        context.decode([Piece(0, 0, tokens, 1)])
+        context.decode([BatchItem(0, 0, tokens, 1)])
         return context.hidden()
 
 
@@ -146,14 +149,14 @@ def test_the_heads_logits_match_an_independent_version(hybrid_model, monkeypatch
     """After chunked prompts, rollbacks, forks in the pool and a return from RAM."""
     head, seen = Head(hybrid_model), []
     with Rig(hybrid_model, spec_type=("draft-mtp",), ctx_size=256, batch_size=32, **EXACT) as rig:
-        context = rig.parts.follower._context
-        decode, lanes = context.decode, list(rig.prefixes.lanes)
+        context = rig.loaded.speculator.drafters[0]._context
+        decode, sequences = context.decode, rig.cache._pool.sequences
 
-        def watched(pieces, rows):
-            logits = decode(pieces, rows)
-            for piece, row in zip(pieces, logits, strict=False):
-                known = lanes[piece.sequence].tokens.tolist()
-                seen.append((known, piece.position + len(piece.tokens) - len(known), row.copy()))
+        def watched(items, rows):
+            logits = decode(items, rows)
+            for item, row in zip(items, logits, strict=False):
+                known = sequences[item.seq_id].tokens.tolist()
+                seen.append((known, item.end - len(known), row.copy()))
             return logits
 
         monkeypatch.setattr(context, "decode", watched)

@@ -17,11 +17,14 @@ from tests.support.random_models import write_sliding
 WALKS = {
     "hybrid": ("hybrid_model", {"spec_type": ("draft-mtp", "ngram-simple")}),
     "hybrid, replaying": ("moe_model", {"spec_type": ("draft-simple", "ngram-simple")}),
-    "hybrid, governed": ("hybrid_model", {"cache_ram": 0}),
+    "hybrid, adaptive": ("hybrid_model", {"cache_ram": 0}),
     "sliding window": ("swa_model", {"spec_type": ("draft-simple", "ngram-simple")}),
-    "windows that crowd the pool": ("wide_window_model", {"spec_type": ("ngram-simple",)}),
+    "windows as large as the pool": ("wide_window_model", {"spec_type": ("ngram-simple",)}),
     "dense": ("dense_model", {"spec_type": ("ngram-simple",)}),
-    "dense, crowded": ("dense_model", {"flash_attn": "off", "spec_type": ("draft-simple",)}),
+    "dense, evicting eagerly": (
+        "dense_model",
+        {"flash_attn": "off", "spec_type": ("draft-simple",)},
+    ),
 }
 
 
@@ -66,11 +69,10 @@ def walk(rig, walker, results):
             running[rig.submit(made)] = history, made
         for _ in range(rng.choice([1, 3, 25, 60])):
             rig.step()
-            assert rig.prefixes.lanes.used <= rig.prefixes.lanes.cells
-            assert rig.prefixes.store.ram_bytes <= rig.prefixes.store.ram_budget
+            rig.cache.check_integrity()
         for id in [id for id in running if rig.outcomes[id].end or rng.random() < 0.04]:
             (history, made), outcome = running.pop(id), rig.outcomes[id]
-            rig.loop.cancel(id)
+            rig.core.cancel(id)
             walker.remember(history, outcome.tokens)
             results.append((made, outcome))
     for _ in range(3):  # together they outgrow the pool
@@ -82,14 +84,13 @@ def walk(rig, walker, results):
 
 
 def check_for_leaks(rig):
-    """With every lane evicted, llama.cpp holds nothing, and the whole pool can be used."""
-    lanes = rig.prefixes.lanes
-    assert not any(lane.busy for lane in lanes)
-    assert rig.prefixes.make_room(lanes.cells)
-    assert lanes.used == 0
-    assert all(rig.prefixes.memories.is_empty(id) for id in range(rig.parts.context.sequences))
-    assert all(chunk.items or chunk.children for chunk in rig.prefixes.store.tree.chunks())
-    filling = job(text(random.Random(0), lanes.cells - 4), 4, cache_prompt=False)
+    """With every sequence evicted, llama.cpp holds nothing, and the whole pool can be used."""
+    assert not any(seq.locked for seq in rig.cache._pool.sequences)
+    assert rig.cache.make_room(rig.cache.capacity)
+    assert rig.stats.pool_used_tokens == 0
+    assert all(rig.loaded.memory.is_empty(id) for id in range(rig.loaded.context.sequences))
+    rig.cache.check_integrity()
+    filling = job(text(random.Random(0), rig.cache.capacity - 4), 4, cache_prompt=False)
     assert rig.run(filling).end.usage.completion_tokens == 4
 
 
@@ -103,7 +104,7 @@ def check_against_cold(model, results):
 
 
 def test_long_prompts_keep_their_whole_sliding_window(swa_model):
-    """Forks leave a window's cells out of order, which a call of several passes cannot bear."""
+    """Forks leave a window's cells out of order, which several micro-batches cannot bear."""
     rng = random.Random(0)
     system = "system", text(rng, 100)
     prompts = [chat(system, ("user", text(rng, 1500 + rng.randrange(1500)))) for _ in range(9)]
@@ -127,7 +128,7 @@ def test_results_equal_a_cold_servers(name, seed, request, draft_model, tmp_path
             walk(rig, walker, results)
             stats = rig.stats
             seen.update(stats.reused_tokens_total)
-            seen.update(pauses=stats.pauses_total, drafts=sum(stats.draft_accepted_total))
+            seen.update(preemptions=stats.preemptions_total, drafts=sum(stats.draft_accepted_total))
             check_for_leaks(rig)
-    assert all(seen[what] for what in ("kv", "disk", "pauses", "drafts")), seen
+    assert all(seen[what] for what in ("kv", "disk", "preemptions", "drafts")), seen
     check_against_cold(model, results)

@@ -1,6 +1,6 @@
 import pytest
 
-from slotwise.backend.context import Context, Shape
+from slotwise.backend.context import Context, ContextShape
 from slotwise.backend.model import Model
 from slotwise.core.settings import Settings
 from slotwise.models.speed import every_test, measure, work
@@ -13,9 +13,9 @@ class Watched(Context):
         super().__init__(*arguments)
         self.passes = []
 
-    def decode(self, pieces):
-        self.passes += [(p.position, len(p.tokens)) for p in pieces if p.sequence == 0]
-        return super().decode(pieces)
+    def decode(self, items):
+        self.passes += [(it.position, len(it.tokens)) for it in items if it.seq_id == 0]
+        return super().decode(items)
 
 
 @pytest.mark.parametrize("name", ["dense_model", "hybrid_model", "swa_model"])
@@ -24,7 +24,7 @@ def test_each_repetition_starts_at_its_depth_which_is_computed_once(name, reques
     tests, counted = every_test([150], [0, 2], [200, 0]), []
     with (
         Model(request.getfixturevalue(name), settings) as model,
-        Watched(model, settings, Shape(512, 2, 1)) as context,
+        Watched(model, settings, ContextShape(512, 2, 1)) as context,
     ):
         results = list(measure(context, tests, 2, True, counted.append))
 

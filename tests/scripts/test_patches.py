@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from slotwise.backend.context import Context, Piece, Shape
+from slotwise.backend.context import BatchItem, Context, ContextShape
 from slotwise.backend.model import Model
 from slotwise.core.settings import Settings
 from tests.support.engine import EXACT
@@ -41,13 +41,15 @@ def test_a_build_with_other_patches_is_not_reused(backend, monkeypatch):
 @pytest.mark.parametrize("threads", [1, 2])
 def test_attention_by_tiles_equals_plain_attention(dense_model, lengths, threads):
     random = np.random.default_rng(0)
-    pieces = [Piece(i, 0, random.integers(0, 256, n).tolist(), n) for i, n in enumerate(lengths)]
+    pieces = [
+        BatchItem(i, 0, random.integers(0, 256, n).tolist(), n) for i, n in enumerate(lengths)
+    ]
 
     def logits(flash_attn):
         settings = Settings(device="none", threads=threads, **EXACT | {"flash_attn": flash_attn})
         with (
             Model(dense_model, settings) as model,
-            Context(model, settings, Shape(512, sequences=2, outputs=256)) as context,
+            Context(model, settings, ContextShape(512, sequences=2, outputs=256)) as context,
         ):
             return context.decode(pieces).copy()
 

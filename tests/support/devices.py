@@ -75,7 +75,7 @@ def allocation(*words):
     with Model(settings.model, settings, mtp=mtp) as model:
         count(model.transcript)
         shapes = layout(settings, metadata, settings.ctx_size, model.is_recurrent or model.n_swa)
-        for shape, head in [(shapes.main, False), *[(shapes.follower, True)] * mtp]:
+        for shape, head in [(shapes.main, False), *[(shapes.draft, True)] * mtp]:
             with Context(model, settings, shape, head) as context:
                 count(context.transcript, KV="MTP context" if head else "KV cache")
                 real["compute"]["RAM"] += context.outputs * model.vocabulary.size * 4

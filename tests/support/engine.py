@@ -1,4 +1,4 @@
-"""The engine's loop in this process, so that a test decides what happens between its steps."""
+"""The engine's core in this process, so that a test decides what happens between its steps."""
 
 import time
 from collections import defaultdict
@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from slotwise.backend.context import Context, Piece, Shape
+from slotwise.backend.context import BatchItem, Context, ContextShape
 from slotwise.backend.memory import Memory
 from slotwise.backend.model import Model
 from slotwise.core.errors import RequestError
@@ -16,10 +16,10 @@ from slotwise.core.events import Failed, Finished, Started, Token
 from slotwise.core.messages import Prompt
 from slotwise.core.sampling import Options, Sampling
 from slotwise.core.settings import Settings
+from slotwise.engine.core import EngineCore
 from slotwise.engine.loading import load
-from slotwise.engine.loop import Loop
 from slotwise.engine.messages import Job, SlotAction
-from slotwise.engine.slots import Slots
+from slotwise.engine.slots import SlotFiles
 
 DEFAULTS = {"threads": 1, "ctx_size": 2048, "cache_disk": 0, "fit": "off", "warmup": False}
 # Without rounding in the cache, the shape of a batch cannot tip a near tie.
@@ -58,7 +58,7 @@ class Outcome:
 
 
 class Cold:
-    """Bare llama.cpp, which reads a prompt and its reply from scratch, in one call.
+    """Bare llama.cpp, which reads a prompt and its reply from scratch, in one batch.
 
     Texts could differ at a near tie, so it compares each token's probability instead.
     """
@@ -66,7 +66,7 @@ class Cold:
     def __init__(self, model):
         settings = Settings(threads=1, batch_size=4096)
         self._model = Model(model, settings)
-        self._context = Context(self._model, settings, Shape(4096, 2, 512))
+        self._context = Context(self._model, settings, ContextShape(4096, 2, 512))
         self._memory = Memory(self._context)
 
     def check(self, job, outcome):
@@ -74,7 +74,7 @@ class Cold:
         if not (reply := outcome.tokens):
             return
         self._memory.clear(0)
-        rows = self._context.decode([Piece(0, 0, job.prompt.tokens + reply[:-1], len(reply))])
+        rows = self._context.decode([BatchItem(0, 0, job.prompt.tokens + reply[:-1], len(reply))])
         rows = rows - np.log(np.exp(rows).sum(axis=1, keepdims=True))
         expected = rows[range(len(reply)), reply]
         assert outcome.logprobs == pytest.approx(expected.tolist(), abs=TOLERANCE)
@@ -92,21 +92,20 @@ class Cold:
 class Rig:
     def __init__(self, model, **settings):
         self._stack = ExitStack()
-        self.parts = load(Settings(**DEFAULTS | settings), model, self._stack)
-        self.loop = Loop(self.parts)
-        self.prefixes = self.loop.prefixes
+        self.loaded = load(Settings(**DEFAULTS | settings), model, self._stack)
+        self.core, self.cache = EngineCore(self.loaded), self.loaded.cache
         self.outcomes = defaultdict(Outcome)
         self._ids = count(1)
 
     def submit(self, job):
-        self.loop.submit(id := next(self._ids), job)
+        self.core.add(id := next(self._ids), job)
         return id
 
     def step(self):
-        worked = self.loop.step()
+        worked = self.core.step()
         if not worked:
             time.sleep(0.001)
-        for id, event in self.loop.events:
+        for id, event in self.core.events:
             outcome = self.outcomes[id]
             assert outcome.end is None, "an event came after the end"
             outcome.events.append(event)
@@ -117,12 +116,13 @@ class Rig:
                 outcome.started = event
             elif isinstance(event, Finished | Failed):
                 outcome.end = event
-        self.loop.events.clear()
+        self.core.events.clear()
         return worked
 
     def settle(self):
-        while self.step() or self.loop.is_busy or self.prefixes.store.is_writing:
+        while self.step() or self.core.is_busy or self.cache.is_writing:
             pass
+        self.cache.check_integrity()
 
     def together(self, jobs):
         ids = [self.submit(job) for job in jobs]
@@ -133,10 +133,12 @@ class Rig:
         return self.together([job])[0]
 
     def slot(self, action, slot, path=b""):
-        chore = Slots(self.loop).perform(SlotAction(next(self._ids), action, slot, bytes(path)))
+        task = SlotFiles(self.loaded, self.core.scheduler).perform(
+            SlotAction(next(self._ids), action, slot, bytes(path))
+        )
         try:
             while True:
-                next(chore)
+                next(task)
                 self.step()
         except StopIteration as done:
             return done.value
@@ -145,13 +147,13 @@ class Rig:
 
     @property
     def stats(self):
-        return self.loop.stats()
+        return self.core.stats()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         """Shut down as the worker does."""
-        self.loop.cancel_all()
-        self.prefixes.save_all(time.monotonic() + 30)
+        self.core.cancel_all()
+        self.cache.save_all(time.monotonic() + 30)
         self._stack.close()

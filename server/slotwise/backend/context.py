@@ -1,4 +1,4 @@
-"""A llama context: one KV pool, and passes of the model over pieces of its sequences.
+"""A llama context: one KV pool, and batches of its sequences' tokens.
 
 llama.cpp aborts on a batch with too many tokens or outputs, so both are checked here.
 """
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from slotwise.backend import library
 from slotwise.backend.model import Model
 from slotwise.core.errors import StartupError
-from slotwise.core.settings import Settings
+from slotwise.core.settings import ModelSettings
 
 Rows = NDArray[np.float32]
 
@@ -24,26 +24,32 @@ FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 ROPE_SCALINGS = {None: -1, "none": 0, "linear": 1, "yarn": 2}
 
 
-class Shape(NamedTuple):
+class ContextShape(NamedTuple):
     n_ctx: int
     sequences: int
-    outputs: int  # the most rows of logits that one call may ask for
+    outputs: int  # the most rows of logits that one batch may ask for
     rollback: int = 0  # how many tokens a recurrent state can take back
 
 
-class Piece(NamedTuple):
+class BatchItem(NamedTuple):
     """Consecutive tokens of one sequence, the last `outputs` of which yield logits."""
 
-    sequence: int
+    seq_id: int
     position: int
     tokens: Sequence[int]
     outputs: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.position + len(self.tokens)
 
 
 class Context:
     """With `mtp`, a context for the model's draft head."""
 
-    def __init__(self, model: Model, settings: Settings, shape: Shape, mtp: bool = False) -> None:
+    def __init__(
+        self, model: Model, settings: ModelSettings, shape: ContextShape, mtp: bool = False
+    ) -> None:
         params = parameters(settings, shape)
         if mtp:
             params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
@@ -67,39 +73,47 @@ class Context:
         self.flash_attention = settings.flash_attn == "on" or (
             settings.flash_attn == "auto" and self.transcript.mentions("Flash Attention enabled")
         )
-        self._batch = _Batch(self.n_batch, model.n_embd_out if mtp else 0)
+        self.input_width = model.n_embd_out if mtp else 0  # of the hidden row read with each token
+        self._batch = BatchBuffer(self.n_batch, self.input_width)
         self._view = _View(model.vocabulary.size)
         self._hidden_view = _View(model.n_embd_out)
-        self._hidden_rows = 0
+        self._n_tokens = self._n_outputs = 0  # of the last batch
 
-    def decode(self, pieces: Sequence[Piece], hidden: Rows | None = None) -> Rows:
-        """The logits asked for, in order. They are valid until the next call."""
-        tokens, outputs = self._batch.fill(pieces)
+    def decode(self, items: Sequence[BatchItem], hidden: Rows | None = None) -> Rows:
+        self.submit(items, hidden)
+        return self.collect()
+
+    def submit(self, items: Sequence[BatchItem], hidden: Rows | None = None) -> None:
+        """Start a batch. A GPU goes on computing after this returns."""
+        tokens, outputs = self._batch.fill(items)
         if outputs > self.outputs:
             raise ValueError(f"{outputs} outputs in a context made for {self.outputs}")
-        if self.model.hollow:
-            raise ValueError("a hollow model cannot decode")
+        if self.model.no_alloc:
+            raise ValueError("a model without weights cannot decode")
         if self.mtp:
             if hidden is None or hidden.shape != (tokens, self.model.n_embd_out):
                 raise ValueError("a draft head needs one hidden row for each token")
             self._batch.hidden[:tokens] = hidden
         if status := llama_cpp.llama_decode(self.pointer, self._batch.struct):
             raise RuntimeError(f"llama_decode failed with status {status} on {tokens} tokens")
-        self._hidden_rows = tokens
-        if not outputs:
-            llama_cpp.llama_synchronize(self.pointer)  # or the time would count for the next call
+        self._n_tokens, self._n_outputs = tokens, outputs
+
+    def collect(self) -> Rows:
+        """Wait for the batch. Its logits, in order, are valid until the next one is submitted."""
+        if not self._n_outputs:
+            llama_cpp.llama_synchronize(self.pointer)  # or the time would count for the next batch
             return self._view.empty
-        return self._view.of(llama_cpp.llama_get_logits(self.pointer), outputs)
+        return self._view.of(llama_cpp.llama_get_logits(self.pointer), self._n_outputs)
 
     def keep_hidden(self) -> None:
-        """Have each call leave the rows that a draft head reads."""
+        """Have each batch leave the rows that a draft head reads."""
         # Unmasked: for outputs alone, a head gives the wrong rows unless every token is an output.
         llama_cpp.llama_set_embeddings_nextn(self.pointer, True, False)
 
     def hidden(self) -> Rows:
-        """A row for each token of the last call."""
+        """A row for each token of the last batch."""
         rows = llama_cpp.llama_get_embeddings_nextn(self.pointer)
-        return self._hidden_view.of(rows, self._hidden_rows).copy()
+        return self._hidden_view.of(rows, self._n_tokens).copy()
 
     def close(self) -> None:
         if self.pointer:
@@ -113,7 +127,7 @@ class Context:
         self.close()
 
 
-def parameters(settings: Settings, shape: Shape) -> Any:
+def parameters(settings: ModelSettings, shape: ContextShape) -> Any:
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = shape.n_ctx
     params.n_batch = max(settings.batch_size, shape.sequences)
@@ -137,7 +151,7 @@ def parameters(settings: Settings, shape: Shape) -> Any:
     return params
 
 
-def rope(settings: Settings) -> dict[str, float]:
+def rope(settings: ModelSettings) -> dict[str, float]:
     """The RoPE parameters that the user has set, by llama.cpp's names."""
     names = ["rope_freq_base", "yarn_orig_ctx", "yarn_ext_factor", "yarn_attn_factor"]
     values = {
@@ -147,14 +161,12 @@ def rope(settings: Settings) -> dict[str, float]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-class _Batch:
+class BatchBuffer:
     """A llama_batch over numpy arrays, which fill seventy times faster than ctypes ones."""
 
-    def __init__(self, size: int, width: int) -> None:
+    def __init__(self, size: int, width: int = 0) -> None:
         self.hidden = np.zeros((size, width), np.float32)
-        self._tokens = np.zeros(size, np.int32)
-        self._positions = np.zeros(size, np.int32)
-        self._sequences = np.zeros(size, np.int32)
+        self._tokens, self._positions, self._sequences = np.zeros((3, size), np.int32)
         self._wanted = np.zeros(size, np.int8)
         arrays = self._tokens, self._positions, self._sequences, self._wanted
         self._views = [array.data for array in arrays]
@@ -171,11 +183,11 @@ class _Batch:
             logits=self._wanted.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
         )
 
-    def fill(self, pieces: Sequence[Piece]) -> tuple[int, int]:
+    def fill(self, items: Sequence[BatchItem]) -> tuple[int, int]:
         """Returns how many tokens and outputs there are."""
         end = total_outputs = 0
         ids, positions, sequences, wanted = self._views
-        for sequence, position, tokens, outputs in pieces:
+        for sequence, position, tokens, outputs in items:
             start, end = end, end + len(tokens)
             if end > len(self._tokens) or not 0 <= outputs <= end - start:
                 raise ValueError(f"a batch holds {len(self._tokens)} tokens, each with one output")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from slotwise.backend import ggml, library, rpc
 from slotwise.core.errors import StartupError
-from slotwise.core.settings import Settings
+from slotwise.core.settings import ModelSettings
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,12 @@ def accelerators(endpoints: Sequence[str] = ()) -> list[Device]:
     return _of_type(ggml.GPU, ggml.INTEGRATED_GPU)
 
 
-def choose(settings: Settings) -> list[Device]:
+def choose(settings: ModelSettings) -> list[Device]:
     """The devices that hold layers, in the order of the layers. Empty means the CPU alone."""
     return choose_from(accelerators(settings.rpc), settings)
 
 
-def choose_from(found: Sequence[Device], settings: Settings) -> list[Device]:
+def choose_from(found: Sequence[Device], settings: ModelSettings) -> list[Device]:
     if settings.device == ("none",):
         return []
     chosen = named(settings.device, found) if settings.device else preferred(found)

@@ -7,11 +7,11 @@ import llama_cpp
 import numpy as np
 
 from slotwise.backend import library
-from slotwise.backend.context import Rows, Shape, parameters
+from slotwise.backend.context import ContextShape, Rows, parameters
 from slotwise.backend.model import Model
 from slotwise.core.embedding import POOLINGS
 from slotwise.core.errors import StartupError
-from slotwise.core.settings import Settings
+from slotwise.core.settings import ModelSettings
 
 
 class EmbeddingContext:
@@ -20,7 +20,7 @@ class EmbeddingContext:
     def __init__(
         self,
         model: Model,
-        settings: Settings,
+        settings: ModelSettings,
         pooling: str,
         *,
         n_ctx: int,
@@ -30,7 +30,7 @@ class EmbeddingContext:
         self._encodes = llama_cpp.llama_model_has_encoder(model.pointer)
         if self._encodes and llama_cpp.llama_model_has_decoder(model.pointer):
             raise StartupError("--embeddings does not work with an encoder-decoder model")
-        params = parameters(settings, Shape(n_ctx, sequences, outputs=n_ctx))
+        params = parameters(settings, ContextShape(n_ctx, sequences, outputs=n_ctx))
         params.embeddings, params.pooling_type = True, POOLINGS.index(pooling)
         params.n_batch, params.n_ubatch = n_ctx, n_ubatch
         with library.listening() as log:

@@ -16,7 +16,7 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from slotwise.backend.context import Context, Piece
+from slotwise.backend.context import BatchItem, Context
 
 Bytes = NDArray[np.uint8]
 
@@ -35,16 +35,16 @@ class Memory:
         self.stateful = self.recurrent or self.windowed
         # The windows' own cache is no larger than the pool, so it may not fit one each.
         windows = context.model.n_swa * context.sequences + context.n_ubatch
-        self.cramped = self.windowed and windows > context.n_ctx
-        # llama.cpp places all passes of a call before it runs any. Placing a later one can drop
+        self.swa_cache_too_small = self.windowed and windows > context.n_ctx
+        # llama.cpp places all micro-batches before it runs any. Placing a later one can drop
         # cells that are still in the window of an earlier one, and that is not an error either.
-        self.longest_call = context.n_ubatch if self.windowed else context.n_batch
+        self.max_batch = context.n_ubatch if self.windowed else context.n_batch
         self._empty_size = self._size(self.scratch, _WHOLE)
         # Loading these drops a sequence's state and keeps its cells. An empty window would be
         # skipped on loading, so that one holds a single token.
         self._blanks = [self.state(self.scratch)] if self.recurrent else []
         if self.windowed:
-            context.decode([Piece(self.scratch, 0, [0])])
+            context.decode([BatchItem(self.scratch, 0, [0])])
             self._blanks.insert(0, self.state(self.scratch))
             self.clear(self.scratch)
 
@@ -52,7 +52,7 @@ class Memory:
         llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), -1, -1)
 
     def rewind(self, sequence: int, length: int, state: Bytes | None = None) -> None:
-        """Go back to `length`. Without the state at that point, only within the last call."""
+        """Go back to `length`. Without the state at that point, only within the last batch."""
         if state is not None:
             self.set_state(sequence, state)
         if not llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), length, -1):

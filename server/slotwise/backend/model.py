@@ -14,7 +14,7 @@ from slotwise.backend.overrides import kv_overrides
 from slotwise.backend.placement import override_array, placements
 from slotwise.backend.vocabulary import Vocabulary
 from slotwise.core.errors import StartupError
-from slotwise.core.settings import Settings
+from slotwise.core.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -27,17 +27,17 @@ NUMA_STRATEGIES = {"distribute": 1, "isolate": 2, "numactl": 3}
 class Model:
     """`mtp` loads the draft head too. A `draft` model follows the draft's own flags.
 
-    A `hollow` model has shapes but no weights: it can size a context, and must never decode.
+    A `no_alloc` model has shapes but no weights: it can size a context, and must never decode.
     """
 
     def __init__(
         self,
         path: Path,
-        settings: Settings,
+        settings: ModelSettings,
         *,
         mtp: bool = False,
         draft: bool = False,
-        hollow: bool = False,
+        no_alloc: bool = False,
     ) -> None:
         library.start()
         if settings.numa:
@@ -47,7 +47,7 @@ class Model:
         gpus = devices.choose(settings)
         params, self._arrays = _parameters(settings, gpus)
         params.load_mtp = mtp
-        if hollow:  # any other load mode aborts
+        if no_alloc:  # any other load mode aborts
             params.no_alloc, params.load_mode = True, LOAD_MODES["none"]
         with library.listening() as self.transcript:
             pointer = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
@@ -57,7 +57,7 @@ class Model:
             log.warning("--mlock failed, so the weights can be swapped out; raise `ulimit -l`")
 
         self.pointer: Any = pointer
-        self.hollow = hollow
+        self.no_alloc = no_alloc
         self.devices = [gpu.name for gpu in gpus] or ["CPU"]
         self.vocabulary = Vocabulary(pointer, settings.override_kv)
         self.n_ctx_train: int = llama_cpp.llama_model_n_ctx_train(pointer)
@@ -104,7 +104,7 @@ class Model:
         self.close()
 
 
-def as_draft(settings: Settings) -> Settings:
+def as_draft(settings: ModelSettings) -> ModelSettings:
     """The settings as a draft model sees them: without what names the main model's parts."""
     own: dict[str, Any] = {"n_gpu_layers": settings.spec_draft_ngl}
     own |= {"override_kv": (), "override_tensor": (), "cpu_moe": False}
@@ -114,7 +114,7 @@ def as_draft(settings: Settings) -> Settings:
     return settings.model_copy(update=own)
 
 
-def load_mode(settings: Settings) -> str:
+def load_mode(settings: ModelSettings) -> str:
     if settings.load_mode:
         return settings.load_mode
     if settings.mlock:
@@ -122,7 +122,7 @@ def load_mode(settings: Settings) -> str:
     return {None: "auto", True: "mmap", False: "none"}[settings.mmap]
 
 
-def _parameters(settings: Settings, gpus: list[devices.Device]) -> tuple[Any, list[object]]:
+def _parameters(settings: ModelSettings, gpus: list[devices.Device]) -> tuple[Any, list[object]]:
     """The parameters, and the arrays that they point at, which the model goes on reading."""
     most = llama_cpp.llama_max_devices()
     if len(gpus) > most:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from slotwise.backend import ggml
 from slotwise.backend.devices import Device, cpu
 from slotwise.core.errors import StartupError
-from slotwise.core.settings import Settings
+from slotwise.core.settings import ModelSettings
 from slotwise.core.settings.loading import Placement
 
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
 DENSE_FFN = r"\.ffn_(up|down|gate)\."
 
 
-def placements(settings: Settings) -> list[Placement]:
+def placements(settings: ModelSettings) -> list[Placement]:
     """What the flags come to. The first match wins, so explicit patterns lead."""
     patterns = [EXPERTS] if settings.cpu_moe else []
     for count, tensors in [(settings.n_cpu_moe, EXPERTS), (settings.n_cpu_ffn, DENSE_FFN)]:

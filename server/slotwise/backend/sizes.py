@@ -1,6 +1,6 @@
 """The sizes that llama.cpp logs while it loads a model or makes a context.
 
-They are true for a hollow model too, and the log is the only portable place to read them:
+They are true for a `no_alloc` model too, and the log is the only portable place to read them:
 llama.cpp's own breakdown is a C++ map.
 """
 
@@ -16,7 +16,7 @@ _CACHE = re.compile(r"llama_(kv_cache|memory_recurrent): size = +([\d.]+) MiB \(
 _ROLLBACK = re.compile(r"(\d+) rs_seq")
 
 
-class Cache(NamedTuple):
+class CacheSize(NamedTuple):
     """Attention cells or recurrent states, taken to be spread evenly over their layers."""
 
     recurrent: bool
@@ -25,7 +25,7 @@ class Cache(NamedTuple):
     layers: list[int]
 
 
-def caches(log: Transcript) -> Iterator[Cache]:
+def caches(log: Transcript) -> Iterator[CacheSize]:
     layers: list[int] = []
     for line in log.lines:
         if layer := _LAYER.match(line):
@@ -33,12 +33,12 @@ def caches(log: Transcript) -> Iterator[Cache]:
         elif cache := _CACHE.match(line):
             copies = 1 + int(rollback[1]) if (rollback := _ROLLBACK.search(line)) else 1
             if layers:
-                yield Cache(bool(rollback), _bytes(cache[2]), int(cache[3]) * copies, layers)
+                yield CacheSize(bool(rollback), _bytes(cache[2]), int(cache[3]) * copies, layers)
             layers = []
 
 
 def buffers(log: Transcript, purpose: str) -> dict[str, int]:
-    """Bytes by buffer name. Of the purposes, a hollow model knows only `compute`."""
+    """Bytes by buffer name. Of the purposes, a `no_alloc` model knows only `compute`."""
     found: dict[str, int] = {}
     for line in log.lines:
         if match := re.search(rf": +(\S+) +{purpose} buffer size = +([\d.]+) MiB", line):

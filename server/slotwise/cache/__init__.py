@@ -1,1 +1,1 @@
-"""Which prefix lives where, and what to evict. Decides; never calls the model."""
+"""Which prefix lives where, and what to evict. It never calls the model."""

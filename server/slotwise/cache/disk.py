@@ -1,6 +1,6 @@
-"""The disk tier: a file for each item, read and written by threads.
+"""The disk tier: a file for each entry, read and written by threads.
 
-A file names its model, its parent chunk and its own tokens, under a checksum, and is used only if
+A file names its model, its parent block and its own tokens, under a checksum, and is used only if
 all of that is what the reader expects. So a folder can be shared, damaged or emptied at any time.
 """
 
@@ -16,7 +16,7 @@ import msgspec
 
 from slotwise.cache import records
 from slotwise.cache.tokens import pack
-from slotwise.cache.tree import Blob, Chunk, Item, Tree, chunk_id
+from slotwise.cache.tree import Blob, CacheEntry, KvBlock, PrefixTree, block_id
 
 VERSION = 1
 EXPIRY = 7 * 24 * 3600  # seconds
@@ -25,7 +25,7 @@ OVERHEAD = 8192  # bytes that a file may take beyond its blob
 _NAME = re.compile(r"[0-9a-f]{32}-(cells|state)-\d+\.v\d+(\.\w+\.part)?")
 
 
-class Label(msgspec.Struct, frozen=True):
+class FileLabel(msgspec.Struct, frozen=True):
     identity: str
     parent: bytes
     start: int
@@ -35,15 +35,15 @@ class Label(msgspec.Struct, frozen=True):
 
 
 @dataclass(eq=False, slots=True)
-class File:
+class CacheFile:
     path: Path
     size: int
     modified: float
-    item: Item | None = None  # None: another model's, which only counts against the budget
+    entry: CacheEntry | None = None  # None: another model's, which only counts against the budget
 
     @property
     def rank(self) -> tuple[float, int, bool]:
-        return self.item.rank if self.item else (self.modified, 0, False)
+        return self.entry.rank if self.entry else (self.modified, 0, False)
 
 
 class Disk:
@@ -55,12 +55,14 @@ class Disk:
         self._reader = ThreadPoolExecutor(1, "cache-reader")
         self._writer = ThreadPoolExecutor(1, "cache-writer")
 
-    def file(self, item: Item) -> File:
-        name = f"{item.chunk.id.hex()}-{'state' if item.is_state else 'cells'}-{item.end}"
-        return File(self.folder / f"{name}.v{VERSION}", item.size + OVERHEAD, item.used, item)
+    def file(self, entry: CacheEntry) -> CacheFile:
+        name = f"{entry.block.id.hex()}-{'state' if entry.is_state else 'cells'}-{entry.end}"
+        return CacheFile(
+            self.folder / f"{name}.v{VERSION}", entry.size + OVERHEAD, entry.last_used, entry
+        )
 
-    def write(self, file: File, item: Item, blob: Blob) -> Future[None]:
-        label, used = self._label(item), item.used
+    def write(self, file: CacheFile, entry: CacheEntry, blob: Blob) -> Future[None]:
+        label, used = self._label(entry), entry.last_used
 
         def work() -> None:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -70,8 +72,8 @@ class Disk:
 
         return self._writer.submit(work)
 
-    def read(self, file: File, item: Item) -> Future[Blob]:
-        expected = self._label(item)
+    def read(self, file: CacheFile, entry: CacheEntry) -> Future[Blob]:
+        expected = self._label(entry)
 
         def work() -> Blob:
             with file.path.open("rb") as stream:
@@ -84,68 +86,70 @@ class Disk:
 
         return self._reader.submit(work)
 
-    def stamp(self, file: File, used: float) -> None:
+    def stamp(self, file: CacheFile, used: float) -> None:
         file.modified = used
         self._writer.submit(os.utime, file.path, (used, used))
 
-    def remove(self, file: File) -> None:
+    def remove(self, file: CacheFile) -> None:
         self._writer.submit(file.path.unlink, missing_ok=True)
 
     def close(self) -> None:
         self._writer.shutdown()
         self._reader.shutdown(cancel_futures=True)
 
-    def scan(self, tree: Tree) -> list[File]:
+    def scan(self, tree: PrefixTree) -> list[CacheFile]:
         """Put this model's files into the tree. Returns every file that slotwise has written."""
         files, ours = [], []
         for path in filter(lambda path: _NAME.fullmatch(path.name), self.folder.iterdir()):
             with contextlib.suppress(OSError):
                 status = path.stat()
-                files.append(file := File(path, status.st_size, min(status.st_mtime, time.time())))
+                files.append(
+                    file := CacheFile(path, status.st_size, min(status.st_mtime, time.time()))
+                )
                 with (
                     path.open("rb") as stream,
                     contextlib.suppress(ValueError, msgspec.DecodeError),
                 ):
-                    label = msgspec.json.decode(records.peek(stream), type=Label)
+                    label = msgspec.json.decode(records.peek(stream), type=FileLabel)
                     if label.identity == self._identity and _is_sound(label, path):
                         ours.append((label, file))
-        chunks: dict[bytes, Chunk] = {}
+        blocks: dict[bytes, KvBlock] = {}
         for label, file in sorted(ours, key=lambda pair: (pair[0].start, -pair[0].end)):
-            parent = chunks.get(label.parent) if label.start else tree.root(label.parent)
+            parent = blocks.get(label.parent) if label.start else tree.root(label.parent)
             if parent is not None:
-                chunk = tree.attach(parent, label.start, pack(label.tokens))
-                chunks[chunk.id] = chunk
-                file.item = _adopt(chunk, label, file)
-            if file.item is None:
+                block = tree.attach(parent, label.start, pack(label.tokens))
+                blocks[block.id] = block
+                file.entry = _adopt(block, label, file)
+            if file.entry is None:
                 file.modified = 0  # nothing leads to it, so it has expired
-        for chunk in reversed(chunks.values()):  # children first: a prefix is as new as its uses
-            newest = max((item.used for item in chunk.items), default=0)
-            for each in (chunk, chunk.parent):
+        for block in reversed(blocks.values()):  # children first: a prefix is as new as its uses
+            newest = max((entry.last_used for entry in block.entries), default=0)
+            for each in (block, block.parent):
                 if each and each.cells:
-                    each.cells.used = max(each.cells.used, newest)
+                    each.cells.last_used = max(each.cells.last_used, newest)
         return files
 
-    def _label(self, item: Item) -> bytes:
-        chunk = item.chunk
-        assert chunk.parent is not None
-        where = chunk.parent.id, chunk.start, chunk.tokens.tobytes(), item.end
-        return msgspec.json.encode(Label(self._identity, *where, item.is_state))
+    def _label(self, entry: CacheEntry) -> bytes:
+        block = entry.block
+        assert block.parent is not None
+        where = block.parent.id, block.start, block.tokens.tobytes(), entry.end
+        return msgspec.json.encode(FileLabel(self._identity, *where, entry.is_state))
 
 
-def _is_sound(label: Label, path: Path) -> bool:
+def _is_sound(label: FileLabel, path: Path) -> bool:
     """The label has not been checked against its checksum, but the name vouches for it."""
     tokens = pack(label.tokens)
     kind = "state" if label.is_state else "cells"
-    name = f"{chunk_id(label.parent, label.start, tokens).hex()}-{kind}-{label.end}.v{VERSION}"
+    name = f"{block_id(label.parent, label.start, tokens).hex()}-{kind}-{label.end}.v{VERSION}"
     return path.name == name and label.start < label.end <= label.start + len(tokens)
 
 
-def _adopt(chunk: Chunk, label: Label, file: File) -> Item | None:
-    if chunk.tokens.tobytes() != label.tokens or (chunk.cells and not label.is_state):
-        return None  # another server stored the same prompt in other chunks
-    item = Item(chunk, label.end, label.is_state, file.size, file.modified, lasting=True)
+def _adopt(block: KvBlock, label: FileLabel, file: CacheFile) -> CacheEntry | None:
+    if block.tokens.tobytes() != label.tokens or (block.cells and not label.is_state):
+        return None  # another server stored the same prompt in other blocks
+    entry = CacheEntry(block, label.end, label.is_state, file.size, file.modified, pinned=True)
     if label.is_state:
-        chunk.states[label.end] = item
+        block.states[label.end] = entry
     else:
-        chunk.cells = item
-    return item
+        block.cells = entry
+    return entry

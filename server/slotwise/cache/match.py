@@ -2,74 +2,74 @@
 
 from typing import NamedTuple
 
-from slotwise.cache.lanes import Lane, Lanes
+from slotwise.cache.pool import KvPool, KvSequence
 from slotwise.cache.tokens import Tokens, common
-from slotwise.cache.tree import Item, Path, Tree, checkpoints
+from slotwise.cache.tree import CacheEntry, TreePath, states_on
 
-_WORTH_LOADING = 1 / 16  # the least useful share of a chunk
+_WORTH_LOADING = 1 / 16  # the least useful share of a block
 
 
 class Match(NamedTuple):
     length: int = 0
-    lane: Lane | None = None
-    shared: int = 0  # the first cells come from the lane
-    chunks: Path = []  # noqa: RUF012 - and the others from these
-    state: Item | None = None  # None: the lane's own, or none is needed
-    known: int = 0  # where the prompt parts from all that was seen before
-    path: Path = []  # noqa: RUF012
-    peak: int = 0  # cells held for a moment, since a chunk is loaded whole
+    source: KvSequence | None = None
+    shared: int = 0  # the first cells come from the source
+    blocks: TreePath = []  # noqa: RUF012 - and the others from these
+    state: CacheEntry | None = None  # None: the source's own, or none is needed
+    known: int = 0  # where the prompt diverges from all that was seen before
+    path: TreePath = []  # noqa: RUF012
+    peak: int = 0  # cells held for a moment, since a block is loaded whole
 
 
-def find(tokens: Tokens, salt: str, most: int, lanes: Lanes, tree: Tree, stateful: bool) -> Match:
-    """A stateful model resumes only at a checkpoint, or where a lane happens to stand."""
-    peers = [lane for lane in lanes if lane.salt == salt and lane.length and lane.whole]
-    held = {lane: min(common(lane.tokens, tokens), lane.length, most) for lane in peers}
+def find(
+    tokens: Tokens, salt: str, most: int, pool: KvPool, path: TreePath, stateful: bool
+) -> Match:
+    """A stateful model resumes only at a checkpoint, or at the very end of a sequence."""
+    peers = [it for it in pool.sequences if it.salt == salt and it.n_computed and not it.loading]
+    held = {seq: min(common(seq.tokens, tokens), seq.n_computed, most) for seq in peers}
     shared = max(held.values(), default=0)
-    path = tree.find(tokens, salt)
     known = max(shared, path[-1][1] if path else 0)
-    chunks = _continuation(path, shared, most)
-
-    state = None
+    blocks = _continuation(path, shared, most)
+    if blocks and not stateful and _is_mostly_waste(blocks, shared):
+        blocks.pop()
+    length, state = blocks[-1][1] if blocks else shared, None
     if stateful:
-        reach = chunks[-1][1] if chunks else shared
-        states = (item for item in checkpoints(path) if item.end <= reach)
-        state = max(states, key=lambda item: item.end, default=None)
-        standing = [lane for lane in peers if held[lane] == lane.length]
-        lane = max(standing, key=lambda lane: (lane.length, not lane.busy), default=None)
-        if lane and (state is None or lane.length >= state.end):
-            return Match(lane.length, lane, lane.length, [], None, known, path)
+        states = (entry for entry in states_on(path) if entry.end <= length)
+        state = max(states, key=lambda entry: entry.end, default=None)
         length = state.end if state else 0
-    else:
-        if chunks and _is_mostly_waste(chunks, shared):
-            chunks.pop()
-        length = chunks[-1][1] if chunks else shared
+        prefixes = [seq for seq in peers if held[seq] == seq.n_computed]
+        seq = max(prefixes, key=lambda seq: (seq.n_computed, not seq.locked), default=None)
+        if seq and seq.n_computed >= length:
+            return Match(seq.n_computed, seq, seq.n_computed, [], None, known, path)
 
     shared = min(shared, length)
-    chunks = [
-        (chunk, min(end, length)) for chunk, end in chunks if max(chunk.start, shared) < length
-    ]
-    if _peak(chunks, shared) > lanes.cells:  # so the first chunk must not repeat shared cells
-        shared = chunks[0][0].start
-    # Best is an idle lane that simply goes on. Next is a running one, whose cells must stay anyway.
-    sources = [lane for lane in peers if held[lane] >= shared > 0]
-    lane = max(sources, key=lambda it: (it.length == shared and not it.busy, it.busy), default=None)
-    return Match(length, lane, shared, chunks, state, known, path, _peak(chunks, shared))
+    blocks = [(it, min(end, length)) for it, end in blocks if max(it.start, shared) < length]
+    if _peak(blocks, shared) > pool.capacity:  # so the first block must not repeat shared cells
+        shared = blocks[0][0].start
+
+    def merit(seq: KvSequence) -> tuple[bool, bool]:
+        """Best is an idle one that simply goes on, then a running one, whose cells stay anyway."""
+        return seq.n_computed == shared and not seq.locked, seq.locked
+
+    source = max((seq for seq in peers if held[seq] >= shared > 0), key=merit, default=None)
+    return Match(length, source, shared, blocks, state, known, path, _peak(blocks, shared))
 
 
-def _continuation(path: Path, reach: int, most: int) -> Path:
+def _continuation(path: TreePath, reach: int, most: int) -> TreePath:
     """The saved cells that follow `reach` without a gap."""
-    chunks = []
-    for chunk, end in path:
-        if chunk.cells and chunk.start <= reach < (end := min(end, chunk.cells.end, most)):
-            chunks.append((chunk, reach := end))
-    return chunks
+    blocks = []
+    for block, followed in path:
+        end = min(followed, block.cells.end, most) if block.cells else 0
+        if block.start <= reach < end:
+            blocks.append((block, end))
+            reach = end
+    return blocks
 
 
-def _peak(chunks: Path, shared: int) -> int:
-    ends = (it.cells.end + max(0, shared - it.start) for it, _ in chunks if it.cells)
+def _peak(blocks: TreePath, shared: int) -> int:
+    ends = (it.cells.end + max(0, shared - it.start) for it, _ in blocks if it.cells)
     return max(ends, default=0)
 
 
-def _is_mostly_waste(chunks: Path, shared: int) -> bool:
-    chunk, end = chunks[-1]
-    return end - max(chunk.start, shared) < _WORTH_LOADING * len(chunk.tokens)
+def _is_mostly_waste(blocks: TreePath, shared: int) -> bool:
+    block, end = blocks[-1]
+    return end - max(block.start, shared) < _WORTH_LOADING * len(block.tokens)

@@ -40,6 +40,11 @@ def peek(file: BinaryIO) -> bytes:
     return file.read(sizes[0])
 
 
+def skip(file: BinaryIO) -> None:
+    _, sizes = _head(file)
+    file.seek(sum(sizes) + 4, os.SEEK_CUR)
+
+
 def read(file: BinaryIO) -> tuple[bytes, Blob]:
     head, sizes = _head(file)
     parts = [np.empty(size, np.uint8) for size in sizes]

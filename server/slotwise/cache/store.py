@@ -1,37 +1,81 @@
 """The RAM and disk tiers: what to keep in each, and when to write.
 
 Nothing here waits for the disk, except at shutdown. Instead, the oldest quarter of a full RAM tier
-is written ahead of its eviction. An item can only ever displace those that rank below it.
+is written ahead of its eviction. An entry can only ever displace those that rank below it.
 """
 
+import heapq
 import logging
 import math
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
+from typing import Generic, TypeVar
 
-from slotwise.cache.disk import EXPIRY, Disk, File
-from slotwise.cache.shelf import Shelf
-from slotwise.cache.tree import Blob, Chunk, Item, Path, Tree
+from slotwise.cache.disk import EXPIRY, CacheFile, Disk
+from slotwise.cache.tokens import Tokens
+from slotwise.cache.tree import Blob, CacheEntry, PrefixTree, TreePath
 
 log = logging.getLogger(__name__)
 
 IN_TRANSIT = 256 * 2**20  # bytes on their way to disk, when there is no RAM tier
 _RETRY = 60  # seconds without writing, after a write has failed
 
+T = TypeVar("T", CacheEntry, CacheFile)
 
-class Store:
-    def __init__(self, tree: Tree, ram: float, disk: Disk | None, disk_bytes: int) -> None:
+
+class LruHeap(Generic[T]):
+    """A set with its total size. A member's rank may rise unannounced; if it falls, add it anew."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._members: dict[int, T] = {}
+        self._heap: list[tuple[tuple[float, int, bool], int]] = []  # `least` skips stale ones
+
+    def __contains__(self, member: T) -> bool:
+        return id(member) in self._members
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(list(self._members.values()))
+
+    def add(self, member: T) -> None:
+        if member not in self:
+            self._members[id(member)] = member
+            self.bytes += member.size
+        heapq.heappush(self._heap, (member.rank, id(member)))
+        if len(self._heap) > 2 * len(self._members) + 64:
+            self._heap = sorted((each.rank, key) for key, each in self._members.items())
+
+    def discard(self, member: T) -> None:
+        if self._members.pop(id(member), None) is not None:
+            self.bytes -= member.size
+
+    def least(self) -> T | None:
+        while self._heap:
+            rank, key = self._heap[0]
+            member = self._members.get(key)
+            if member is None:
+                heapq.heappop(self._heap)
+            elif member.rank != rank:
+                heapq.heapreplace(self._heap, (member.rank, key))
+            else:
+                return member
+        return None
+
+
+class OffloadStore:
+    def __init__(self, tree: PrefixTree, ram: float, disk: Disk | None, disk_bytes: int) -> None:
         self.tree = tree
         self._keeps_ram = ram > 0
         self.ram_budget = ram or (IN_TRANSIT if disk else 0)
         self._disk, self._disk_budget = disk, disk_bytes
-        self._ram: Shelf[Item] = Shelf()  # without those being written
-        self._unwritten: Shelf[Item] = Shelf()
-        self._writing: deque[tuple[Item, Future[None]]] = deque()
+        self._ram: LruHeap[CacheEntry] = LruHeap()  # without those being written
+        self._unwritten: LruHeap[CacheEntry] = LruHeap()
+        self._writing: deque[tuple[CacheEntry, Future[None]]] = deque()
         self._writing_bytes = 0
-        self._files: Shelf[File] = Shelf()
-        self._file_of: dict[Item, File] = {}
+        self._files: LruHeap[CacheFile] = LruHeap()
+        self._file_of: dict[CacheEntry, CacheFile] = {}
         self._failed_at = -math.inf
         for file in disk.scan(tree) if disk else ():
             self._file(file)
@@ -51,129 +95,145 @@ class Store:
 
     def make_room(self, size: int, used: float) -> bool:
         """Ask before making a blob, so that memory never exceeds the budget."""
-        self.tend()
+        self.poll()
         if size + self._writing_bytes > self.ram_budget:
             return False
         while self.ram_bytes + size > self.ram_budget:
-            item = self._ram.least()
-            if item is None or (item.used >= used and item not in self._file_of):
+            entry = self._ram.least()
+            if entry is None or (entry.last_used >= used and entry not in self._file_of):
                 return False
-            self._unload(item)
+            self._unload(entry)
         return True
 
-    def put(self, chunk: Chunk, end: int, blob: Blob, used: float, *, is_state: bool) -> Item:
-        item = Item(chunk, end, is_state, sum(map(len, blob)), used, blob)
+    def put(
+        self, tokens: Tokens, salt: str, blob: Blob, used: float, *, is_state: bool
+    ) -> CacheEntry:
+        """Keep the state at the end of these tokens, or the cells of their last block."""
+        block, end = self.tree.insert(tokens, salt)[-1]
+        entry = CacheEntry(block, end, is_state, sum(map(len, blob)), used, blob)
         if is_state:
-            replaced, chunk.states[end] = chunk.states.get(end), item
+            replaced, block.states[end] = block.states.get(end), entry
         else:
-            replaced, chunk.cells = chunk.cells, item
+            replaced, block.cells = block.cells, entry
         if replaced:
             self.drop(replaced)
-        self._ram.add(item)
+        self._ram.add(entry)
         if self._disk:
-            self._unwritten.add(item)
-            self.tend()
-        return item
+            self._unwritten.add(entry)
+            self.poll()
+        return entry
 
-    def fetch(self, item: Item) -> Future[Blob]:
-        if item.blob is None and self._disk and item in self._file_of:
-            return self._disk.read(self._file_of[item], item)
+    def fetch(self, entry: CacheEntry) -> Future[Blob]:
+        if entry.read:
+            return entry.read()
+        if entry.blob is None and self._disk and entry in self._file_of:
+            return self._disk.read(self._file_of[entry], entry)
         future: Future[Blob] = Future()
-        if item.blob is None:
+        if entry.blob is None:
             future.set_exception(ValueError("it has just been evicted"))
         else:
-            future.set_result(item.blob)
+            future.set_result(entry.blob)
         return future
 
-    def touch(self, path: Path, used: float) -> None:
-        for chunk, _ in path:
-            if chunk.cells:
-                chunk.cells.used = max(chunk.cells.used, used)
+    def touch(self, path: TreePath, used: float) -> None:
+        for block, _ in path:
+            if block.cells:
+                block.cells.last_used = max(block.cells.last_used, used)
 
-    def demote(self, item: Item) -> None:
+    def demote(self, entry: CacheEntry) -> None:
         """Make it the first to go, and not worth writing."""
-        item.used = 0.0
-        self._unwritten.discard(item)
-        if item in self._ram:
-            self._ram.add(item)
-        if file := self._file_of.get(item):
+        entry.last_used = 0.0
+        self._unwritten.discard(entry)
+        if entry in self._ram:
+            self._ram.add(entry)
+        if file := self._file_of.get(entry):
             self._files.add(file)
 
-    def renew(self, item: Item, used: float) -> None:
-        item.used = used
-        if self._disk and item in self._ram and item not in self._file_of:
-            self._unwritten.add(item)
+    def renew(self, entry: CacheEntry, used: float) -> None:
+        entry.last_used = used
+        if self._disk and entry in self._ram and entry not in self._file_of:
+            self._unwritten.add(entry)
 
-    def drop(self, item: Item) -> None:
-        if file := self._file_of.get(item):
+    def drop(self, entry: CacheEntry) -> None:
+        if file := self._file_of.get(entry):
             self._unfile(file)
-        self._unload(item)
+        self._unload(entry)
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Note the writes that have ended, and start those that eviction will soon need."""
         while self._writing and self._writing[0][1].done():
             self._written(*self._writing.popleft())
         most = 0.75 * self.ram_budget if self._keeps_ram else 0
-        while self._unwritten.bytes > most and (item := self._unwritten.least()):
-            self._write(item)
+        while self._unwritten.bytes > most and (entry := self._unwritten.least()):
+            self._write(entry)
 
     def stamp(self) -> None:
         """Date each file by its last use in any tier, which is all that a restart knows of it."""
-        for item, file in self._file_of.items():
-            if self._disk and item.used > file.modified:
-                self._disk.stamp(file, item.used)
+        for entry, file in self._file_of.items():
+            if self._disk and entry.last_used > file.modified:
+                self._disk.stamp(file, entry.last_used)
 
     def write_newest(self) -> bool:
-        """Start writing one more item, unless none is left."""
+        """Start writing one more entry, unless none is left."""
         self._make_disk_room()
-        item = max(self._unwritten, key=lambda item: item.rank, default=None)
-        if item:
-            self._write(item)
-        return item is not None
+        entry = max(self._unwritten, key=lambda entry: entry.rank, default=None)
+        if entry:
+            self._write(entry)
+        return entry is not None
 
     def flush(self, deadline: float) -> None:
         """Write the newest first, until time.monotonic() reaches the deadline."""
-        for item in sorted(self._unwritten, key=lambda item: item.rank, reverse=True):
+        for entry in sorted(self._unwritten, key=lambda entry: entry.rank, reverse=True):
             if not self.wait(deadline):
                 return
-            if item in self._unwritten:
-                self._write(item)
+            if entry in self._unwritten:
+                self._write(entry)
         self.wait(deadline)
 
     def wait(self, deadline: float) -> bool:
         wait([future for _, future in self._writing], deadline - time.monotonic())
-        self.tend()
+        self.poll()
         return time.monotonic() < deadline
+
+    def check_integrity(self) -> None:
+        writing = {entry for entry, _ in self._writing}
+        entries = {entry for block in self.tree.blocks() for entry in block.entries}
+        assert all(block.entries or block.children for block in self.tree.blocks())
+        assert entries == {it for it in entries if it.blob is not None} | self._file_of.keys()
+        assert set(self._ram) == {it for it in entries if it.blob is not None} - writing
+        assert set(self._unwritten) <= set(self._ram)
+        assert self._ram.bytes == sum(entry.size for entry in self._ram)
+        assert self.ram_bytes <= self.ram_budget and self.disk_bytes <= self._disk_budget
 
     def close(self) -> None:
         if self._disk:
             self._disk.close()
 
-    def _write(self, item: Item) -> None:
-        assert self._disk is not None and item.blob is not None
-        self._unwritten.discard(item)
-        file = self._disk.file(item)
+    def _write(self, entry: CacheEntry) -> None:
+        assert self._disk is not None and entry.blob is not None
+        self._unwritten.discard(entry)
+        file = self._disk.file(entry)
         if time.monotonic() - self._failed_at > _RETRY and self._make_disk_room(file):
             self._file(file)
-            self._ram.discard(item)
-            self._writing.append((item, self._disk.write(file, item, item.blob)))
-            self._writing_bytes += item.size
+            self._ram.discard(entry)
+            self._writing.append((entry, self._disk.write(file, entry, entry.blob)))
+            self._writing_bytes += entry.size
         elif not self._keeps_ram:
-            self._unload(item)
+            self._unload(entry)
 
-    def _written(self, item: Item, future: Future[None]) -> None:
-        self._writing_bytes -= item.size
-        if (error := future.exception()) and (file := self._file_of.get(item)):
+    def _written(self, entry: CacheEntry, future: Future[None]) -> None:
+        self._writing_bytes -= entry.size
+        if (error := future.exception()) and (file := self._file_of.get(entry)):
             self._unfile(file)
             if self._failed_at == -math.inf:
                 log.warning("cannot write the prompt cache in %s: %s", file.path.parent, error)
             self._failed_at = time.monotonic()
-        if item.blob is not None and self._keeps_ram:
-            self._ram.add(item)
+        if entry.blob is not None and self._keeps_ram:
+            self._ram.add(entry)
         else:
-            self._unload(item)
+            self._unload(entry)
 
-    def _make_disk_room(self, newcomer: File | None = None) -> bool:
+    def _make_disk_room(self, newcomer: CacheFile | None = None) -> bool:
         size = newcomer.size if newcomer else 0
         if size > self._disk_budget:
             return False
@@ -186,30 +246,30 @@ class Store:
             self._unfile(file)
         return True
 
-    def _file(self, file: File) -> None:
+    def _file(self, file: CacheFile) -> None:
         self._files.add(file)
-        if file.item:
-            self._file_of[file.item] = file
+        if file.entry:
+            self._file_of[file.entry] = file
 
-    def _unfile(self, file: File) -> None:
+    def _unfile(self, file: CacheFile) -> None:
         assert self._disk is not None
         self._files.discard(file)
         self._disk.remove(file)
-        if file.item:
-            del self._file_of[file.item]
-            self._forget_if_gone(file.item)
+        if file.entry:
+            del self._file_of[file.entry]
+            self._forget_if_gone(file.entry)
 
-    def _unload(self, item: Item) -> None:
-        self._ram.discard(item)
-        self._unwritten.discard(item)
-        item.blob = None
-        self._forget_if_gone(item)
+    def _unload(self, entry: CacheEntry) -> None:
+        self._ram.discard(entry)
+        self._unwritten.discard(entry)
+        entry.blob = None
+        self._forget_if_gone(entry)
 
-    def _forget_if_gone(self, item: Item) -> None:
-        chunk = item.chunk
-        if item.blob is None and item not in self._file_of and item in chunk.items:
-            if item.is_state:
-                del chunk.states[item.end]
+    def _forget_if_gone(self, entry: CacheEntry) -> None:
+        block = entry.block
+        if entry.blob is None and entry not in self._file_of and entry in block.entries:
+            if entry.is_state:
+                del block.states[entry.end]
             else:
-                chunk.cells = None
-            self.tree.prune(chunk)
+                block.cells = None
+            self.tree.prune(block)

@@ -1,11 +1,12 @@
 """The index of what RAM and disk hold: one prefix tree over token ids for each salt.
 
-A node is a chunk of tokens, and its saved cells cannot be cut in two. So nodes are never split:
+A node is a block of tokens, and its saved cells cannot be cut in two. So nodes are never split:
 a child may branch off anywhere inside its parent.
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,102 +14,104 @@ from numpy.typing import NDArray
 
 from slotwise.cache.tokens import Tokens, common, pack
 
-CHUNK = 1024  # tokens; copying one is a short pause, and a long prompt is not too many files
+BLOCK_TOKENS = 1024  # tokens; copying one is a short pause, and a long prompt is not too many files
 
 Blob = tuple[NDArray[np.uint8], ...]  # one part for each context
+ReadBlob = Callable[[], Future[Blob]]
 
 
 @dataclass(eq=False, slots=True)
-class Chunk:
-    id: bytes  # stands for the model, the salt and every token up to the chunk's end
-    parent: "Chunk | None"
+class KvBlock:
+    id: bytes  # stands for the model, the salt and every token up to the block's end
+    parent: "KvBlock | None"
     start: int
     tokens: Tokens
-    children: "dict[tuple[int, int], Chunk]" = field(default_factory=dict)  # by position, token
-    cells: "Item | None" = None
-    states: "dict[int, Item]" = field(default_factory=dict)  # checkpoints, by position
+    children: "dict[tuple[int, int], KvBlock]" = field(default_factory=dict)  # by position, token
+    cells: "CacheEntry | None" = None
+    states: "dict[int, CacheEntry]" = field(default_factory=dict)  # checkpoints, by position
 
     @property
-    def items(self) -> "list[Item]":
+    def entries(self) -> "list[CacheEntry]":
         return [*self.states.values(), *([self.cells] if self.cells else [])]
 
 
 @dataclass(eq=False, slots=True)
-class Item:
-    """A chunk's cells up to `end`, or the state at `end`. It is in RAM, on disk, or both."""
+class CacheEntry:
+    """A block's cells up to `end`, or the state at `end`. It is in RAM, on disk, or both."""
 
-    chunk: Chunk
+    block: KvBlock
     end: int
     is_state: bool
     size: int
-    used: float
+    last_used: float
     blob: Blob | None = None
-    lasting: bool = False  # a checkpoint that later turns do not supersede
+    pinned: bool = False  # a checkpoint that later turns do not supersede
+    read: ReadBlob | None = None  # only in a saved slot's tree
 
     @property
     def rank(self) -> tuple[float, int, bool]:
-        """The lowest goes first. Nothing outranks the cells that it depends on."""
-        return self.used, -self.chunk.start, not self.is_state
+        """The lowest is evicted first. Among equals, cells outlast all that is built on them."""
+        return self.last_used, -self.block.start, not self.is_state
 
 
-Path = list[tuple[Chunk, int]]  # each chunk, and the position up to which it is followed
+TreePath = list[tuple[KvBlock, int]]  # each block, and the position up to which it is followed
 
 
-def checkpoints(path: Path) -> list[Item]:
-    """Those on the path, and not further along a chunk that it leaves."""
-    return [item for chunk, end in path for at, item in chunk.states.items() if at <= end]
+def states_on(path: TreePath) -> list[CacheEntry]:
+    """The checkpoints on the path, and not further along a block that it leaves."""
+    return [entry for block, end in path for at, entry in block.states.items() if at <= end]
 
 
-def chunk_id(parent: bytes, start: int, tokens: Tokens) -> bytes:
+def block_id(parent: bytes, start: int, tokens: Tokens) -> bytes:
     return hashlib.sha256(b"%b%16d%b" % (parent, start, tokens.tobytes())).digest()[:16]
 
 
-class Tree:
+class PrefixTree:
     def __init__(self, identity: str) -> None:
         self._identity = identity
-        self._roots: dict[bytes, Chunk] = {}
+        self._roots: dict[bytes, KvBlock] = {}
 
-    def find(self, tokens: Tokens, salt: str) -> Path:
-        path: Path = []
-        chunk, position = self._roots.get(self._root_id(salt)), 0
-        while chunk and position < len(tokens):
-            if chunk := chunk.children.get((position, tokens[position])):
-                ours = tokens[position : position + len(chunk.tokens)]
-                position += len(ours) if ours == chunk.tokens else common(ours, chunk.tokens)
-                path.append((chunk, position))
+    def find(self, tokens: Tokens, salt: str) -> TreePath:
+        path: TreePath = []
+        block, position = self._roots.get(self._root_id(salt)), 0
+        while block and position < len(tokens):
+            if block := block.children.get((position, tokens[position])):
+                ours = tokens[position : position + len(block.tokens)]
+                position += len(ours) if ours == block.tokens else common(ours, block.tokens)
+                path.append((block, position))
         return path
 
-    def insert(self, tokens: Tokens, salt: str) -> Path:
-        """The caller prunes the last chunk, in case nothing was stored."""
+    def insert(self, tokens: Tokens, salt: str) -> TreePath:
+        """The caller must store something in the last block."""
         path = self.find(tokens, salt)
-        chunk, position = path[-1] if path else (self.root(self._root_id(salt)), 0)
-        for start in range(position, len(tokens), CHUNK):
-            chunk = self.attach(chunk, start, tokens[start : start + CHUNK])
-            path.append((chunk, start + len(chunk.tokens)))
+        block, position = path[-1] if path else (self.root(self._root_id(salt)), 0)
+        for start in range(position, len(tokens), BLOCK_TOKENS):
+            block = self.attach(block, start, tokens[start : start + BLOCK_TOKENS])
+            path.append((block, start + len(block.tokens)))
         return path
 
-    def root(self, id: bytes) -> Chunk:
-        return self._roots.setdefault(id, Chunk(id, None, 0, pack()))
+    def root(self, id: bytes) -> KvBlock:
+        return self._roots.setdefault(id, KvBlock(id, None, 0, pack()))
 
-    def attach(self, parent: Chunk, start: int, tokens: Tokens) -> Chunk:
+    def attach(self, parent: KvBlock, start: int, tokens: Tokens) -> KvBlock:
         """The child that starts so, which has other tokens if there was one already."""
-        child = Chunk(chunk_id(parent.id, start, tokens), parent, start, tokens)
+        child = KvBlock(block_id(parent.id, start, tokens), parent, start, tokens)
         return parent.children.setdefault((start, tokens[0]), child)
 
-    def prune(self, chunk: Chunk | None) -> None:
-        """Remove a chunk that holds nothing, and the ancestors that were there for it alone."""
-        while chunk and not (chunk.cells or chunk.states or chunk.children):
-            if chunk.parent:
-                chunk.parent.children.pop((chunk.start, chunk.tokens[0]), None)
+    def prune(self, block: KvBlock | None) -> None:
+        """Remove a block that holds nothing, and the ancestors that were there for it alone."""
+        while block and not (block.cells or block.states or block.children):
+            if block.parent:
+                block.parent.children.pop((block.start, block.tokens[0]), None)
             else:
-                self._roots.pop(chunk.id, None)
-            chunk = chunk.parent
+                self._roots.pop(block.id, None)
+            block = block.parent
 
-    def chunks(self) -> Iterator[Chunk]:
+    def blocks(self) -> Iterator[KvBlock]:
         unseen = list(self._roots.values())
         while unseen:
-            yield (chunk := unseen.pop())
-            unseen += chunk.children.values()
+            yield (block := unseen.pop())
+            unseen += block.children.values()
 
     def _root_id(self, salt: str) -> bytes:
         return hashlib.sha256(f"{self._identity}:{salt}".encode()).digest()[:16]

@@ -57,11 +57,22 @@ class Stats(Struct, array_like=True):
     reused_tokens_total: dict[Tier, int] = {}
     decodes_total: int = 0
     busy_slots_total: int = 0  # summed over decodes
-    pauses_total: int = 0
+    preemptions_total: int = 0
     drafts_total: int = 0
     draft_tokens_total: int = 0
     draft_accepted_total: list[int] = []  # by position in the draft
     restarts_total: int = 0
+
+    def count_reused(self, reused: Counter[Tier]) -> None:
+        for tier, tokens in reused.items():
+            self.reused_tokens_total[tier] = self.reused_tokens_total.get(tier, 0) + tokens
+
+    def count_draft(self, length: int, accepted: int) -> None:
+        self.drafts_total += 1
+        self.draft_tokens_total += length
+        self.draft_accepted_total += [0] * (accepted - len(self.draft_accepted_total))
+        for index in range(accepted):
+            self.draft_accepted_total[index] += 1
 
 
 def carry_over(before: Stats, now: Stats) -> Stats:

@@ -5,7 +5,7 @@ from slotwise.backend.embedding import EmbeddingContext
 from slotwise.backend.model import Model
 from slotwise.core.embedding import packed, pooling
 from slotwise.core.errors import StartupError
-from slotwise.core.settings import Settings
+from slotwise.core.settings import ModelSettings
 
 _SEQUENCES = 64
 _ONE_PASS = 2048  # tokens, unless -ub says more; a pass needs memory for the square of it
@@ -13,7 +13,7 @@ _MANY_PASSES = 8192  # tokens, unless -c says otherwise
 
 
 class Embedder:
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: ModelSettings) -> None:
         metadata = model.vocabulary.metadata
         kind = pooling(settings.pooling, metadata)
         if kind == "rank":

@@ -1,81 +1,92 @@
 """Load the model and build all that a generating worker runs on."""
 
+import hashlib
 import logging
+import math
+import shutil
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import structs
 
-from slotwise.backend.context import Context
+from slotwise.backend.context import Context, ContextShape, rope
 from slotwise.backend.memory import Memory
 from slotwise.backend.model import Model
-from slotwise.cache import budgets
 from slotwise.cache.disk import Disk
-from slotwise.cache.lanes import Lanes
-from slotwise.cache.store import Store
-from slotwise.cache.tree import CHUNK, Tree
+from slotwise.cache.pool import KvPool
+from slotwise.cache.prefix_cache import PrefixCache
+from slotwise.cache.store import OffloadStore
+from slotwise.cache.tree import BLOCK_TOKENS, PrefixTree
 from slotwise.core.errors import StartupError
 from slotwise.core.files import cache_home
-from slotwise.core.settings import Settings
+from slotwise.core.settings import ModelSettings
 from slotwise.core.stats import MemoryKind, Served
-from slotwise.decoding.follower import Follower
+from slotwise.decoding.costs import CostModel
+from slotwise.decoding.draft_model import ModelDrafter, MtpDrafter
+from slotwise.decoding.ngram import NgramDrafter
 from slotwise.decoding.reply import Replies
-from slotwise.engine import identity
-from slotwise.engine.memories import Memories
-from slotwise.engine.prefixes import Prefixes
+from slotwise.decoding.speculation import Drafter, DraftPolicy, Speculator
+from slotwise.engine.memory import JointMemory
 from slotwise.models import checkup, layout, plan
-from slotwise.models.header import read_header
+from slotwise.models.header import parts, read_header
+from slotwise.models.layout import DraftConfig
 from slotwise.models.plan.machine import system_memory
 
 log = logging.getLogger(__name__)
 
+_MIB = 2**20
+_LARGEST_TIER = 8192 * _MIB  # unless a flag says more
 _VOCABULARY_PADDING = 128  # tokens by which two models of one family may differ
+_SAMPLES, _SAMPLE = 64, 4096  # reading all of a model would take longer than loading it
 
 
-@dataclass
-class Parts:
-    settings: Settings
+class LoadedModel(NamedTuple):
+    settings: ModelSettings
     served: Served
-    speculation: layout.Speculation
+    drafts: DraftConfig
     context: Context
+    memory: JointMemory
+    cache: PrefixCache
+    identity: str  # of its cells: saved ones are used only if they have the same
+    costs: CostModel
+    speculator: Speculator
     replies: Replies
-    follower: Follower | None
-    prefixes: Prefixes
-    identity: str
 
 
-def load(settings: Settings, path: Path, stack: ExitStack) -> Parts:
+def load(settings: ModelSettings, path: Path, stack: ExitStack) -> LoadedModel:
     """Closing the stack frees everything."""
     settings = plan.fit(settings, path)
     metadata = read_header(path).metadata
     drafts = layout.speculation(settings, metadata)
-    model = stack.enter_context(Model(path, settings, mtp=drafts.drafter == "mtp"))
+    model = stack.enter_context(Model(path, settings, mtp=drafts.mtp))
     replies = stack.enter_context(closing(Replies(model.vocabulary)))
     n_ctx = settings.ctx_size or model.n_ctx_train
     shapes = layout.layout(settings, metadata, n_ctx, model.is_stateful)
     context = stack.enter_context(Context(model, settings, shapes.main))
     if settings.warmup:
         checkup.warm_up(context)
-    follower = None
-    if drafts.drafter:
-        mtp = drafts.drafter == "mtp"
-        drafter = model if mtp else stack.enter_context(_draft_model(settings, model))
-        following = stack.enter_context(Context(drafter, settings, shapes.follower, mtp=mtp))
-        follower = Follower(following, context, settings.spec_draft_p_min)
 
-    name = identity.of_cells(settings, context, path, drafts.drafter)
-    # The system counts mapped weights as free memory, but those that the CPU reads must stay.
-    ram = budgets.ram(settings.cache_ram, system_memory()[0] - model.mapped_bytes)
-    disk, disk_bytes = _disk(settings, name)
-    store = Store(Tree(name), ram, disk, disk_bytes)
-    stack.callback(store.close)
-    memories = Memories(Memory(context), follower)
-    cells = context.n_ctx - memories.windowed  # moving cells takes one for a blank window
-    lanes = Lanes(shapes.main.sequences - 1, cells, sharing=not memories.cramped)
+    drafter = _model_drafter(settings, drafts, context, shapes.draft, stack)
+    drafters: list[Drafter] = [drafter] if drafter else []
+    if drafts.lookup:
+        drafters.append(NgramDrafter(drafts.lookup, drafts.adaptive))
+    costs = CostModel()
+    policy = DraftPolicy(costs, drafts.depth, model.is_recurrent, context.rollback)
+    lengths = range(max(settings.spec_draft_n_min, 1), min(context.n_ubatch, context.outputs))
+    speculator = Speculator(drafters, policy, drafts.adaptive, lengths)
+
+    memory = JointMemory(Memory(context), drafter)
+    identity = _identity(settings, context, path, drafts.drafter)
+    ram, (disk, disk_bytes) = _ram_budget(settings, model), _disk(settings, identity)
+    store = stack.enter_context(closing(OffloadStore(PrefixTree(identity), ram, disk, disk_bytes)))
+    # Moving cells takes one for a blank window.
+    capacity = context.n_ctx - 1 if memory.windowed else context.n_ctx
+    pool = KvPool(shapes.main.sequences - 1, capacity, sharing=not memory.swa_cache_too_small)
     # Without flash attention the values are transposed, and scattered ones are slow to copy.
-    stride = CHUNK if context.flash_attention else CHUNK // 8
-    prefixes = Prefixes(memories, lanes, store, _is_crowded(context, settings), stride)
+    stride = BLOCK_TOKENS if context.flash_attention else BLOCK_TOKENS // 8
+    cache = PrefixCache(memory, pool, store, stride, _idle_cells_slow_attention(context, settings))
     served = structs.replace(
         describe(model, _longest_request(settings, model, n_ctx, shapes.slots)),
         pool_tokens=context.n_ctx,
@@ -86,7 +97,9 @@ def load(settings: Settings, path: Path, stack: ExitStack) -> Parts:
         cache_folder=str(disk.folder) if disk else None,
     )
     replies.wait()
-    return Parts(settings, served, drafts, context, replies, follower, prefixes, name)
+    return LoadedModel(
+        settings, served, drafts, context, memory, cache, identity, costs, speculator, replies
+    )
 
 
 def describe(model: Model, n_ctx: int) -> Served:
@@ -110,43 +123,92 @@ def _memory(model: Model) -> MemoryKind:
     return "sliding-window" if model.n_swa else "attention"
 
 
-def _longest_request(settings: Settings, model: Model, n_ctx: int, slots: int) -> int:
+def _longest_request(settings: ModelSettings, model: Model, n_ctx: int, slots: int) -> int:
     share = n_ctx if settings.kv_unified else n_ctx // slots
     return min(share, settings.stretched(model.n_ctx_train) or share)
 
 
-def _is_crowded(context: Context, settings: Settings) -> bool:
+def _idle_cells_slow_attention(context: Context, settings: ModelSettings) -> bool:
     """CUDA's row lists read f16 alone, so other types are converted up to the highest cell."""
     converted = {settings.cache_type_k, settings.cache_type_v} != {"f16"}
     on_cuda = any(device.startswith("CUDA") for device in context.model.devices)
     return not context.row_lists or (converted and on_cuda)
 
 
-def _disk(settings: Settings, name: str) -> tuple[Disk | None, int]:
+def _ram_budget(settings: ModelSettings, model: Model) -> float:
+    if settings.cache_ram is not None:
+        return math.inf if settings.cache_ram < 0 else settings.cache_ram * _MIB
+    # The system counts mapped weights as free memory, but those that the CPU reads must stay.
+    free = system_memory()[0] - model.mapped_bytes
+    return max(0, min(_LARGEST_TIER, free // 2 // _MIB * _MIB))
+
+
+def _disk(settings: ModelSettings, identity: str) -> tuple[Disk | None, int]:
     if settings.cache_disk == 0:
         return None, 0
     folder = settings.cache_dir or cache_home() / "prompts"
     try:
-        disk = Disk(folder, name)
-        return disk, budgets.disk(settings.cache_disk, folder)
+        disk = Disk(folder, identity)
+        if settings.cache_disk:
+            return disk, settings.cache_disk * _MIB
+        return disk, min(_LARGEST_TIER, shutil.disk_usage(folder).free // 10 // _MIB * _MIB)
     except OSError as error:
         log.warning("no prompts are kept on disk: cannot use %s: %s", folder, error.strerror)
         return None, 0
 
 
-def _draft_model(settings: Settings, main: Model) -> Model:
-    assert settings.spec_draft_model is not None
-    draft = Model(settings.spec_draft_model, settings, draft=True)
+def _model_drafter(
+    settings: ModelSettings,
+    drafts: DraftConfig,
+    main: Context,
+    shape: ContextShape,
+    stack: ExitStack,
+) -> ModelDrafter | None:
+    if drafts.mtp:
+        context = stack.enter_context(Context(main.model, settings, shape, mtp=True))
+        return MtpDrafter(context, main, drafts.depth, settings.spec_draft_p_min)
+    if not (drafts.drafter and settings.spec_draft_model):
+        return None
+    model = stack.enter_context(Model(settings.spec_draft_model, settings, draft=True))
+    _check_vocabulary(main.model, model)
+    context = stack.enter_context(Context(model, settings, shape))
+    return ModelDrafter(context, main, drafts.depth, settings.spec_draft_p_min)
+
+
+def _check_vocabulary(main: Model, draft: Model) -> None:
     ours, theirs = main.vocabulary, draft.vocabulary
-    shared = range(
-        max(0, min(ours.size, theirs.size) - _VOCABULARY_PADDING * (ours.size != theirs.size))
-    )
+    padding = 0 if ours.size == theirs.size else _VOCABULARY_PADDING
+    shared = range(min(ours.size, theirs.size) - padding)
     differing = next((token for token in shared if ours.piece(token) != theirs.piece(token)), None)
     if abs(ours.size - theirs.size) > _VOCABULARY_PADDING:
         cause = f"it has {theirs.size} tokens and the model has {ours.size}"
     elif differing is not None:
         cause = f"token {differing} is {theirs.piece(differing)!r}, not {ours.piece(differing)!r}"
     else:
-        return draft
-    draft.close()
+        return
     raise StartupError(f"the draft model's vocabulary does not match the model's: {cause}")
+
+
+def _identity(settings: ModelSettings, context: Context, path: Path, drafter: str | None) -> str:
+    files = [path, settings.spec_draft_model] if drafter == "model" else [path]
+    metadata = context.model.vocabulary.metadata
+    original = f"{metadata['general.architecture']}.rope.scaling.original_context_length"
+    facts = (
+        version("llama-cpp-python"),
+        [_file_identity(it.with_name(name)) for it in files if it for name in parts(it.name)],
+        (settings.cache_type_k, settings.cache_type_v, context.flash_attention),
+        (settings.rope_scaling, rope(settings), settings.override_kv),
+        # Some models switch their RoPE factors when the context outgrows the original one.
+        context.n_ctx > int(metadata.get(original, 2**31)),
+        drafter,
+    )
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def _file_identity(path: Path) -> tuple[int, int, str]:
+    status, digest = path.stat(), hashlib.sha256()
+    with path.open("rb") as file:
+        for index in range(_SAMPLES):
+            file.seek(index * status.st_size // _SAMPLES)
+            digest.update(file.read(_SAMPLE))
+    return status.st_size, status.st_mtime_ns, digest.hexdigest()

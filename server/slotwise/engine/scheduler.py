@@ -1,130 +1,298 @@
-"""From the running requests to the calls of one step. Pure: it never touches the model.
+"""Who runs, in which slot, on which tokens, and where checkpoints go. It never calls the model.
 
-There are no phases. A request has a gap between its tokens known and its tokens computed. A stream
-with a small gap is served in every step, and the other gaps share a budget.
+A request is admitted when a slot is free and its prompt fits beside those that run. It waits
+instead if one of those is about to compute a prefix that both have. Between steps, each running
+sequence holds exactly its request's first `n_computed` tokens.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+import logging
+import time
+from bisect import insort
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import cycle
+from typing import Any, NamedTuple
 
-SMALL = 64  # tokens; a larger piece gets a call of its own, where it attends to its own cells alone
-LEAST = 16  # tokens in a chunk, however slow the machine
+from slotwise.backend.context import BatchItem
+from slotwise.cache import checkpoints
+from slotwise.cache.match import Match
+from slotwise.cache.prefix_cache import PrefixCache
+from slotwise.cache.tasks import Task, advance
+from slotwise.cache.tokens import Tokens, common, pack
+from slotwise.core.events import Failed
+from slotwise.core.settings import ModelSettings
+from slotwise.core.stats import Tier
+from slotwise.engine.batching import PACED, SMALL, BatchLimits, Demand, split
+from slotwise.engine.request import Request, Status
 
-# Seconds that a chunk of prompt may take.
-PACED = 0.1  # while others stream
-PACED_AT_WORST = 0.5  # where smaller chunks would waste too much
-ALONE = 1.0  # a newcomer or a hang-up waits so long
+log = logging.getLogger(__name__)
 
-
-class Demand(Protocol):
-    @property
-    def id(self) -> int:
-        """Lower is older."""
-
-    @property
-    def gap(self) -> int: ...
-
-    @property
-    def urgency(self) -> int: ...
-
-    @property
-    def generated(self) -> int: ...
-
-    @property
-    def draft(self) -> list[int]: ...
-
-
-D = TypeVar("D", bound=Demand)
-Call = list[tuple[D, int]]  # each with how much of its gap to compute
+_HEADROOM = 256  # tokens for each reply to grow by, so that a newcomer is not preempted at once
+_MOST_OVERTAKEN = 8
+_LOOK_AHEAD = 64  # requests in the queue
+_LONG_MISS = 1024  # tokens
+_WORTH_SHARING = 256  # tokens that another request is loading
 
 
-class Limits(NamedTuple):
-    batch: int
-    ubatch: int
-    outputs: int
-    recurrent: bool
+class Scheduled(NamedTuple):
+    request: Request
+    item: BatchItem  # its tokens end with the draft
+    draft: Sequence[int]
 
 
-def plan(
-    demands: Sequence[D],
-    limits: Limits,
-    costs: Callable[[int], float],
-    oldest_first: bool,
-    paced: bool = False,
-) -> list[Call[D]]:
-    """Short prompts go first. Callers set `oldest_first` now and then, so long ones never starve.
-
-    `paced` keeps the step short even if no stream is in it.
-    """
-    streams: Call[D] = []
-    prompts: list[D] = []
-    for demand in demands:
-        gap = demand.gap
-        if demand.generated and 0 < gap <= SMALL:
-            streams.append((demand, min(gap, limits.batch)))
-        elif gap:
-            prompts.append(demand)
-    if not prompts:
-        return _pack(streams, limits)
-    budget = chunk(limits, costs, paced or bool(streams))
-    prompts.sort(key=lambda demand: (0 if oldest_first else demand.urgency, demand.id))
-    first, *others = prompts
-    pieces = [(first, count := _cut(first.gap, budget, limits))]
-    # One prompt at a time is cut, which keeps its cells together.
-    budget = budget - count if count == first.gap else 0
-    for demand in others:
-        if demand.gap <= budget:
-            pieces.append((demand, demand.gap))
-            budget -= demand.gap
-    return _pack(streams + pieces, limits)
+Batch = list[Scheduled]
 
 
-def chunk(limits: Limits, costs: Callable[[int], float], paced: bool) -> int:
-    """How many prompt tokens to compute in one step."""
-    if not paced:
-        passes = max(1, int(ALONE / costs(limits.ubatch)))
-        return min(limits.batch, passes * limits.ubatch)
-    full_speed = limits.ubatch / costs(limits.ubatch)
-    size = LEAST
-    while size < limits.batch:
-        wasteful = size < SMALL or size / costs(size) < 0.75 * full_speed
-        if costs(2 * size) > (PACED_AT_WORST if wasteful else PACED):
-            break
-        size *= 2
-    return min(size, limits.batch)
+class Output(NamedTuple):
+    """What came of one `Scheduled`."""
+
+    n_kept: int  # of its tokens, which leaves out the rejected part of a draft
+    tokens: Sequence[int] = ()  # newly generated
+    is_over: bool = False
+    failure: Failed | None = None
 
 
-def _cut(gap: int, budget: int, limits: Limits) -> int:
-    """About `budget` tokens. Attention is fastest on full passes and much slower on those of fewer
-    than SMALL tokens. So the odd tokens go first, while the prompt is shallow, and are not too few.
-    """
-    full = min(budget, limits.ubatch)
-    odd = gap % full
-    if not odd or full < SMALL:
-        return min(gap, budget - budget % full)
-    # Borrowing from a short pass would only leave that one with too few.
-    borrows = odd < SMALL and limits.ubatch >= 2 * SMALL
-    return min(odd + SMALL, gap) if borrows else odd
+@dataclass(eq=False)
+class Slot:
+    id: int
+    request: Request | None = None
+    # What it ran last, which is what saving it saves.
+    tokens: Tokens = field(default_factory=pack)
+    salt: str = ""
+    last_used: float = 0.0
 
 
-def _pack(pieces: Call[D], limits: Limits) -> list[Call[D]]:
-    """Small pieces share a pass. A draft can be taken back only if its call was a single pass, and
-    on a recurrent model only if all its pieces were of one length.
-    """
-    calls: list[Call[D]] = []
-    open_calls: dict[int, tuple[Call[D], int, int]] = {}  # with their tokens and outputs
-    for piece in pieces:
-        demand, count = piece
-        drafted = len(demand.draft)
-        if count >= SMALL:
-            calls.append([piece])
-            continue
-        kind = drafted if limits.recurrent else 0
-        call, tokens, outputs = open_calls.get(kind) or ([], 0, 0)
-        if tokens + count + drafted > limits.ubatch or outputs + 1 + drafted > limits.outputs:
-            call, tokens, outputs = [], 0, 0
-        if not call:
-            calls.append(call)
-        call.append(piece)
-        open_calls[kind] = call, tokens + count + drafted, outputs + 1 + drafted
-    return calls
+class Scheduler:
+    def __init__(
+        self,
+        cache: PrefixCache,
+        settings: ModelSettings,
+        n_slots: int,
+        limits: BatchLimits,
+        costs: Callable[[int], float],
+    ) -> None:
+        self._cache, self._settings, self._limits, self._costs = cache, settings, limits, costs
+        self.slots = [Slot(id) for id in range(n_slots)]
+        self.waiting: list[Request] = []  # both by id
+        self.running: list[Request] = []
+        self.loads: dict[Request, Task[Counter[Tier]]] = {}
+        self.may_admit = False  # whether anything has changed that a waiting request cares about
+        self.n_preemptions = 0
+        self._oldest_first = cycle([False, False, False, True])
+
+    def add(self, request: Request) -> None:
+        if self._cache.stateful:  # those ahead may pass a shared prefix before this one has a slot
+            self._follow(request, [*self.running, *self.waiting[:_LOOK_AHEAD]], Match())
+        insort(self.waiting, request, key=_age)
+        self.may_admit = True
+
+    def admit(self) -> list[Request]:
+        """Give slots to those that can have one now, and return them."""
+        self.may_admit = False
+        if not self._settings.cont_batching and any(each.n_generated for each in self.running):
+            return []
+        admitted: list[Request] = []
+        too_large: list[Request] = []
+        for request in self.waiting[:_LOOK_AHEAD]:
+            if len(self.running) == len(self.slots):
+                break
+            if (slot := self._slot_for(request)) is None:
+                continue
+            found = self._cache.match(request.tokens, request.salt, request.reusable)
+            if self._follow(request, self.running, found):
+                continue
+            # One block that finds no room would cost a stateful model the whole prefix.
+            request.peak = found.peak if self._cache.stateful else 0
+            if self._fits(request, found):
+                for overtaken in too_large:
+                    overtaken.overtaken += 1
+                self._start(request, slot, found)
+                admitted.append(request)
+            elif request.overtaken >= _MOST_OVERTAKEN:
+                break
+            else:
+                too_large.append(request)
+        return admitted
+
+    def load(self) -> list[Request]:
+        """Load cached prefixes, for as long as a chunk of prompt may take. Returns who can run."""
+        deadline, loaded = time.perf_counter() + PACED, []
+        for request in sorted(self.loads, key=_age):
+            if (reused := advance(self.loads[request], deadline)) is None:
+                continue
+            self._set_status(request, Status.RUNNING)
+            request.peak, request.reused, position = 0, reused, request.sequence.n_computed
+            # A sequence that simply goes on has no checkpoint here, to stand in for near ones.
+            if position and (near := checkpoints.covered(request.checkpoints, position)):
+                self._checkpoint(request, any(near))
+            request.checkpoints = checkpoints.ahead(request.checkpoints, position)
+            loaded.append(request)
+        return loaded
+
+    def draftable(self) -> list[Request]:
+        """The streams that have only their newest token left to compute."""
+        return [
+            each
+            for each in self.running
+            if each.sequence.n_computed == len(each.tokens) - 1 >= each.n_prompt
+            and each.status is Status.RUNNING
+            and not each.checkpoints
+        ]
+
+    def schedule(
+        self, drafts: Mapping[Any, Sequence[int]], blocked: Sequence[Request] = ()
+    ) -> list[Batch]:
+        """The batches of this step, with room in the pool for all. The `blocked` cannot sample."""
+        oldest_first = next(self._oldest_first)
+        while True:
+            batches = self._plan(drafts, blocked, oldest_first)
+            if self._cache.make_room(sum([len(it.item.tokens) for b in batches for it in b])):
+                return batches
+            if drafts:
+                drafts = {}
+            else:
+                youngest = next(each for each in reversed(self.running) if not each.is_done)
+                self._set_status(youngest, Status.PREEMPTED)
+                self._release(youngest)
+                self.n_preemptions += 1
+
+    def update(self, batch: Batch, outputs: Sequence[Output]) -> None:
+        for (request, _, _), (n_kept, tokens, is_over, _) in zip(batch, outputs, strict=True):
+            request.sequence.n_computed += n_kept
+            request.tokens.extend(tokens)
+            request.is_over |= is_over
+        for (request, _, _), output in zip(batch, outputs, strict=True):
+            position = request.sequence.n_computed
+            if position in request.checkpoints and not output.failure:
+                self._checkpoint(request, request.checkpoints.pop(position))
+                self.may_admit = True
+            if request.awaited and position >= request.awaited:
+                request.awaited, self.may_admit = 0, True
+
+    def finish(self, request: Request, discard: bool = False) -> None:
+        """End it, whatever its status. `discard` keeps its cells out of the cache."""
+        ran = request in self.running
+        self._set_status(request, Status.FINISHED)
+        if ran:
+            self._release(request, discard)
+        if not request.job.options.cache_prompt:
+            self._cache.forget(request.tokens, request.salt)
+        if any(each.urgency > SMALL for each in self.running):
+            self._cache.expect_prefill()
+
+    def _set_status(self, request: Request, status: Status) -> None:
+        """The one place where a status changes, and with it the list that holds the request."""
+        (self.running if request in self.running else self.waiting).remove(request)
+        if load := self.loads.pop(request, None):
+            load.close()
+        if status in (Status.LOADING, Status.RUNNING):
+            insort(self.running, request, key=_age)
+        elif status is Status.PREEMPTED:
+            insort(self.waiting, request, key=_age)
+        request.status, self.may_admit = status, True
+
+    def _plan(
+        self, drafts: Mapping[Any, Sequence[int]], blocked: Sequence[Request], oldest_first: bool
+    ) -> list[Batch]:
+        ready = {it.id: it for it in self.running if it not in self.loads and it not in blocked}
+        demands = [
+            Demand(id, it.n_uncomputed, it.urgency, it.n_generated > 0, len(drafts.get(it, ())))
+            for id, it in ready.items()
+        ]
+        paced = bool(self.loads or blocked)
+        return [
+            [_scheduled(ready[demand.id], count, drafts) for demand, count in chunks]
+            for chunks in split(demands, self._limits, self._costs, oldest_first, paced)
+        ]
+
+    def _slot_for(self, request: Request) -> Slot | None:
+        """The one that this conversation had before, or else the least recently used."""
+        wanted, salt = request.job.options.id_slot, request.job.options.cache_salt
+        free = [it for it in self.slots if it.request is None and wanted in (None, it.id)]
+
+        def claim(slot: Slot) -> tuple[int, float]:
+            shared = common(slot.tokens, request.tokens) if slot.salt == salt else 0
+            return shared if 2 * shared > len(slot.tokens) else 0, -slot.last_used
+
+        return max(free, key=claim, default=None)
+
+    def _follow(self, request: Request, others: list[Request], found: Match) -> bool:
+        """If another has yet to compute or load a prefix of this one, have it stop there."""
+        leader, position = None, 0
+        for other in (each for each in others if each.salt == request.salt):
+            shared = min(common(other.tokens, request.tokens), request.reusable)
+            worth_waiting = shared >= found.length + checkpoints.NEAR
+            if other in self.running and other.sequence.loading:
+                worth_waiting |= shared >= found.shared + _WORTH_SHARING
+            elif other in self.running:
+                worth_waiting &= other.sequence.n_computed < shared
+            if worth_waiting and shared > position:
+                leader, position = other, shared
+        if leader is None:
+            return False
+        if leader in self.running:
+            pending = leader.awaited > leader.sequence.n_computed
+            leader.awaited = min(leader.awaited, position) if pending else position
+        # A stream's newest token may be followed by a draft, so its state is never seen there.
+        if self._cache.stateful and (position < len(leader.tokens) or not leader.n_generated):
+            near = [at for at in leader.checkpoints if 0 <= position - at < checkpoints.NEAR]
+            leader.checkpoints[max(near, default=position)] = True
+            leader.checkpoints = dict(sorted(leader.checkpoints.items()))
+        return True
+
+    def _fits(self, request: Request, found: Match) -> bool:
+        headroom = min(_HEADROOM, self._cache.capacity // 32)
+
+        def promise(each: Request) -> int:
+            return max(min(len(each.tokens) + headroom, each.max_length), each.peak)
+
+        promised = sum(promise(each) - each.sequence.n_computed for each in self.running)
+        return promised + promise(request) <= self._cache.available(found) or not self.running
+
+    def _start(self, request: Request, slot: Slot, found: Match) -> None:
+        cache, prompt, most = self._cache, request.job.prompt, self._settings.ctx_checkpoints
+        if request.status is Status.WAITING:
+            _explain_miss(request, found)
+        self._set_status(request, Status.LOADING)
+        request.sequence = cache.acquire(request.tokens, request.salt, found)
+        slot.request, request.slot, request.seq_id = request, slot.id, request.sequence.id
+        if cache.stateful and request.auto_checkpoints:
+            wanted = checkpoints.choose(prompt, self._settings.checkpoint_min_step, most)
+            if most is None or len(wanted) < most:
+                wanted |= checkpoints.at_divergence(prompt, found.known)
+            request.checkpoints = wanted | request.checkpoints
+            cache.keep_checkpoints(found, request.checkpoints)
+        self.loads[request] = cache.load(request.sequence, found)
+
+    def _release(self, request: Request, discard: bool = False) -> None:
+        self._cache.release(request.sequence, discard)
+        slot = self.slots[request.slot]
+        slot.request, slot.last_used = None, time.monotonic()
+        slot.tokens, slot.salt = request.sequence.tokens, request.job.options.cache_salt
+
+    def _checkpoint(self, request: Request, pinned: bool) -> None:
+        if self._settings.ctx_checkpoints != 0:
+            self._cache.checkpoint(request.sequence, pinned, time.time())
+
+
+def _age(request: Request) -> int:
+    return request.id
+
+
+def _scheduled(request: Request, count: int, drafts: Mapping[Any, Sequence[int]]) -> Scheduled:
+    start, draft = request.sequence.n_computed, drafts.get(request, ())
+    tokens = request.tokens[start : start + count]
+    tokens.extend(draft)
+    samples = start + count == len(request.tokens) and not request.is_over
+    outputs = 1 + len(draft) if samples else 0
+    return Scheduled(request, BatchItem(request.seq_id, start, tokens, outputs), draft)
+
+
+def _explain_miss(request: Request, found: Match) -> None:
+    prompt = request.job.prompt
+    if found.known and request.n_prompt - found.length >= _LONG_MISS:
+        index = checkpoints.message_at(prompt, found.known)
+        where = f", in message {index} ({prompt.messages[index][1]})" if index >= 0 else ""
+        text = "%d of %d prompt tokens are cached: the prompt diverges at token %d%s"
+        log.info(text, found.length, request.n_prompt, found.known, where)

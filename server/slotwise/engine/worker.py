@@ -1,4 +1,4 @@
-"""The worker process: it owns the model, obeys commands and reports events."""
+"""The worker process: it owns the model, takes commands and reports events."""
 
 import faulthandler
 import gc
@@ -9,13 +9,13 @@ import signal
 import socket
 import time
 from collections import deque
-from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
 
 from slotwise.backend.model import Model
+from slotwise.cache.tasks import Task
 from slotwise.core import child
 from slotwise.core.cores import physical_cores
 from slotwise.core.errors import RequestError, StartupError
@@ -24,10 +24,9 @@ from slotwise.core.settings import Settings
 from slotwise.core.stats import SlotReport
 from slotwise.engine import loading
 from slotwise.engine import messages as m
-from slotwise.engine.chores import Chore
+from slotwise.engine.core import EngineCore
 from slotwise.engine.embedding import Embedder
-from slotwise.engine.loop import Loop
-from slotwise.engine.slots import Slots
+from slotwise.engine.slots import SlotFiles
 from slotwise.models.plan import warn_of_devices
 
 log = logging.getLogger("slotwise.engine.worker")
@@ -58,81 +57,82 @@ class Channel:
         return self._commands.popleft() if self._commands else None
 
 
-class Generating:
-    def __init__(self, channel: Channel, parts: loading.Parts) -> None:
-        self._channel = channel
-        self._loop = Loop(parts, self._before_call)
-        self._slots = Slots(self._loop)
-        self._chores: dict[int, Chore[SlotReport]] = {}
-        self._saving: Iterator[None] | None = None
-        busy = "CPU" in parts.served.devices and parts.settings.n_threads >= physical_cores()
+class Worker:
+    def __init__(self, channel: Channel, loaded: loading.LoadedModel) -> None:
+        self._channel, self._cache = channel, loaded.cache
+        self._core = EngineCore(loaded, self._before_wait)
+        self._slots = SlotFiles(loaded, self._core.scheduler)
+        self._tasks: dict[int, Task[SlotReport]] = {}
+        self._saving: Task[None] | None = None
+        busy = "CPU" in loaded.served.devices and loaded.settings.n_threads >= physical_cores()
         self._hold = _HOLD_ON_BUSY_CORES if busy else _HOLD
         self._sent = self._last_busy = time.monotonic()
 
     def run(self) -> None:
-        loop, patience = self._loop, 0.0
-        while self._obey(patience):
-            worked = self._do_chores()
-            if loop.step() or worked:
+        core, patience = self._core, 0.0
+        while self._drain_commands(patience):
+            worked = self._advance_tasks()
+            if core.step() or worked:
                 patience, self._last_busy, self._saving = 0.0, time.monotonic(), None
             else:
-                patience = self._rest()
-            self._before_call(patience if loop.is_busy else self._hold)
-        loop.cancel_all()
-        loop.prefixes.save_all(time.monotonic() + m.SAVING_SECONDS)
+                patience = self._idle()
+            self._before_wait(patience if core.is_busy else self._hold)
+        for task in self._tasks.values():
+            task.close()
+        core.cancel_all()
+        self._cache.save_all(time.monotonic() + m.SAVING_SECONDS)
 
-    def _obey(self, patience: float) -> bool:
+    def _drain_commands(self, patience: float) -> bool:
         """Take every command that has come. Returns whether to go on."""
         while command := self._channel.receive(patience):
             patience = 0
             match command:
                 case m.Submit():
-                    self._loop.submit(command.id, command.job)
+                    self._core.add(command.id, command.job)
                 case m.Cancel():
-                    self._loop.cancel(command.id)
+                    self._core.cancel(command.id)
                 case m.SlotAction():
-                    self._chores[command.id] = self._slots.perform(command)
+                    self._tasks[command.id] = self._slots.perform(command)
                 case m.Stop():
                     return False
         return True
 
-    def _do_chores(self) -> bool:
+    def _advance_tasks(self) -> bool:
         worked = False
-        for id, chore in list(self._chores.items()):
+        for id, task in list(self._tasks.items()):
             try:
-                worked |= next(chore)
+                worked |= next(task)
                 continue
             except StopIteration as done:
                 answer = m.Answer(id, report=done.value)
             except RequestError as error:
                 answer = m.Answer(id, Failed(error.message, error.status))
-            del self._chores[id]
+            del self._tasks[id]
             self._report()
             self._channel.send(answer)
         return worked
 
-    def _rest(self) -> float:
+    def _idle(self) -> float:
         """With nothing to compute: how long to wait for a command."""
-        prefixes = self._loop.prefixes
-        if self._loop.is_busy or self._chores:
+        if self._core.is_busy or self._tasks:
             return _POLL
-        if prefixes.store.is_writing:
+        if self._cache.is_writing:
             return 10 * _POLL
         if time.monotonic() - self._last_busy >= _LONG_IDLE:
-            self._saving = self._saving or prefixes.save_slowly()
-            for _ in self._saving:
+            self._saving = self._saving or self._cache.save_slowly()
+            if next(self._saving, False):
                 return 0.0
         self._saving = None
         return _LONG_IDLE
 
-    def _before_call(self, seconds: float) -> None:
-        if self._loop.urgent or time.monotonic() + seconds - self._sent >= self._hold:
+    def _before_wait(self, seconds: float) -> None:
+        if self._core.urgent or time.monotonic() + seconds - self._sent >= self._hold:
             self._report()
 
     def _report(self) -> None:
-        self._channel.send(m.Update(self._loop.events, self._loop.stats()))
-        self._loop.events.clear()
-        self._loop.urgent = False
+        self._channel.send(m.Update(self._core.events, self._core.stats()))
+        self._core.events.clear()
+        self._core.urgent = False
         self._sent = time.monotonic()
 
 
@@ -158,10 +158,10 @@ def serve(channel: Channel, stack: ExitStack) -> None:
         channel.send(m.Loaded(loading.describe(model, embedder.n_ctx)))
         embed(channel, embedder)
     else:
-        parts = loading.load(settings, path, stack)
-        worker = Generating(channel, parts)
+        loaded = loading.load(settings, path, stack)
+        worker = Worker(channel, loaded)
         gc.freeze()  # what was loaded stays: the collector need not walk it between two tokens
-        channel.send(m.Loaded(parts.served))
+        channel.send(m.Loaded(loaded.served))
         worker.run()
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slotwise.backend.context import Context, Piece, Rows
+from slotwise.backend.context import BatchItem, Context, Rows
 from slotwise.backend.memory import Memory
 from slotwise.core.errors import StartupError
 
@@ -54,9 +54,9 @@ def read(context: Context, batched: int, stepped: int) -> Reading:
     for start in range(0, batched, context.n_batch):
         chunk = tokens[start : min(start + context.n_batch, batched)]
         outputs = min(context.outputs, len(chunk))
-        rows = context.decode([Piece(0, start, chunk, outputs)]).copy()
+        rows = context.decode([BatchItem(0, start, chunk, outputs)]).copy()
     steps = [
-        context.decode([Piece(0, position, [tokens[position]], 1)]).copy()
+        context.decode([BatchItem(0, position, [tokens[position]], 1)]).copy()
         for position in range(batched, batched + stepped)
     ]
     Memory(context).clear(0)

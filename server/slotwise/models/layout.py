@@ -3,24 +3,29 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from slotwise.backend.context import Shape
+from slotwise.backend.context import ContextShape
 from slotwise.core.errors import StartupError
-from slotwise.core.settings import Settings
+from slotwise.core.settings import ModelSettings
 
 DEFAULT_SLOTS = 4
 DEFAULT_DRAFT = 3
 LONGEST_LOOKUP = 63
 MOST_SEQUENCES = 256  # llama.cpp's limit
-# Where the head is known to work as `decoding.follower` drives it. Others need to be asked for.
+# Where the head is known to work as `decoding.draft_model` drives it. Others need to be asked for.
 MTP_ARCHITECTURES = ("qwen35", "qwen35moe")
 
 
-class Speculation(NamedTuple):
-    governed: bool = False  # draft only while it pays
+class DraftConfig(NamedTuple):
+    adaptive: bool = False  # draft only while it pays
     lookup: int = 0  # the longest draft from the request's own text
     drafter: str | None = None  # "mtp" or "model"
     depth: int = 0  # the longest draft from that
     forced: bool = False  # feed what a grammar dictates in one pass
+
+    @property
+    def mtp(self) -> bool:
+        """Whether the model's MTP head must be loaded, and so be planned for."""
+        return self.drafter == "mtp"
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -30,16 +35,15 @@ class Speculation(NamedTuple):
 
 class Layout(NamedTuple):
     slots: int
-    main: Shape
-    follower: Shape  # of the MTP head's or the draft model's context
-    speculation: Speculation
+    main: ContextShape
+    draft: ContextShape  # of the MTP head's or the draft model's context
 
 
-def speculation(settings: Settings, metadata: Mapping[str, Any]) -> Speculation:
-    """`auto` alone is every drafter that applies. Beside other names, it governs those."""
+def speculation(settings: ModelSettings, metadata: Mapping[str, Any]) -> DraftConfig:
+    """`auto` alone is every drafter that applies. Beside names, it is those while they pay."""
     named = set(settings.spec_type) - {"auto"}
     if "none" in named or settings.embeddings:
-        return Speculation()
+        return DraftConfig()
     architecture = metadata.get("general.architecture")
     heads = int(metadata.get(f"{architecture}.nextn_predict_layers", 0))
     if "draft-mtp" in named and heads != 1:
@@ -56,8 +60,8 @@ def speculation(settings: Settings, metadata: Mapping[str, Any]) -> Speculation:
     drafter = "mtp" if "draft-mtp" in named else "model" if "draft-simple" in named else None
     depth = (DEFAULT_DRAFT if longest is None else longest) if drafter else 0
     lookup = LONGEST_LOOKUP if longest is None else longest
-    return Speculation(
-        governed="auto" in settings.spec_type,
+    return DraftConfig(
+        adaptive="auto" in settings.spec_type,
         lookup=lookup if any(name.startswith("ngram") for name in named) else 0,
         drafter=drafter if depth else None,
         depth=depth,
@@ -65,7 +69,9 @@ def speculation(settings: Settings, metadata: Mapping[str, Any]) -> Speculation:
     )
 
 
-def layout(settings: Settings, metadata: Mapping[str, Any], n_ctx: int, stateful: bool) -> Layout:
+def layout(
+    settings: ModelSettings, metadata: Mapping[str, Any], n_ctx: int, stateful: bool
+) -> Layout:
     """If the model is `stateful`, each sequence id costs memory."""
     slots = settings.parallel or DEFAULT_SLOTS
     if slots > MOST_SEQUENCES - 2:
@@ -74,12 +80,12 @@ def layout(settings: Settings, metadata: Mapping[str, Any], n_ctx: int, stateful
     sequences = min(slots + (1 if stateful else 8) + 1, MOST_SEQUENCES)
     drafts = speculation(settings, metadata)
     outputs = max(slots * (drafts.depth + 1), slots + drafts.lookup)
-    rollback = drafts.depth if drafts.drafter == "mtp" else 0
-    main = Shape(n_ctx, sequences, outputs, rollback)
-    return Layout(slots, main, Shape(n_ctx, sequences, slots), drafts)
+    rollback = drafts.depth if drafts.mtp else 0
+    main = ContextShape(n_ctx, sequences, outputs, rollback)
+    return Layout(slots, main, ContextShape(n_ctx, sequences, slots))
 
 
-def experts_on_cpu(settings: Settings) -> bool:
+def experts_on_cpu(settings: ModelSettings) -> bool:
     """Each drafted token then wakes more experts, which costs what the draft would gain."""
     moved = any("exps" in str(rule) and "CPU" in str(rule) for rule in settings.override_tensor)
     return settings.cpu_moe or settings.n_cpu_moe > 0 or moved

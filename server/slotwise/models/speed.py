@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from slotwise.backend.context import Context, Piece
+from slotwise.backend.context import BatchItem, Context
 from slotwise.backend.memory import Memory
 
 SEQUENCE = 0
@@ -61,7 +61,7 @@ def measure(
             size = min(step, start + count - position)
             tokens = draws.choices(range(context.model.vocabulary.size), k=size)
             began = time.perf_counter()
-            context.decode([Piece(SEQUENCE, position, tokens, outputs=1)])
+            context.decode([BatchItem(SEQUENCE, position, tokens, outputs=1)])
             seconds += time.perf_counter() - began
             advance(size)
         return seconds

@@ -11,12 +11,12 @@ from rich.progress import Progress
 
 from slotwise import models
 from slotwise.backend import devices
-from slotwise.backend.context import Context, Shape
+from slotwise.backend.context import Context, ContextShape
 from slotwise.backend.model import Model
 from slotwise.cli import arguments, precedence
 from slotwise.core.errors import StartupError
 from slotwise.core.messages import Json
-from slotwise.core.settings import Settings, engine
+from slotwise.core.settings import ModelSettings, Settings, engine
 from slotwise.core.settings.flag import Count, Flag, Listed, Positive, meaning
 from slotwise.core.settings.loading import Devices, Source
 from slotwise.core.settings.serving import Logs
@@ -67,7 +67,7 @@ def _measure(flags: Flags) -> Iterator[Json]:
     variants = [given.model_copy(update={"device": names}) for names in choices] or [given]
     gpus = [devices.choose(variant) for variant in variants]  # a wrong name fails at once
     n_ctx = max(test.n_depth + test.tokens for test in tests)
-    shape = Shape(n_ctx, sequences=2, outputs=1)  # `Memory` keeps the second for itself
+    shape = ContextShape(n_ctx, sequences=2, outputs=1)  # `Memory` keeps the second for itself
     total = len(variants) * speed.work(tests, flags.repetitions, flags.warmup)
     with _ProgressBar(total) as bar:
         for variant, chosen in zip(variants, gpus, strict=True):
@@ -103,7 +103,7 @@ class _ProgressBar(Progress):
             self.refresh()
 
 
-def _setup(settings: Settings, context: Context, gpus: list[devices.Device]) -> Json:
+def _setup(settings: ModelSettings, context: Context, gpus: list[devices.Device]) -> Json:
     model = context.model
     layers = -1 if settings.n_gpu_layers is None else settings.n_gpu_layers
     return {

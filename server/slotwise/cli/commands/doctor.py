@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from slotwise import models
 from slotwise.backend import build, devices
-from slotwise.backend.context import Context, Shape
+from slotwise.backend.context import Context, ContextShape
 from slotwise.backend.model import Model
 from slotwise.cli import arguments, precedence
 from slotwise.core import child
@@ -21,7 +21,7 @@ from slotwise.models.checkup import Reading
 T = TypeVar("T")
 
 BATCHED, STEPPED = 64, 8  # GPUs switch to their batch kernels by 32 tokens
-SHAPE = Shape(n_ctx=256, sequences=1, outputs=BATCHED)
+SHAPE = ContextShape(n_ctx=256, sequences=1, outputs=BATCHED)
 # A server's flags could keep the model off a device under test, so these keep their defaults.
 PLACEMENT = {"n_gpu_layers", "split_mode", "tensor_split", "main_gpu", "override_tensor", "fit"}
 
@@ -101,8 +101,8 @@ def _inventory(settings: Settings) -> tuple[list[tuple[str, str]], list[str], st
 def _run_on_device(settings: Settings, path: Path, name: str) -> Reading:
     """On one device, with as much of the model on it as fits."""
     device = "none" if name == "CPU" else name
-    settings = plan.fit_one(settings.model_copy(update={"device": (device,)}), path, SHAPE.n_ctx)
-    with Model(path, settings) as model, Context(model, settings, SHAPE) as context:
+    placed = plan.fit_one(settings.model_copy(update={"device": (device,)}), path, SHAPE.n_ctx)
+    with Model(path, placed) as model, Context(model, placed, SHAPE) as context:
         return checkup.read(context, BATCHED, STEPPED)
 
 

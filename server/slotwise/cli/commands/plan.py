@@ -21,7 +21,7 @@ from slotwise.core.settings.loading import Devices, Source
 from slotwise.core.settings.serving import Logs
 from slotwise.models.plan import wording
 from slotwise.models.plan.machine import Machine, imagined_gpus
-from slotwise.models.plan.report import Report, report
+from slotwise.models.plan.report import PlanReport, report
 
 
 def _size(text: Any) -> int:
@@ -68,7 +68,7 @@ def _as_described(machine: Machine, flags: Flags) -> Machine:
     return machine
 
 
-def _show(plan: Report, console: Console) -> None:
+def _show(plan: PlanReport, console: Console) -> None:
     console.print(plan.model, soft_wrap=True)
     console.print(_memory_table(plan))
     for name in plan.shared_with_ram:
@@ -84,7 +84,7 @@ def _show(plan: Report, console: Console) -> None:
         console.print(f"Warning: {caution}", soft_wrap=True)
 
 
-def _memory_table(plan: Report) -> Table:
+def _memory_table(plan: PlanReport) -> Table:
     table = _table("", *plan.free)
     for name, row in {**plan.memory, "total": plan.total, "free": plan.free}.items():
         cells = (wording.amount(size) if size else "-" for size in row.values())
@@ -92,7 +92,7 @@ def _memory_table(plan: Report) -> Table:
     return table
 
 
-def _context_table(plan: Report) -> Table:
+def _context_table(plan: PlanReport) -> Table:
     table = _table("context", *dict.fromkeys(option.cache_type for option in plan.options))
     for context, row in itertools.groupby(plan.options, lambda option: option.context):
         cells = (

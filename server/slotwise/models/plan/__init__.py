@@ -5,16 +5,16 @@ from pathlib import Path
 
 from slotwise.backend import build, devices
 from slotwise.core.errors import StartupError
-from slotwise.core.settings import Settings
+from slotwise.core.settings import ModelSettings
 from slotwise.models.plan import search, wording
 from slotwise.models.plan.estimate import Estimator
 from slotwise.models.plan.machine import Machine
-from slotwise.models.plan.usage import Usage
+from slotwise.models.plan.usage import MemoryUsage
 
 log = logging.getLogger(__name__)
 
 
-def fit(settings: Settings, path: Path) -> Settings:
+def fit(settings: ModelSettings, path: Path) -> ModelSettings:
     """The settings with the context size and the placement filled in."""
     warn_of_devices(settings)
     with Estimator(settings, path, Machine.here(settings)) as estimator:
@@ -29,13 +29,13 @@ def fit(settings: Settings, path: Path) -> Settings:
     return usage.settings
 
 
-def fit_one(settings: Settings, path: Path, n_ctx: int) -> Settings:
+def fit_one(settings: ModelSettings, path: Path, n_ctx: int) -> ModelSettings:
     """For a single sequence of `n_ctx` tokens, with no drafts."""
     alone = {"ctx_size": n_ctx, "parallel": 1, "spec_type": ("none",)}
     return fit(settings.model_copy(update=alone), path)
 
 
-def warn_of_devices(settings: Settings) -> None:
+def warn_of_devices(settings: ModelSettings) -> None:
     """A model must never end up on the CPU, or on a suspect build, without a word."""
     if settings.device == ("none",) or settings.n_gpu_layers == 0:
         return
@@ -45,7 +45,7 @@ def warn_of_devices(settings: Settings) -> None:
         log.warning("--n-gpu-layers has no effect: there is no GPU")
 
 
-def _report(ideal: Settings, usage: Usage) -> None:
+def _report(ideal: ModelSettings, usage: MemoryUsage) -> None:
     """Giving anything up is worth a line, and giving up speed is worth a warning."""
     changes = search.changes_of(usage.settings, ideal)
     if changes.keys() & {"n_gpu_layers", "device"}:

@@ -5,42 +5,42 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
-from slotwise.backend.context import Shape
+from slotwise.backend.context import ContextShape
 from slotwise.backend.devices import Device
 from slotwise.backend.model import as_draft
 from slotwise.backend.overrides import as_metadata
-from slotwise.backend.sizes import Cache
-from slotwise.core.settings import Settings
-from slotwise.models.layout import layout, speculation
-from slotwise.models.plan.hollow import ON_CPU, Footprint, Hollow
-from slotwise.models.plan.layers import Item, homes, place, weights
+from slotwise.backend.sizes import CacheSize
+from slotwise.core.settings import ModelSettings
+from slotwise.models.layout import DraftConfig, layout, speculation
+from slotwise.models.plan.layers import Allocation, homes, place, weights
 from slotwise.models.plan.machine import RAM, Machine
-from slotwise.models.plan.usage import Usage
+from slotwise.models.plan.no_alloc import ON_CPU, Footprint, NoAllocModel
+from slotwise.models.plan.usage import MemoryUsage
 
 
 class Estimator:
     """While it is `rough`, it sizes compute buffers on the CPU: that needs no GPU, and one load."""
 
-    def __init__(self, settings: Settings, path: Path, machine: Machine) -> None:
+    def __init__(self, settings: ModelSettings, path: Path, machine: Machine) -> None:
         self.machine = machine
         self.rough = machine.is_imagined
-        self._main = Hollow(path)
-        self._draft = Hollow(settings.spec_draft_model) if settings.spec_draft_model else None
+        self._main = NoAllocModel(path)
+        self._draft = NoAllocModel(settings.spec_draft_model) if settings.spec_draft_model else None
         self._metadata = self._main.metadata | as_metadata(settings.override_kv)
         architecture = self._metadata.get("general.architecture")
         self.n_ctx_train = int(self._metadata.get(f"{architecture}.context_length", 0))
         self.n_layers = int(self._metadata.get(f"{architecture}.block_count", 0))
         self.expert_layers = self._main.layers_with("_exps")
 
-    def drafter(self, settings: Settings) -> str | None:
-        return speculation(settings, self._metadata).drafter
+    def drafts(self, settings: ModelSettings) -> DraftConfig:
+        return speculation(settings, self._metadata)
 
-    def measure(self, settings: Settings) -> Usage:
+    def measure(self, settings: ModelSettings) -> MemoryUsage:
         assert settings.ctx_size
-        drafter, probed = self.drafter(settings), self._probed(settings)
-        outline = self._main.outline(probed, mtp=drafter == "mtp")
+        drafts, probed = self.drafts(settings), self._probed(settings)
+        outline = self._main.outline(probed, mtp=drafts.mtp)
         shapes = layout(settings, self._metadata, settings.ctx_size, outline.stateful)
-        main = self._main.footprint(probed, shapes.main, mtp=drafter == "mtp")
+        main = self._main.footprint(probed, shapes.main, mtp=drafts.mtp)
         gpus = self.machine.gpus_for(settings)
         items = {
             "weights": list(weights(settings, gpus, outline.tensors, outline.n_layers)),
@@ -48,22 +48,24 @@ class Estimator:
             "recurrent state": _spread([c for c in main.caches if c.recurrent], settings),
         }
         compute = self._compute(main, gpus)
-        if drafter == "mtp":
-            head = self._main.footprint(probed, shapes.follower, mtp=True, head=True)
+        if drafts.mtp:
+            head = self._main.footprint(probed, shapes.draft, mtp=True, head=True)
             items["MTP context"] = _spread(head.caches, settings)
             compute += self._compute(head, gpus)
         layers = homes(settings, gpus, outline.n_layers)
         parts = {name: place(part, layers) for name, part in items.items()} | {"compute": compute}
-        if drafter == "model" and self._draft:
-            parts["draft model"] = self._whole(self._draft, as_draft(settings), shapes.follower)
+        if drafts.drafter == "model" and self._draft:
+            parts["draft model"] = self._whole(self._draft, as_draft(settings), shapes.draft)
         by_layer = Counter[int | str]()
         for size, home in (item for part in items.values() for item in part):
             by_layer[home] += size
         offloaded = [by_layer[i] for i, layer in enumerate(layers) if RAM not in layer]
         checkpoint = _checkpoint(main.caches, outline.n_swa)
-        return Usage(settings, self.machine, gpus, parts, offloaded, checkpoint)
+        return MemoryUsage(settings, self.machine, gpus, parts, offloaded, checkpoint)
 
-    def _whole(self, model: Hollow, settings: Settings, shape: Shape) -> Counter[str]:
+    def _whole(
+        self, model: NoAllocModel, settings: ModelSettings, shape: ContextShape
+    ) -> Counter[str]:
         gpus = self.machine.gpus_for(settings)
         outline = model.outline(self._probed(settings))
         footprint = model.footprint(self._probed(settings), shape)
@@ -72,7 +74,7 @@ class Estimator:
         layers = homes(settings, gpus, outline.n_layers)
         return place(items, layers) + self._compute(footprint, gpus)
 
-    def _probed(self, settings: Settings) -> Settings:
+    def _probed(self, settings: ModelSettings) -> ModelSettings:
         return settings.model_copy(update=ON_CPU) if self.rough else settings
 
     def _compute(self, footprint: Footprint, gpus: Sequence[Device]) -> Counter[str]:
@@ -87,19 +89,19 @@ class Estimator:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for hollow in filter(None, [self._main, self._draft]):
-            hollow.close()
+        for model in filter(None, [self._main, self._draft]):
+            model.close()
 
 
-def _spread(caches: Iterable[Cache], settings: Settings) -> list[Item]:
+def _spread(caches: Iterable[CacheSize], settings: ModelSettings) -> list[Allocation]:
     return [
-        Item(cache.size // len(cache.layers), layer if settings.kv_offload else RAM)
+        Allocation(cache.size // len(cache.layers), layer if settings.kv_offload else RAM)
         for cache in caches
         for layer in cache.layers
     ]
 
 
-def _checkpoint(caches: list[Cache], n_swa: int) -> int:
+def _checkpoint(caches: list[CacheSize], n_swa: int) -> int:
     """One recurrent state, and one window of the sliding layers, whose cache is made last."""
     states = sum(cache.size // cache.cells for cache in caches if cache.recurrent)
     windows = [cache for cache in caches if not cache.recurrent and n_swa][-1:]

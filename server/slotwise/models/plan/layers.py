@@ -11,21 +11,21 @@ from slotwise.backend import devices
 from slotwise.backend.devices import Device
 from slotwise.backend.placement import owner, placements
 from slotwise.core.errors import StartupError
-from slotwise.core.settings import Settings
+from slotwise.core.settings import ModelSettings
 from slotwise.models.plan.machine import RAM
 
 # Tables that rows are looked up in. They stay on the CPU.
 INPUTS = ("token_embd", "position_embd", "token_types", "per_layer_token_embd", "value_embd")
 
 
-class Item(NamedTuple):
+class Allocation(NamedTuple):
     """Bytes that follow a layer to its device, or else have a fixed place."""
 
     size: int
     home: int | str
 
 
-def homes(settings: Settings, gpus: Sequence[Device], n_layers: int) -> list[dict[str, float]]:
+def homes(settings: ModelSettings, gpus: Sequence[Device], n_layers: int) -> list[dict[str, float]]:
     """For each layer, and then for the output head, the share of it that each place holds."""
     wanted = n_layers + 1 if settings.n_gpu_layers in (None, -1) else settings.n_gpu_layers or 0
     offloaded = min(wanted, n_layers + 1) if gpus else 0
@@ -42,8 +42,11 @@ def homes(settings: Settings, gpus: Sequence[Device], n_layers: int) -> list[dic
 
 
 def weights(
-    settings: Settings, gpus: Sequence[Device], tensors: Iterable[tuple[str, int]], n_layers: int
-) -> Iterator[Item]:
+    settings: ModelSettings,
+    gpus: Sequence[Device],
+    tensors: Iterable[tuple[str, int]],
+    n_layers: int,
+) -> Iterator[Allocation]:
     """`tensors` are names with sizes. A name that comes again is a copy for the output head."""
     usable = [devices.cpu(), *gpus]
     rules = [(_compile(pattern), owner(name, usable)) for pattern, name in placements(settings)]
@@ -55,15 +58,15 @@ def weights(
         if name in seen and (moved or head_on_cpu or not is_input):
             continue
         if moved:
-            yield Item(size, moved.name if moved in gpus else RAM)
+            yield Allocation(size, moved.name if moved in gpus else RAM)
         elif block := re.match(r"blk\.(\d+)\.", name):
-            yield Item(size, int(block[1]))
+            yield Allocation(size, int(block[1]))
         else:
-            yield Item(size, RAM if is_input and name not in seen else n_layers)
+            yield Allocation(size, RAM if is_input and name not in seen else n_layers)
         seen.add(name)
 
 
-def place(items: Iterable[Item], layers: Sequence[dict[str, float]]) -> Counter[str]:
+def place(items: Iterable[Allocation], layers: Sequence[dict[str, float]]) -> Counter[str]:
     total: Counter[str] = Counter()
     for size, home in items:
         for where, share in ({home: 1.0} if isinstance(home, str) else layers[home]).items():

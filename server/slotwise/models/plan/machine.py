@@ -9,7 +9,7 @@ import psutil
 
 from slotwise.backend import devices
 from slotwise.backend.devices import Device
-from slotwise.core.settings import Settings
+from slotwise.core.settings import ModelSettings
 
 RAM = "RAM"
 CGROUP_FILES = [  # v2, v1: the limit, and the line of memory.stat that cannot be reclaimed
@@ -25,14 +25,14 @@ class Machine:
     ram_total: int
 
     @classmethod
-    def here(cls, settings: Settings) -> "Machine":
+    def here(cls, settings: ModelSettings) -> "Machine":
         return cls(tuple(devices.accelerators(settings.rpc)), *system_memory())
 
     @property
     def is_imagined(self) -> bool:
         return any(not gpu.handle for gpu in self.gpus)
 
-    def gpus_for(self, settings: Settings) -> tuple[Device, ...]:
+    def gpus_for(self, settings: ModelSettings) -> tuple[Device, ...]:
         return tuple(devices.choose_from(self.gpus, settings))
 
     @property

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from slotwise.core.errors import StartupError
-from slotwise.core.settings import Settings
+from slotwise.core.settings import ModelSettings
 from slotwise.models.plan import search, wording
 from slotwise.models.plan.estimate import Estimator
 from slotwise.models.plan.machine import RAM, Machine
@@ -15,7 +15,7 @@ CONTEXTS = [4096 << doublings for doublings in range(7)]
 CACHE_TYPES = ["f16", "q8_0", "q4_0"]
 
 
-class Option(msgspec.Struct):
+class ContextOption(msgspec.Struct):
     """A context size with a type of KV cache, and the best placement for the two."""
 
     context: int
@@ -26,7 +26,7 @@ class Option(msgspec.Struct):
     placement: str
 
 
-class Report(msgspec.Struct):
+class PlanReport(msgspec.Struct):
     model: str
     flags: str
     fits: bool
@@ -38,10 +38,10 @@ class Report(msgspec.Struct):
     shared_with_ram: list[str]
     checkpoint: int
     spare_ram: int
-    options: list[Option]
+    options: list[ContextOption]
 
 
-def report(settings: Settings, path: Path, machine: Machine) -> Report:
+def report(settings: ModelSettings, path: Path, machine: Machine) -> PlanReport:
     with Estimator(settings, path, machine) as estimator:
         if settings.fit == "off":
             length = search.natural_context(settings, estimator)
@@ -54,7 +54,7 @@ def report(settings: Settings, path: Path, machine: Machine) -> Report:
         estimator.rough = True
         options = list(_options(settings, estimator))
     free = {gpu.name: gpu.free for gpu in usage.gpus} | {RAM: machine.ram_free}
-    return Report(
+    return PlanReport(
         model=str(path),
         flags=wording.flags(usage.settings),
         fits=not usage.shortage,
@@ -70,7 +70,7 @@ def report(settings: Settings, path: Path, machine: Machine) -> Report:
     )
 
 
-def _options(settings: Settings, estimator: Estimator) -> Iterator[Option]:
+def _options(settings: ModelSettings, estimator: Estimator) -> Iterator[ContextOption]:
     for length in CONTEXTS:
         for kind in CACHE_TYPES:
             change = {"ctx_size": length, "cache_type_k": kind, "cache_type_v": kind}
@@ -80,4 +80,6 @@ def _options(settings: Settings, estimator: Estimator) -> Iterator[Option]:
                 continue
             chosen = usage.settings.model_copy(update={"ctx_size": None})
             kv_cache, total = usage.parts["KV cache"].total(), usage.total.total()
-            yield Option(length, kind, kv_cache, total, not usage.shortage, wording.flags(chosen))
+            yield ContextOption(
+                length, kind, kv_cache, total, not usage.shortage, wording.flags(chosen)
+            )

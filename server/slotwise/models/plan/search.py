@@ -4,11 +4,11 @@ import bisect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from slotwise.core.settings import Settings
+from slotwise.core.settings import ModelSettings
 from slotwise.models.layout import DEFAULT_SLOTS
 from slotwise.models.plan.estimate import Estimator
 from slotwise.models.plan.layers import balance
-from slotwise.models.plan.usage import Usage
+from slotwise.models.plan.usage import MemoryUsage
 
 Change = dict[str, Any]
 
@@ -28,13 +28,13 @@ PLACEMENT: Change = {
 }
 
 
-def fitted(settings: Settings, estimator: Estimator) -> Usage:
+def fitted(settings: ModelSettings, estimator: Estimator) -> MemoryUsage:
     """The best way to run within what is set. If none fits, the least that would be needed."""
 
-    def attempt(change: Change) -> Usage:
+    def attempt(change: Change) -> MemoryUsage:
         return _balanced(settings.model_copy(update=change), estimator)
 
-    def within_ram(longest: int, placement: Change) -> Usage:
+    def within_ram(longest: int, placement: Change) -> MemoryUsage:
         lengths = _contexts(settings, longest, settings.fit_ctx or BEFORE_LAYERS)
         changes = [placement | {"ctx_size": length} for length in lengths]
         usage = _first(changes, attempt, _leaves_ram)
@@ -52,7 +52,7 @@ def fitted(settings: Settings, estimator: Estimator) -> Usage:
     return within_ram(usage.n_ctx, changes_of(usage.settings, settings))
 
 
-def nearest(settings: Settings, estimator: Estimator) -> Usage | None:
+def nearest(settings: ModelSettings, estimator: Estimator) -> MemoryUsage | None:
     """For settings that cannot fit: what does, with as few of them given up as will do."""
     context: Change = {"ctx_size": None, "fit_ctx": None}
     for given_up in (context, PLACEMENT, context | PLACEMENT):
@@ -62,7 +62,7 @@ def nearest(settings: Settings, estimator: Estimator) -> Usage | None:
     return None
 
 
-def natural_context(settings: Settings, estimator: Estimator) -> int:
+def natural_context(settings: ModelSettings, estimator: Estimator) -> int:
     """As given, or enough for one request of the longest length that the model knows."""
     if settings.ctx_size:
         return settings.ctx_size
@@ -70,11 +70,11 @@ def natural_context(settings: Settings, estimator: Estimator) -> int:
     return min(length * (1 if settings.kv_unified else settings.parallel or DEFAULT_SLOTS), LONGEST)
 
 
-def changes_of(after: Settings, before: Settings) -> Change:
+def changes_of(after: ModelSettings, before: ModelSettings) -> Change:
     return {name: value for name, value in after if value != getattr(before, name)}
 
 
-def _retreats(settings: Settings, estimator: Estimator, longest: int) -> Iterator[Change]:
+def _retreats(settings: ModelSettings, estimator: Estimator, longest: int) -> Iterator[Change]:
     """Every way to run, from the best. Each needs less GPU memory than the one before."""
     change: Change = {"ctx_size": longest}
 
@@ -90,7 +90,7 @@ def _retreats(settings: Settings, estimator: Estimator, longest: int) -> Iterato
             yield dict(change)
     yield from shorten(settings.fit_ctx or BEFORE_LAYERS)
     unasked = settings.spec_type == ("auto",)
-    if unasked and estimator.drafter(settings.model_copy(update=change)) == "mtp":
+    if unasked and estimator.drafts(settings.model_copy(update=change)).mtp:
         change["spec_type"] = WITHOUT_MTP
         yield dict(change)
     if settings.n_gpu_layers is None:
@@ -103,15 +103,17 @@ def _retreats(settings: Settings, estimator: Estimator, longest: int) -> Iterato
     yield from shorten(BEFORE_MARGIN)
 
 
-def _contexts(settings: Settings, longest: int, floor: int) -> list[int]:
+def _contexts(settings: ModelSettings, longest: int, floor: int) -> list[int]:
     if settings.ctx_size:
         return [settings.ctx_size]
     return [longest, *range((longest - 1) // STEP * STEP, floor - 1, -STEP)]
 
 
 def _first(
-    changes: Sequence[Change], attempt: Callable[[Change], Usage], good: Callable[[Usage], bool]
-) -> Usage:
+    changes: Sequence[Change],
+    attempt: Callable[[Change], MemoryUsage],
+    good: Callable[[MemoryUsage], bool],
+) -> MemoryUsage:
     """The first that is good, or else the last. Usually that is the very first."""
     if good(usage := attempt(changes[0])) or len(changes) == 1:
         return usage
@@ -119,7 +121,7 @@ def _first(
     return attempt(changes[index])
 
 
-def _balanced(settings: Settings, estimator: Estimator) -> Usage:
+def _balanced(settings: ModelSettings, estimator: Estimator) -> MemoryUsage:
     usage = estimator.measure(settings)
     if len(usage.gpus) < 2 or settings.tensor_split or settings.split_mode != "layer":
         return usage
@@ -128,10 +130,10 @@ def _balanced(settings: Settings, estimator: Estimator) -> Usage:
     return estimator.measure(settings.model_copy(update={"tensor_split": split}))
 
 
-def _leaves_margins(usage: Usage) -> bool:
+def _leaves_margins(usage: MemoryUsage) -> bool:
     return not usage.tight
 
 
-def _leaves_ram(usage: Usage) -> bool:
+def _leaves_ram(usage: MemoryUsage) -> bool:
     """As much again as the context takes must stay free, for the prompt cache."""
     return usage.spare_ram >= min(usage.working_ram, PROMPT_CACHE)

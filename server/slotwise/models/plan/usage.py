@@ -6,13 +6,13 @@ from functools import cached_property
 
 from slotwise.backend.devices import Device
 from slotwise.backend.model import load_mode
-from slotwise.core.settings import Settings
+from slotwise.core.settings import ModelSettings
 from slotwise.models.plan.machine import RAM, Machine
 
 
 @dataclass(frozen=True)
-class Usage:
-    settings: Settings
+class MemoryUsage:
+    settings: ModelSettings
     machine: Machine
     gpus: tuple[Device, ...]  # those in use
     parts: dict[str, Counter[str]]  # bytes by purpose and place

@@ -1,14 +1,14 @@
 """A plan in words and flags."""
 
-from slotwise.core.settings import Settings
-from slotwise.models.plan.usage import Usage
+from slotwise.core.settings import ModelSettings
+from slotwise.models.plan.usage import MemoryUsage
 
 
 def amount(size: int) -> str:
     return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
-def flags(settings: Settings) -> str:
+def flags(settings: ModelSettings) -> str:
     """Those that the planner chooses."""
     given = {
         "-c": settings.ctx_size,
@@ -23,7 +23,7 @@ def flags(settings: Settings) -> str:
     return " ".join(words + [f"-ot '{p}={buffer}'" for p, buffer in settings.override_tensor])
 
 
-def cautions(usage: Usage) -> list[str]:
+def cautions(usage: MemoryUsage) -> list[str]:
     """What may go wrong with settings that do fit."""
     found = [
         f"only {amount(gpu.free - usage.total[gpu.name])} stays free on {gpu.name}, less than "
@@ -36,7 +36,7 @@ def cautions(usage: Usage) -> list[str]:
     return [] if usage.shortage else found
 
 
-def refusal(usage: Usage, nearest: Usage | None) -> str:
+def refusal(usage: MemoryUsage, nearest: MemoryUsage | None) -> str:
     lacks = " and ".join(
         f"{amount(need)} in {where}, which has {amount(have)}"
         for where, need, have in usage.shortage

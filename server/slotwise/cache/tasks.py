@@ -1,6 +1,6 @@
 """Work that is spread over the engine's steps, so that no stream waits for it.
 
-A chore is a generator. It yields True after doing something and False while it only waits.
+A task is a generator. It yields True after doing something and False while it only waits.
 """
 
 import time
@@ -10,20 +10,20 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-Chore = Generator[bool, None, T]
+Task = Generator[bool, None, T]
 
 
-def result(future: Future[T]) -> Chore[T]:
+def result(future: Future[T]) -> Task[T]:
     while not future.done():
         yield False
     return future.result()
 
 
-def advance(chore: Chore[T], deadline: float) -> T | None:
+def advance(task: Task[T], deadline: float) -> T | None:
     """Its result, if it ends before time.perf_counter() reaches the deadline."""
     try:
         while True:
-            if not next(chore):
+            if not next(task):
                 time.sleep(0.0002)
             if time.perf_counter() >= deadline:
                 return None

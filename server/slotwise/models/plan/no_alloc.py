@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from slotwise.backend import sizes
-from slotwise.backend.context import Context, Shape
+from slotwise.backend.context import Context, ContextShape
 from slotwise.backend.model import Model
-from slotwise.core.settings import Settings
+from slotwise.core.settings import ModelSettings
 from slotwise.core.settings.loading import Devices
 from slotwise.models.header import parts, read_header
 
@@ -27,12 +27,12 @@ class Outline(NamedTuple):
 class Footprint(NamedTuple):
     """Of one context."""
 
-    caches: list[sizes.Cache]
+    caches: list[sizes.CacheSize]
     compute: dict[str, int]  # by buffer name
     logits: int
 
 
-class Hollow:
+class NoAllocModel:
     """A load takes tenths of a second and a context hundredths, so every answer is kept."""
 
     def __init__(self, path: Path) -> None:
@@ -49,7 +49,7 @@ class Hollow:
         names = (name.split(".") for name in self._tensors if name.startswith("blk."))
         return sorted({int(name[1]) for name in names if part in name[2]})
 
-    def outline(self, settings: Settings, *, mtp: bool = False) -> Outline:
+    def outline(self, settings: ModelSettings, *, mtp: bool = False) -> Outline:
         if mtp not in self._outlines:
             model = self._load(settings, mtp)
             loaded = filter(None, map(self._tensors.get, sizes.loaded_tensors(model.transcript)))
@@ -62,7 +62,7 @@ class Hollow:
         return self._outlines[mtp]
 
     def footprint(
-        self, settings: Settings, shape: Shape, *, mtp: bool = False, head: bool = False
+        self, settings: ModelSettings, shape: ContextShape, *, mtp: bool = False, head: bool = False
     ) -> Footprint:
         """`mtp`: the draft head is loaded. `head`: the context is the head's."""
         key = settings.model_dump_json(), shape, mtp, head
@@ -76,12 +76,12 @@ class Hollow:
                 )
         return self._footprints[key]
 
-    def _load(self, settings: Settings, mtp: bool) -> Model:
+    def _load(self, settings: ModelSettings, mtp: bool) -> Model:
         if (placing := [getattr(settings, name) for name in PLACING]) != self._placing:
             self.close()
             self._placing = placing
         if mtp not in self._models:
-            self._models[mtp] = Model(self._path, settings, mtp=mtp, hollow=True)
+            self._models[mtp] = Model(self._path, settings, mtp=mtp, no_alloc=True)
         return self._models[mtp]
 
     def close(self) -> None:

@@ -1,0 +1,305 @@
+"""The prefix cache over all tiers: match, acquire, load, checkpoint, release. It evicts by itself.
+
+An idle sequence is copied to RAM bit by bit, so that by the time its room is needed, clearing it
+usually costs nothing.
+"""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Protocol
+
+from slotwise.cache import match
+from slotwise.cache.checkpoints import NEAR, Checkpoints, covered
+from slotwise.cache.match import Match
+from slotwise.cache.pool import KvPool, KvSequence
+from slotwise.cache.slot_file import SlotPart
+from slotwise.cache.store import OffloadStore
+from slotwise.cache.tasks import Task, result
+from slotwise.cache.tokens import Tokens, common
+from slotwise.cache.tree import Blob, CacheEntry, PrefixTree, ReadBlob, states_on
+from slotwise.core.stats import Stats, Tier
+
+log = logging.getLogger(__name__)
+
+_NEARLY_FULL = 0.75
+
+
+class KvMemory(Protocol):
+    """What moves the cells and states. `backend.memory` explains the two."""
+
+    stateful: bool
+
+    def clear(self, seq_id: int) -> None: ...
+    def share(self, source: int, seq_id: int, length: int) -> None: ...
+    def cells(self, seq_id: int, start: int, end: int) -> Blob: ...
+    def cells_size(self, seq_id: int, start: int, end: int) -> int: ...
+    def add_cells(self, seq_id: int, blob: Blob, start: int, end: int) -> None: ...
+    def state(self, seq_id: int) -> Blob: ...
+    def state_size(self, seq_id: int) -> int: ...
+    def set_state(self, seq_id: int, blob: Blob) -> None: ...
+    def is_empty(self, seq_id: int) -> bool: ...
+
+
+class PrefixCache:
+    def __init__(
+        self, memory: KvMemory, pool: KvPool, store: OffloadStore, stride: int, idle_is_slow: bool
+    ) -> None:
+        """`stride`: the most cells to copy at a time. `idle_is_slow`: idle cells slow attention."""
+        self.stateful, self.capacity = memory.stateful, pool.capacity
+        self._memory, self._pool, self._store, self._stride = memory, pool, store, stride
+        self._evicts_eagerly = idle_is_slow and store.ram_budget > 0
+        self._trees = [store.tree]  # and those of mounted files
+
+    @property
+    def is_writing(self) -> bool:
+        return self._store.is_writing
+
+    def match(self, tokens: Tokens, salt: str, most: int) -> Match:
+        paths = (tree.find(tokens, salt) for tree in self._trees)
+        matches = (match.find(tokens, salt, most, self._pool, it, self.stateful) for it in paths)
+        return max(matches, key=lambda found: found.length)
+
+    def available(self, found: Match) -> int:
+        """The cells that a request with this match could have without taking a running one's."""
+        shared = min(found.shared, self._pool.active_share(found.source)) if found.source else 0
+        return self.capacity - self._pool.active + shared
+
+    def acquire(self, tokens: Tokens, salt: str, found: Match) -> KvSequence:
+        """Lock a sequence with the part of the match that the pool holds. `load` adds the rest."""
+        now, source, state = time.time(), found.source, None
+        self._store.touch(found.path, now)
+        if found.state:
+            self._store.renew(found.state, now)
+        if source and not source.locked and source.n_computed == found.shared:
+            seq = source
+        else:
+            seq = next(seq for seq in self._pool.idle() if seq is not source)
+            self._evict(seq)
+            if source:
+                self._memory.share(source.id, seq.id, found.shared)
+                self._pool.fork(source, seq, found.shared)
+                if self.stateful and found.state is None:
+                    state = self._memory.state(source.id)
+        seq.loading = bool(found.blocks or found.state)
+        self._pool.lock(seq, tokens, salt, now)
+        self.expect_prefill()
+        self.make_room(0)  # a fork's sliding window is a copy
+        if state:
+            self._memory.set_state(seq.id, state)
+        return seq
+
+    def load(self, seq: KvSequence, found: Match) -> Task[Counter[Tier]]:
+        """Returns how many tokens each tier gave. What cannot be loaded is simply computed."""
+        reused, complete = Counter[Tier]({"kv": seq.n_computed}), False
+        try:
+            complete = yield from self._load(seq, found, reused)
+        except (OSError, ValueError) as error:
+            log.warning("a cached prompt cannot be used, and is computed again: %s", error)
+            # All that follows is computed now, and is better stored afresh than trusted.
+            unread = [block.cells for block, end in found.blocks if end > seq.n_computed]
+            for suspect in filter(None, [*unread, found.state]):
+                self._store.drop(suspect)
+        if self.stateful and not complete:  # cells are of no use without the state
+            self._clear(seq)
+            reused.clear()
+        seq.loading = False
+        return reused
+
+    def checkpoint(self, seq: KvSequence, pinned: bool, used: float) -> None:
+        tokens = seq.tokens[: seq.n_computed]
+        path = self._store.tree.find(tokens, seq.salt)
+        self._store.touch(path, used)
+        if entry := next((it for it in states_on(path) if it.end == len(tokens)), None):
+            entry.pinned |= pinned
+            self._store.renew(entry, max(used, entry.last_used))
+        elif self._store.make_room(self._memory.state_size(seq.id), used):
+            state = self._memory.state(seq.id)
+            self._store.put(tokens, seq.salt, state, used, is_state=True).pinned = pinned
+
+    def keep_checkpoints(self, found: Match, wanted: Checkpoints) -> None:
+        """Of those on a prompt's path, the ones that are neither wanted nor pinned go first."""
+        now = time.time()
+        for entry in states_on(found.path):
+            near = covered(wanted, entry.end)
+            entry.pinned |= any(near)
+            if near or entry is found.state:
+                self._store.renew(entry, now)
+            elif not entry.pinned:
+                self._store.demote(entry)
+
+    def release(self, seq: KvSequence, discard: bool = False) -> None:
+        if discard or seq.loading:
+            self._clear(seq)
+        acquired = seq.last_used
+        self._pool.unlock(seq, time.time())
+        if self.stateful:  # or the copy of its cells, being newer, would evict its checkpoints
+            for entry in states_on(self._store.tree.find(seq.tokens, seq.salt)):
+                if entry.last_used >= acquired:
+                    self._store.renew(entry, seq.last_used)
+
+    def make_room(self, cells: int) -> bool:
+        """Evict idle sequences until so many cells are free, if that can be done."""
+        pool = self._pool
+        if pool.used + cells <= pool.capacity:
+            return True
+        if pool.active + cells > pool.capacity:
+            return False
+        for seq in pool.idle():
+            if pool.used + cells > pool.capacity:
+                self._evict(seq)
+        return True
+
+    def expect_prefill(self) -> None:
+        """Where idle cells would slow it, they leave the pool."""
+        if self._evicts_eagerly:
+            for seq in self._pool.idle():
+                self._evict(seq)
+
+    def forget(self, tokens: Tokens, salt: str) -> None:
+        """Drop a prompt, except for the part that it shares with others."""
+        for seq in self._pool.idle():
+            if seq.salt == salt and 0 < seq.n_computed == common(seq.tokens, tokens):
+                self._clear(seq)
+        for block, end in reversed(self._store.tree.find(tokens, salt)):
+            if block.children or end < block.start + len(block.tokens):
+                break
+            for entry in block.entries:
+                self._store.drop(entry)
+
+    def write_back(self) -> bool:
+        """Do a little of the copying to RAM that is due. Returns whether anything was done."""
+        self._store.poll()
+        if self._store.is_writing:  # more would evict what has yet to be written
+            return False
+        for seq in self._pool.sequences:
+            due = seq.n_computed - seq.n_offloaded
+            if due > 0 and (not seq.locked or (due >= self._stride and self._is_at_risk(seq))):
+                if self._offload_block(seq):
+                    return True
+                seq.n_offloaded = seq.n_computed
+        return False
+
+    def save_slowly(self) -> Task[None]:
+        """Put everything on disk, the newest first, one entry at a time."""
+        for seq in self._pool.idle():
+            self._checkpoint_end(seq)
+            yield True
+        self._store.stamp()
+        while self._store.write_newest():
+            yield True
+
+    def save_all(self, deadline: float) -> None:
+        """Put everything on disk, the newest first, until time.monotonic() reaches the deadline."""
+        for seq in reversed(self._pool.idle()):
+            while self._store.wait(deadline) and self._offload_block(seq):
+                pass
+            if self._store.wait(deadline):
+                self._evict(seq)
+        self._store.stamp()
+        self._store.flush(deadline)
+
+    @contextmanager
+    def mount(
+        self, tokens: Tokens, salt: str, parts: Mapping[SlotPart, ReadBlob]
+    ) -> Iterator[None]:
+        """For a while, a saved slot's cells and last state are matched and loaded like any."""
+        tree = PrefixTree("a saved slot")
+        for block, end in tree.insert(tokens, salt):
+            if read := parts.get(SlotPart("cells", block.start, end)):
+                block.cells = CacheEntry(block, end, False, 0, 0, read=read)
+            if end == len(tokens) and (read := parts.get(SlotPart("state", end, end))):
+                block.states[end] = CacheEntry(block, end, True, 0, 0, read=read)
+        self._trees.append(tree)
+        try:
+            yield
+        finally:
+            self._trees.remove(tree)
+
+    def import_checkpoint(self, tokens: Tokens, salt: str, state: Blob, pinned: bool) -> None:
+        if self._store.make_room(sum(map(len, state)), now := time.time()):
+            self._store.put(tokens, salt, state, now, is_state=True).pinned = pinned
+
+    def export_checkpoints(self, tokens: Tokens, salt: str) -> Task[dict[int, tuple[Blob, bool]]]:
+        """By position, each state before the end that is not superseded, and if it is pinned."""
+        found = {}
+        for entry in sorted(states_on(self._store.tree.find(tokens, salt)), key=lambda it: it.end):
+            try:
+                if entry.last_used and entry.end < len(tokens):
+                    found[entry.end] = (yield from result(self._store.fetch(entry))), entry.pinned
+            except (OSError, ValueError):
+                self._store.drop(entry)
+        return found
+
+    def report(self, stats: Stats) -> None:
+        stats.pool_used_tokens, stats.pool_active_tokens = self._pool.used, self._pool.active
+        stats.cache_ram_bytes = self._store.ram_bytes
+        stats.cache_disk_bytes = self._store.disk_bytes
+
+    def check_integrity(self) -> None:
+        """What must hold between any two steps. For tests: it walks everything."""
+        assert 0 <= self._pool.active <= self._pool.used <= self.capacity
+        for seq in self._pool.sequences:
+            assert seq.n_computed <= len(seq.tokens) and (seq.locked or not seq.loading)
+            assert seq.n_computed or self._memory.is_empty(seq.id), "cells have leaked"
+        self._store.check_integrity()
+
+    def _load(self, seq: KvSequence, found: Match, reused: Counter[Tier]) -> Task[bool]:
+        for block, end in found.blocks:
+            if not (entry := block.cells) or entry.end < end:
+                return False
+            tier: Tier = "disk" if entry.blob is None else "ram"
+            blob = yield from result(self._store.fetch(entry))
+            if not self.make_room(entry.end - block.start):
+                return False
+            self._memory.add_cells(seq.id, blob, seq.n_computed, end)
+            reused[tier] += end - seq.n_computed
+            seq.n_computed = end
+            yield True
+        if found.state:
+            self._memory.set_state(seq.id, (yield from result(self._store.fetch(found.state))))
+        return True
+
+    def _is_at_risk(self, seq: KvSequence) -> bool:
+        """Whether it may be preempted, when copying all of it in one step would stall others."""
+        active = self._pool.active
+        return not seq.loading and active > max(seq.n_computed, _NEARLY_FULL * self.capacity)
+
+    def _clear(self, seq: KvSequence) -> None:
+        self._memory.clear(seq.id)
+        self._pool.clear(seq)
+
+    def _evict(self, seq: KvSequence) -> None:
+        if seq.n_computed:
+            while self._offload_block(seq):
+                pass
+            self._checkpoint_end(seq)
+            self._clear(seq)
+
+    def _checkpoint_end(self, seq: KvSequence) -> None:
+        if self.stateful and self._store.ram_budget and seq.n_computed >= NEAR:
+            self.checkpoint(seq, False, seq.last_used)
+
+    def _offload_block(self, seq: KvSequence) -> bool:
+        """Copy the first block that the store lacks. False if none is left or none fits."""
+        if not (self._store.ram_budget and (gap := self._first_gap(seq))):
+            return False
+        start, end = gap
+        if not self._store.make_room(self._memory.cells_size(seq.id, start, end), seq.last_used):
+            return False
+        if self._first_gap(seq) == gap:  # making room may have pruned the path
+            blob = self._memory.cells(seq.id, start, end)
+            self._store.put(seq.tokens[:end], seq.salt, blob, seq.last_used, is_state=False)
+        return self._first_gap(seq) != gap
+
+    def _first_gap(self, seq: KvSequence) -> tuple[int, int] | None:
+        path = self._store.tree.find(seq.tokens[: seq.n_computed], seq.salt)
+        self._store.touch(path, seq.last_used)
+        for block, end in path:
+            if block.cells is None or block.cells.end < end:
+                return block.start, end
+        start = path[-1][1] if path else 0
+        end = min(start + self._stride, seq.n_computed)
+        return (start, end) if end - start >= (self._stride if seq.locked else 1) else None

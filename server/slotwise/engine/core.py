@@ -1,0 +1,151 @@
+"""The engine's step: schedule, submit, collect, update. Requests go in, and events come out."""
+
+import time
+from collections.abc import Callable
+
+from slotwise.core.events import Event, Failed
+from slotwise.core.stats import SlotStats, Stats
+from slotwise.engine.batching import PACED, BatchLimits
+from slotwise.engine.generator import TokenGenerator
+from slotwise.engine.loading import LoadedModel
+from slotwise.engine.messages import Job
+from slotwise.engine.request import Request
+from slotwise.engine.runner import Runner, as_failure
+from slotwise.engine.scheduler import Batch, Output, Scheduler, Slot
+
+
+class EngineCore:
+    def __init__(
+        self, loaded: LoadedModel, before_wait: Callable[[float], None] = lambda _: None
+    ) -> None:
+        """`before_wait` hears how many seconds the engine is about to spend on one thing."""
+        self._loaded, self._before_wait, self._totals = loaded, before_wait, Stats()
+        self._cache, self._speculator = loaded.cache, loaded.speculator
+        context, memory = loaded.context, loaded.memory.main
+        limits = BatchLimits(memory.max_batch, context.n_ubatch, context.outputs, memory.recurrent)
+        n_slots = loaded.served.slots
+        self.scheduler = Scheduler(loaded.cache, loaded.settings, n_slots, limits, loaded.costs)
+        self._runner = Runner(loaded, self._totals)
+        self._generators = self._runner.generators
+        self._requests: dict[int, Request] = {}  # those of clients
+        self.events: list[tuple[int, Event]] = []  # for the caller to take
+        self.urgent = False  # whether they hold a reply's first token or its end
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, id: int, job: Job) -> None:
+        try:
+            self._loaded.context.model.vocabulary.check(job.prompt.tokens)
+            self._requests[id] = Request(id, job, self._loaded.served.n_ctx)
+        except Exception as error:
+            self.events.append((id, as_failure(error)))
+        else:
+            self.scheduler.add(self._requests[id])
+
+    def cancel(self, id: int) -> None:
+        if request := self._requests.get(id):
+            self._finish(request)
+
+    def cancel_all(self) -> None:
+        for request in [*self.scheduler.waiting, *self.scheduler.running]:
+            self._finish(request)
+
+    def step(self) -> bool:
+        """Returns whether anything was done; if not, the engine only waits."""
+        scheduler, runner, started = self.scheduler, self._runner, time.perf_counter()
+        worked = self._admit()
+        streams = scheduler.draftable()
+        drafts = self._speculator.propose(streams, self._cache.make_room) if streams else {}
+        blocked = [each for each, it in self._generators.items() if not it.reply.ready]
+        batches = scheduler.schedule(drafts, blocked)
+        n_streams = len([each for each in scheduler.running if each.n_generated])
+        for batch in batches:
+            self._before_wait(self._loaded.costs(sum([len(it.item.tokens) for it in batch])))
+            pending = runner.submit(batch)
+            outputs = runner.collect(pending)
+            scheduler.update(batch, outputs)
+            self._report(batch, outputs)
+        if batches:
+            self._totals.generated_seconds_total += n_streams * (time.perf_counter() - started)
+        return self._cache.write_back() or worked or bool(batches) or scheduler.may_admit
+
+    def stats(self) -> Stats:
+        stats = self._totals
+        stats.slots = [self._slot_stats(slot) for slot in self.scheduler.slots]
+        stats.waiting = len(self.scheduler.waiting)
+        stats.preemptions_total = self.scheduler.n_preemptions
+        self._cache.report(stats)
+        return stats
+
+    def _admit(self) -> bool:
+        """Admit requests, load their cached prefixes and start their replies."""
+        scheduler, worked = self.scheduler, self.scheduler.may_admit
+        for request in scheduler.admit() if worked else ():
+            if request.id in self._requests and request not in self._generators:
+                self._prepare(request)
+        if not scheduler.loads:
+            return worked
+        if any(request.sequence.loading for request in scheduler.loads):
+            self._before_wait(PACED)
+        for request in scheduler.load():
+            if generator := self._generators.get(request):
+                if not generator.has_started:
+                    self._totals.count_reused(request.reused)
+                    generator.start(request.reused.total())
+                self._flush(request)  # the cache may have held all that was asked for
+        return True
+
+    def _prepare(self, request: Request) -> None:
+        try:
+            self._generators[request] = TokenGenerator(request, self._loaded)
+        except Exception as error:
+            self.events.append((request.id, as_failure(error)))
+            self._finish(request)
+        else:
+            for drafter in self._speculator.drafters:
+                drafter.start(request)
+
+    def _report(self, batch: Batch, outputs: list[Output]) -> None:
+        self._totals.busy_slots_total += len(self.scheduler.running)
+        for (request, item, _), output in zip(batch, outputs, strict=True):
+            if generator := self._generators.get(request):
+                if not generator.tokens and not output.failure:
+                    generator.report_progress(item.end)
+                elif len(output.tokens) == len(generator.tokens):  # these are its first
+                    self.urgent = True
+                self._flush(request, output.failure)
+
+    def _flush(self, request: Request, failure: Failed | None = None) -> None:
+        """Pass on a reply's events, and end it if it has failed or is done."""
+        generator, done = self._generators[request], request.is_done
+        if done and not failure:
+            self._totals.longest_sequence = max(self._totals.longest_sequence, len(request.tokens))
+            try:
+                generator.finish()
+            except Exception as error:
+                generator.events.append(as_failure(error))
+        if failure:
+            generator.events.append(failure)
+        self.events += [(request.id, event) for event in generator.events]
+        generator.events.clear()
+        if done or failure:  # after a fault of the server's, its cells may be what is wrong
+            self._finish(request, discard=failure is not None and failure.status >= 500)
+
+    def _finish(self, request: Request, discard: bool = False) -> None:
+        self._requests.pop(request.id, None)
+        if self._generators.pop(request, None):
+            for drafter in self._speculator.drafters:
+                drafter.finish(request)
+        self.scheduler.finish(request, discard)
+        self.urgent = True
+
+    def _slot_stats(self, slot: Slot) -> SlotStats:
+        if not (request := slot.request):
+            return SlotStats(slot.id)
+        generator, prompt = self._generators.get(request), request.n_prompt
+        cached = generator.n_cached if generator else 0
+        computed = max(0, min(request.sequence.n_computed, prompt) - cached)
+        most = request.max_length - prompt
+        return SlotStats(slot.id, request.id, prompt, cached, computed, request.n_generated, most)
