@@ -7,8 +7,8 @@ from slotwise.engine.batching import SMALL, BatchLimits, Demand, split, token_bu
 LIMITS = BatchLimits(batch=2048, ubatch=512, outputs=52, recurrent=False)
 
 
-def demand(id, n_tokens, generated=0, n_draft=0):
-    return Demand(id, n_tokens, n_tokens, generated > 0, n_draft)
+def demand(id, n_tokens, generated=0, n_draft=0, scoring=False):
+    return Demand(id, n_tokens, n_tokens, generated > 0, n_draft, scoring)
 
 
 def gpu(tokens):
@@ -90,11 +90,12 @@ def test_a_short_prompt_passes_a_long_one_which_still_advances():
 
 streams = st.builds(lambda drafted: (1, 1, drafted), st.integers(0, 15))
 others = st.tuples(st.integers(0, 3000), st.integers(0, 1), st.just(0))
+scored = st.builds(lambda n_tokens: (n_tokens, 0, 0, True), st.integers(1, 40))
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(
-    st.lists(streams | others, max_size=12),
+    st.lists(streams | others | scored, max_size=12),
     st.sampled_from([(16, 16), (64, 32), (65, 64), (100, 70), (300, 130), (2048, 512)]),
     st.booleans(),
     st.booleans(),
@@ -111,7 +112,8 @@ def test_every_batch_is_one_that_llama_cpp_can_take_and_roll_back(specs, sizes, 
         lengths = [count + request.n_draft for request, count in batch]
         assert all(0 < count <= request.n_tokens for request, count in batch)
         assert sum(lengths) <= limits.batch
-        assert sum(1 + request.n_draft for request, _ in batch) <= limits.outputs
+        rows = [count if it.scoring else 1 + it.n_draft for it, count in batch]
+        assert sum(rows) <= limits.outputs
         if any(request.n_draft for request, _ in batch):
             assert sum(lengths) <= limits.ubatch
             assert not recurrent or len(set(lengths)) == 1

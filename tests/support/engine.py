@@ -12,7 +12,7 @@ from slotwise.backend.context import BatchItem, Context, ContextShape
 from slotwise.backend.memory import Memory
 from slotwise.backend.model import Model
 from slotwise.core.errors import RequestError
-from slotwise.core.events import Failed, Finished, Started, Token
+from slotwise.core.events import Failed, Finished, PromptToken, Started, Token
 from slotwise.core.messages import Prompt
 from slotwise.core.sampling import Options, Sampling
 from slotwise.core.settings import Settings
@@ -69,13 +69,29 @@ class Cold:
         self._context = Context(self._model, settings, ContextShape(4096, 2, 512))
         self._memory = Memory(self._context)
 
+    def logprobs(self, tokens, outputs):
+        self._memory.clear(0)
+        rows = self._context.decode([BatchItem(0, 0, tokens, outputs)])
+        return rows - np.log(np.exp(rows).sum(axis=1, keepdims=True))
+
+    def check_prompt(self, job, outcome):
+        """A reply that was cancelled has only the first of its prompt's scores."""
+        scored = [event for event in outcome.events if isinstance(event, PromptToken)]
+        prompt = job.prompt.tokens if outcome.end else job.prompt.tokens[: len(scored) + 1]
+        assert [event.id for event in scored] == prompt[1:]
+        for event, row in zip(scored, self.logprobs(prompt, len(prompt)), strict=False):
+            best = sorted(row, reverse=True)[: job.options.prompt_logprobs]
+            assert event.logprob == pytest.approx(row[event.id], abs=TOLERANCE)
+            assert [logprob for _, logprob in event.top] == pytest.approx(best, abs=TOLERANCE)
+            assert [row[id] for id, _ in event.top] == pytest.approx(best, abs=2 * TOLERANCE)
+
     def check(self, job, outcome):
         """The job must have asked for logprobs."""
+        if job.options.prompt_logprobs is not None:
+            self.check_prompt(job, outcome)
         if not (reply := outcome.tokens):
             return
-        self._memory.clear(0)
-        rows = self._context.decode([BatchItem(0, 0, job.prompt.tokens + reply[:-1], len(reply))])
-        rows = rows - np.log(np.exp(rows).sum(axis=1, keepdims=True))
+        rows = self.logprobs(job.prompt.tokens + reply[:-1], len(reply))
         expected = rows[range(len(reply)), reply]
         assert outcome.logprobs == pytest.approx(expected.tolist(), abs=TOLERANCE)
         if job.sampling.temperature == 0:

@@ -71,19 +71,21 @@ class Sampler:
         """A token's probability and its rivals', from the model's own logits or after sampling."""
         count = self._options.logprobs or 0
         if not self._options.post_sampling_probs:
-            top = raw.max()
-            _check(top)
-            logprobs = raw - (top + np.log(np.exp(raw - top).sum()))
-            ids = best(logprobs, count) if count else np.empty(0, np.intp)
-            return Token(
-                token, max(float(logprobs[token]), _LOWEST), _top(ids, logprobs[ids], count)
-            )
+            return Token(token, *score(token, raw, count))
         if self._chain is None or not drawn:
             return Token(token, 0.0, ((token, 0.0),)[:count])
         left, probabilities = self._chain.survivors()
         possible = probabilities > 0
         ids, logprobs = left[possible].astype(np.intp), np.log(probabilities[possible])
         return Token(token, float(logprobs[ids == token][0]), _top(ids, logprobs, count))
+
+
+def score(token: int, logits: Rows, count: int) -> tuple[float, tuple[tuple[int, float], ...]]:
+    """A token's log-probability, and the `count` likeliest tokens with theirs."""
+    _check(top := logits.max())
+    logprobs = logits - (top + np.log(np.exp(logits - top).sum()))
+    ids = best(logprobs, count) if count else np.empty(0, np.intp)
+    return max(float(logprobs[token]), _LOWEST), _top(ids, logprobs[ids], count)
 
 
 def best(logits: Rows, count: int | None) -> NDArray[np.intp]:

@@ -23,6 +23,7 @@ class Demand(NamedTuple):
     urgency: int  # lower goes first
     streaming: bool = False
     n_draft: int = 0
+    scoring: bool = False  # each of its tokens needs a row of logits
 
 
 Chunks = list[tuple[Demand, int]]  # each with how many of its tokens to compute
@@ -51,6 +52,8 @@ def split(
     for demand in demands:
         if demand.streaming and 0 < demand.n_tokens <= SMALL:
             streams.append((demand, min(demand.n_tokens, limits.batch)))
+        elif demand.scoring and demand.n_tokens > limits.outputs:
+            prompts.append(demand._replace(n_tokens=limits.outputs))
         elif demand.n_tokens > 0:
             prompts.append(demand)
     if not prompts:
@@ -105,7 +108,8 @@ def _pack(chunks: Chunks, limits: BatchLimits) -> list[Chunks]:
             batches.append([(demand, count)])
             continue
         kind = demand.n_draft if limits.recurrent else 0
-        width, rows = count + demand.n_draft, 1 + demand.n_draft
+        width = count + demand.n_draft
+        rows = width if demand.scoring else 1 + demand.n_draft
         batch, tokens, outputs = unfilled.get(kind) or ([], 0, 0)
         if not batch or tokens + width > limits.ubatch or outputs + rows > limits.outputs:
             batch, tokens, outputs = [], 0, 0

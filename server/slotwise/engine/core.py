@@ -109,7 +109,7 @@ class EngineCore:
 
     def _report(self, batch: Batch, outputs: list[Output]) -> None:
         self._totals.busy_slots_total += len(self.scheduler.running)
-        for (request, item, _), output in zip(batch, outputs, strict=True):
+        for (request, item, _, _), output in zip(batch, outputs, strict=True):
             if generator := self._generators.get(request):
                 if not generator.tokens and not output.failure:
                     generator.report_progress(item.end)

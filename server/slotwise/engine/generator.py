@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Sequence
 
 from slotwise.backend.context import Rows
-from slotwise.core.events import Event, Finished, Progress, Started, Token, Usage
-from slotwise.decoding.sampler import Sampler
+from slotwise.core.events import Event, Finished, Progress, PromptToken, Started, Token, Usage
+from slotwise.decoding.sampler import Sampler, score
 from slotwise.engine.loading import LoadedModel
 from slotwise.engine.request import Request
 
@@ -45,6 +45,14 @@ class TokenGenerator:
         if self._options.return_progress:
             seconds = time.monotonic() - self._admitted
             self.events.append(Progress(self._request.n_prompt, self.n_cached, processed, seconds))
+
+    def score_prompt(self, position: int, logits: Rows) -> None:
+        """Each row scores the token after its own. A preempted request may compute some twice."""
+        request, count = self._request, self._options.prompt_logprobs or 0
+        end = min(position + len(logits), request.n_prompt - 1)
+        for at in range(max(position, request.n_scored), end):
+            token = request.tokens[at + 1]
+            self.events.append(PromptToken(token, *score(token, logits[at - position], count)))
 
     def generate(self, logits: Rows, draft: Sequence[int]) -> int:
         """Generate for as long as the draft agrees with what is generated. Returns how long."""

@@ -35,6 +35,8 @@ class Request:
         self.is_over = not wanted  # no token will be added
         # A salt of its own shares nothing, and still lets a preempted request resume.
         self.salt = options.cache_salt if options.cache_prompt else uuid.uuid4().hex
+        # Positions whose logits have been reported. Those of the others cannot come from a cache.
+        self.n_scored = self.n_prompt if options.prompt_logprobs is None else 0
         self.arrived = time.monotonic()
         self.reused = Counter[Tier]()  # what the cache gave, when it was last loaded
         self.checkpoints: Checkpoints = {}  # those that are due, in order
@@ -54,8 +56,14 @@ class Request:
         return over and (self.n_generated > 0 or self.sequence.n_computed == self.n_prompt)
 
     @property
+    def is_scoring(self) -> bool:
+        return self.n_scored < self.n_prompt
+
+    @property
     def reusable(self) -> int:
-        """The last token is computed even if it is cached, for its logits."""
+        """A token is computed even if it is cached, if its logits are needed."""
+        if self.is_scoring:
+            return self.n_scored
         return len(self.tokens) if self.is_over else len(self.tokens) - 1
 
     @property

@@ -32,7 +32,7 @@ class Runner:
     def submit(self, batch: Batch) -> PendingBatch:
         """Returns while the device works. Until `collect`, nothing else may use the context."""
         states = []
-        for _, item, draft in batch:  # a recurrent state cannot take back a long draft
+        for _, item, draft, _ in batch:  # a recurrent state cannot take back a long draft
             deep = self._memory.recurrent and len(draft) > self._context.rollback
             states.append(self._memory.state(item.seq_id) if deep else None)
         started = time.perf_counter()
@@ -54,13 +54,16 @@ class Runner:
         return outputs
 
     def _verify(self, scheduled: Scheduled, logits: Rows, state: Bytes | None) -> Output:
-        request, item, draft = scheduled
+        request, item, draft, samples = scheduled
         if not item.outputs:
             return Output(len(item.tokens))
         generator, accepted, failure = self.generators[request], 0, None
         known, kept = len(generator.tokens), len(item.tokens)
         try:
-            accepted = generator.generate(logits, draft)
+            if request.is_scoring:
+                generator.score_prompt(item.position, logits)
+            if samples:
+                accepted = generator.generate(logits[-1 - len(draft) :], draft)
         except Exception as error:
             failure = as_failure(error)
         if accepted < len(draft):
@@ -76,13 +79,13 @@ class Runner:
         width, totals = sum([len(each.item.tokens) for each in batch]), self._totals
         self._costs.observe(width, seconds)
         totals.decodes_total += 1
-        for request, item, _ in batch:
+        for request, item, _, _ in batch:
             if item.position < request.n_prompt:
                 read = min(item.end, request.n_prompt) - item.position
                 totals.prompt_tokens_total += read
                 totals.prompt_seconds_total += seconds * read / width
         if log.isEnabledFor(logging.DEBUG):
-            shape = " ".join(f"{len(item.tokens)}@{item.position}" for _, item, _ in batch)
+            shape = " ".join(f"{len(item.tokens)}@{item.position}" for _, item, _, _ in batch)
             log.debug("decoded %s in %.1f ms", shape, 1000 * seconds)
 
 

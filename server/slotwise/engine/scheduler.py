@@ -39,6 +39,7 @@ class Scheduled(NamedTuple):
     request: Request
     item: BatchItem  # its tokens end with the draft
     draft: Sequence[int]
+    samples: bool  # whether its last rows of logits yield tokens
 
 
 Batch = list[Scheduled]
@@ -158,11 +159,13 @@ class Scheduler:
                 self.n_preemptions += 1
 
     def update(self, batch: Batch, outputs: Sequence[Output]) -> None:
-        for (request, _, _), (n_kept, tokens, is_over, _) in zip(batch, outputs, strict=True):
-            request.sequence.n_computed += n_kept
-            request.tokens.extend(tokens)
-            request.is_over |= is_over
-        for (request, _, _), output in zip(batch, outputs, strict=True):
+        requests = [each.request for each in batch]
+        for request, output in zip(requests, outputs, strict=True):
+            request.sequence.n_computed += output.n_kept
+            request.n_scored = max(request.n_scored, request.sequence.n_computed)
+            request.tokens.extend(output.tokens)
+            request.is_over |= output.is_over
+        for request, output in zip(requests, outputs, strict=True):
             position = request.sequence.n_computed
             if position in request.checkpoints and not output.failure:
                 self._checkpoint(request, request.checkpoints.pop(position))
@@ -196,10 +199,7 @@ class Scheduler:
         self, drafts: Mapping[Any, Sequence[int]], blocked: Sequence[Request], oldest_first: bool
     ) -> list[Batch]:
         ready = {it.id: it for it in self.running if it not in self.loads and it not in blocked}
-        demands = [
-            Demand(id, it.n_uncomputed, it.urgency, it.n_generated > 0, len(drafts.get(it, ())))
-            for id, it in ready.items()
-        ]
+        demands = [_demand(each, len(drafts.get(each, ()))) for each in ready.values()]
         paced = bool(self.loads or blocked)
         return [
             [_scheduled(ready[demand.id], count, drafts) for demand, count in chunks]
@@ -252,7 +252,7 @@ class Scheduler:
 
     def _start(self, request: Request, slot: Slot, found: Match) -> None:
         cache, prompt, most = self._cache, request.job.prompt, self._settings.ctx_checkpoints
-        if request.status is Status.WAITING:
+        if request.status is Status.WAITING and not request.is_scoring:
             _explain_miss(request, found)
         self._set_status(request, Status.LOADING)
         request.sequence = cache.acquire(request.tokens, request.salt, found)
@@ -280,13 +280,19 @@ def _age(request: Request) -> int:
     return request.id
 
 
+def _demand(request: Request, n_draft: int) -> Demand:
+    n_tokens, streaming = request.n_uncomputed, request.n_generated > 0
+    return Demand(request.id, n_tokens, request.urgency, streaming, n_draft, request.is_scoring)
+
+
 def _scheduled(request: Request, count: int, drafts: Mapping[Any, Sequence[int]]) -> Scheduled:
     start, draft = request.sequence.n_computed, drafts.get(request, ())
     tokens = request.tokens[start : start + count]
     tokens.extend(draft)
     samples = start + count == len(request.tokens) and not request.is_over
     outputs = 1 + len(draft) if samples else 0
-    return Scheduled(request, BatchItem(request.seq_id, start, tokens, outputs), draft)
+    item = BatchItem(request.seq_id, start, tokens, count if request.is_scoring else outputs)
+    return Scheduled(request, item, draft, samples)
 
 
 def _explain_miss(request: Request, found: Match) -> None:

@@ -10,6 +10,7 @@ from slotwise.core.settings import ModelSettings
 DEFAULT_SLOTS = 4
 DEFAULT_DRAFT = 3
 LONGEST_LOOKUP = 63
+LEAST_OUTPUTS = 64  # rows of logits; a prompt is scored so many tokens at a time
 MOST_SEQUENCES = 256  # llama.cpp's limit
 # Where the head is known to work as `decoding.draft_model` drives it. Others need to be asked for.
 MTP_ARCHITECTURES = ("qwen35", "qwen35moe")
@@ -79,7 +80,7 @@ def layout(
     # Beyond the slots' own: ids that keep idle prefixes in the pool, and one for scratch.
     sequences = min(slots + (1 if stateful else 8) + 1, MOST_SEQUENCES)
     drafts = speculation(settings, metadata)
-    outputs = max(slots * (drafts.depth + 1), slots + drafts.lookup)
+    outputs = max(slots * (drafts.depth + 1), slots + drafts.lookup, LEAST_OUTPUTS)
     rollback = drafts.depth if drafts.mtp else 0
     main = ContextShape(n_ctx, sequences, outputs, rollback)
     return Layout(slots, main, ContextShape(n_ctx, sequences, slots))
