@@ -3,12 +3,14 @@
 import logging
 import math
 import random
+from unittest.mock import Mock
 
 import pytest
 
 from slotwise.cache.checkpoints import NEAR
 from slotwise.core.events import Progress
 from slotwise.core.sampling import Sampling
+from slotwise.engine import generator
 from tests.support.engine import Cold, Rig, chat, job, text
 
 rng = random.Random(0)
@@ -215,6 +217,15 @@ def test_a_large_request_is_not_starved_by_small_ones(dense_model):
                 rig.submit(job(text(rng, 60), 10))
             rig.step()
         assert rig.outcomes[large].end
+
+
+def test_a_sampler_is_built_only_when_its_request_gets_a_slot(dense_model, monkeypatch):
+    monkeypatch.setattr(generator, "Sampler", built := Mock(wraps=generator.Sampler))
+    with Rig(dense_model, parallel=2) as rig:
+        for _ in range(10):
+            rig.submit(job(text(rng, 20)))
+        rig.step()
+        assert built.call_count == 2
 
 
 def test_progress_is_reported_on_request(dense_model):

@@ -1,10 +1,13 @@
 """The scheduler and the real prefix cache, without a model: a cell here is just its token."""
 
+import math
 from collections import defaultdict
+from concurrent.futures import Future
 from itertools import count
 
 import numpy as np
 
+from slotwise.cache import prefix_cache
 from slotwise.cache.pool import KvPool
 from slotwise.cache.prefix_cache import PrefixCache
 from slotwise.cache.store import OffloadStore
@@ -157,3 +160,94 @@ def test_without_continuous_batching_newcomers_wait_for_the_streams():
     bench.step()
     bench.add([2] * 50, 1)
     assert bench.drain() == [[[(1, 50, 1)]], [[(2, 0, 50)]]]
+
+
+def test_a_long_queue_for_one_slot_hides_nobody_from_the_others():
+    bench = Bench()
+    for _ in range(100):
+        bench.add([1] * 10, id_slot=0)
+    assert bench.add([2] * 10) in bench.scheduler.admit()
+
+
+def test_a_prompt_is_read_while_its_grammar_compiles():
+    bench = Bench()
+    request = bench.add([1] * 100)
+    assert [bench.step(blocked=[request]) for _ in range(2)] == [[[(1, 0, 99)]], []]
+    assert bench.step() == [[(1, 99, 1)]]
+
+
+def offloaded(bench, prompt):
+    """Run a prompt and push it out of the pool. Returns its path in the store."""
+    request = bench.add(prompt, 1)
+    bench.drain()
+    bench.cache.make_room(bench.cache.capacity)
+    return bench.store.tree.find(request.tokens, "")
+
+
+def slow_disk(bench, monkeypatch):
+    """Returns the reads that were asked for. None ends until the test says so."""
+    reads = []
+
+    def fetch(entry):
+        reads.append((entry, future := Future()))
+        return future
+
+    monkeypatch.setattr(bench.store, "fetch", fetch)
+    return reads
+
+
+def test_streams_go_on_while_the_disk_reads_ahead(monkeypatch):
+    monkeypatch.setattr("slotwise.engine.scheduler.PACED", math.inf)  # a wait would never end
+    bench = Bench()
+    offloaded(bench, [1] * 1024)
+    stream, reads = bench.add([2] * 10, 100), slow_disk(bench, monkeypatch)
+    loader = bench.add([1] * 1025, 1)
+    for _ in range(5):
+        bench.step()
+    assert (stream.n_generated, loader.status, len(reads)) == (5, Status.LOADING, 3)
+    for entry, future in reads:  # the list grows
+        future.set_result(entry.blob)
+        bench.step()
+    assert (loader.status, loader.reused["ram"]) == (Status.FINISHED, 1024)
+
+
+def test_an_eviction_during_a_load_is_a_miss_and_spares_the_other_blocks(monkeypatch, caplog):
+    bench = Bench()
+    path, reads = offloaded(bench, [1] * 512), slow_disk(bench, monkeypatch)
+    bench.add([1] * 513, 1)
+    bench.step()
+    (first, read), (second, lost) = reads[:2]
+    read.set_result(first.blob)
+    bench.store.drop(second)
+    lost.set_exception(FileNotFoundError())
+    assert bench.step() == [[(2, 128, 385)]]
+    assert all(block.cells for block, _ in path[2:]) and not caplog.text
+
+
+def test_an_idle_sequence_leaves_in_pieces_while_others_run(monkeypatch):
+    monkeypatch.setattr(prefix_cache, "_EVICTING", 0)  # so that each piece is one block
+    bench = Bench(slots=3, idle_is_slow=True)
+    stream, long = bench.add([1] * 10, 100), bench.add([2] * 2048, 1)
+    while long.status is not Status.FINISHED:
+        bench.step()
+    assert long.sequence.n_computed == 2048
+    bench.add([3] * 100, 100)
+    while long.sequence.n_computed:
+        before = bench.store.ram_bytes
+        bench.step()
+        assert bench.store.ram_bytes - before <= 2 * bench.memory.cells_size(0, 0, 128)
+    assert stream.n_generated < 30
+    assert bench.cache.match(long.tokens, "", 2048).length == 2048
+
+
+def test_copying_a_sequence_visits_each_of_its_blocks_a_few_times(monkeypatch):
+    bench, visits = Bench(capacity=2**15), []
+    find = bench.store.tree.find
+
+    def counted(*arguments):
+        visits.extend(path := find(*arguments))
+        return path
+
+    monkeypatch.setattr(bench.store.tree, "find", counted)
+    assert len(offloaded(bench, [1] * 128 * 200)) == 200
+    assert len(visits) < 5 * 200

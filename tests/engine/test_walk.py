@@ -26,6 +26,8 @@ WALKS = {
         {"flash_attn": "off", "spec_type": ("draft-simple",)},
     ),
 }
+# Free tokens between forced runs: short ones, and ones too long for a stream's share of a step.
+GRAMMARS = [f'start: (/[a-z]{{4}}/ "{run}")+' for run in ("; 1234: ", "; " + "0123456789" * 7)]
 
 
 @pytest.fixture
@@ -55,7 +57,12 @@ class Walker:
         options = {"cache_salt": rng.choice("aaaaab"), "cache_prompt": rng.random() < 0.95}
         options["id_slot"] = rng.choice([None] * 9 + [0])
         length = rng.choice([0, 1, 8, 20, 20, 40, 120])
-        return history, job(chat(*history), length, sampling, logprobs=0, **options)
+        options["prompt_logprobs"] = rng.choice([None] * 14 + [1])
+        grammar = rng.choice([None, None, None, *GRAMMARS])
+        # With logprobs, forced tokens come one at a time. Without, only greedy text can be checked.
+        if not (grammar and sampling.temperature == 0):
+            options["logprobs"] = 0
+        return history, job(chat(*history), length, sampling, grammar, **options)
 
     def remember(self, history, reply):
         self.histories.append([*history, ("assistant", [60, 61, 62, *reply[:40]])])
@@ -130,5 +137,8 @@ def test_results_equal_a_cold_servers(name, seed, request, draft_model, tmp_path
             seen.update(stats.reused_tokens_total)
             seen.update(preemptions=stats.preemptions_total, drafts=sum(stats.draft_accepted_total))
             check_for_leaks(rig)
-    assert all(seen[what] for what in ("kv", "disk", "preemptions", "drafts")), seen
+    seen["forced"] = sum(
+        made.options.logprobs is None and len(it.tokens) > 12 for made, it in results
+    )
+    assert all(seen[what] for what in ("kv", "disk", "preemptions", "drafts", "forced")), seen
     check_against_cold(model, results)

@@ -11,11 +11,13 @@ import pytest
 from slotwise.backend.context import BatchItem, Context, ContextShape
 from slotwise.backend.memory import Memory
 from slotwise.backend.model import Model
+from slotwise.chat.spec import Grammar, Region, ReplySpec
 from slotwise.core.errors import RequestError
 from slotwise.core.events import Failed, Finished, PromptToken, Started, Token
 from slotwise.core.messages import Prompt
 from slotwise.core.sampling import Options, Sampling
 from slotwise.core.settings import Settings
+from slotwise.decoding.reply import Replies
 from slotwise.engine.core import EngineCore
 from slotwise.engine.loading import load
 from slotwise.engine.messages import Job, SlotAction
@@ -41,10 +43,14 @@ def chat(*messages):
     return Prompt([*tokens, 60, 61, 62], tuple(starts), len(tokens))
 
 
-def job(prompt, max_tokens=12, sampling=None, **options):
+def job(prompt, max_tokens=12, sampling=None, grammar=None, **options):
     prompt = prompt if isinstance(prompt, Prompt) else Prompt(list(prompt))
     options = Options(max_tokens=max_tokens, return_tokens=True, **options)
-    return Job(prompt, sampling or Sampling(temperature=0), options)
+    reply = ReplySpec()
+    if grammar:
+        grammars = {Region.ANSWER: Grammar(grammar)}
+        reply = ReplySpec(start=Region.ANSWER, grammars=grammars, constrained=True)
+    return Job(prompt, sampling or Sampling(temperature=0), options, reply)
 
 
 class Outcome:
@@ -68,6 +74,7 @@ class Cold:
         self._model = Model(model, settings)
         self._context = Context(self._model, settings, ContextShape(4096, 2, 512))
         self._memory = Memory(self._context)
+        self._replies = Replies(self._model.vocabulary)
 
     def logprobs(self, tokens, outputs):
         self._memory.clear(0)
@@ -86,21 +93,36 @@ class Cold:
             assert [row[id] for id, _ in event.top] == pytest.approx(best, abs=2 * TOLERANCE)
 
     def check(self, job, outcome):
-        """The job must have asked for logprobs."""
+        """The job must be greedy, or have asked for logprobs."""
         if job.options.prompt_logprobs is not None:
             self.check_prompt(job, outcome)
         if not (reply := outcome.tokens):
             return
         rows = self.logprobs(job.prompt.tokens + reply[:-1], len(reply))
         expected = rows[range(len(reply)), reply]
-        assert outcome.logprobs == pytest.approx(expected.tolist(), abs=TOLERANCE)
+        if job.options.logprobs is not None or job.sampling.temperature:
+            assert outcome.logprobs == pytest.approx(expected.tolist(), abs=TOLERANCE)
+        if job.reply.grammars:
+            self._mask(job.reply, reply, rows)
+        assert np.isfinite(rows[range(len(reply)), reply]).all(), "a token broke the grammar"
         if job.sampling.temperature == 0:
             assert (rows.max(axis=1) - expected).max() < TOLERANCE
+
+    def _mask(self, spec, tokens, rows):
+        """Leave in each row what the grammar allows, or the one token that it forces."""
+        reply, forced = self._replies.start(spec), []
+        for token, row in zip(tokens, rows, strict=True):
+            if forced := forced or reply.forced():
+                row[np.arange(len(row)) != forced.pop(0)] = -np.inf
+            else:
+                reply.mask(row)
+            reply.accept(token)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
+        self._replies.close()
         self._context.close()
         self._model.close()
 

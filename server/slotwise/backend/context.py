@@ -138,7 +138,7 @@ def parameters(settings: ModelSettings, shape: ContextShape) -> Any:
     params.n_threads = settings.n_threads
     params.n_threads_batch = settings.n_threads_batch
     params.kv_unified = True
-    params.swa_full = settings.swa_full
+    params.swa_full = False  # even a full one overwrites cells behind the window, and saves none
     params.flash_attn_type = FLASH_ATTENTION[settings.flash_attn]
     params.type_k = CACHE_TYPES[settings.cache_type_k]
     params.type_v = CACHE_TYPES[settings.cache_type_v]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from slotwise.cache.tokens import Tokens, pack
+from slotwise.cache.tree import KvBlock
 
 
 @dataclass(eq=False, slots=True)
@@ -17,9 +18,11 @@ class KvSequence:
     tokens: Tokens = field(default_factory=pack)  # may run ahead of `n_computed`
     n_computed: int = 0
     n_offloaded: int = 0  # tokens that the RAM tier has taken or refused
+    cursor: KvBlock | None = None  # the last stored block, where the search for a gap resumes
     salt: str = ""
     locked: bool = False  # by a running request
     loading: bool = False  # it has cells but no state yet, so nobody may share it
+    leaving: bool = False  # it is idle, and is cleared as soon as RAM has its cells
     last_used: float = 0.0
 
 
@@ -54,11 +57,12 @@ class KvPool:
 
     def lock(self, seq: KvSequence, tokens: Tokens, salt: str, now: float) -> None:
         seq.tokens, seq.salt, seq.n_offloaded = tokens, salt, 0
-        seq.locked, seq.last_used = True, now
+        seq.locked, seq.leaving, seq.cursor, seq.last_used = True, False, None, now
         self._recount()
 
     def unlock(self, seq: KvSequence, now: float) -> None:
         seq.tokens, seq.locked, seq.last_used = seq.tokens[: seq.n_computed], False, now
+        seq.cursor = None  # all its blocks must hear of the new date
         self._recount()
 
     def fork(self, source: KvSequence, seq: KvSequence, length: int) -> None:
@@ -71,7 +75,7 @@ class KvPool:
 
     def clear(self, seq: KvSequence) -> None:
         self._shared[seq.id] = self._shared[:, seq.id] = 0
-        seq.n_computed, seq.loading = 0, False
+        seq.n_computed, seq.loading, seq.leaving, seq.cursor = 0, False, False, None
         self._recount()
 
     def _recount(self) -> None:

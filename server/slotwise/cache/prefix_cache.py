@@ -5,9 +5,11 @@ usually costs nothing.
 """
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -25,6 +27,8 @@ from slotwise.core.stats import Stats, Tier
 log = logging.getLogger(__name__)
 
 _NEARLY_FULL = 0.75
+_READ_AHEAD = 2  # blocks, so that the disk works while the model does
+_EVICTING = 0.1  # seconds of a step that may go to evictions that can wait
 
 
 class KvMemory(Protocol):
@@ -86,6 +90,9 @@ class PrefixCache:
         seq.loading = bool(found.blocks or found.state)
         self._pool.lock(seq, tokens, salt, now)
         self.expect_prefill()
+        if self._evicts_eagerly:  # best before the first new cell is placed, if nobody else waits
+            alone = sum(each.locked for each in self._pool.sequences) == 1
+            self._evict_leaving(math.inf if alone else _EVICTING)
         self.make_room(0)  # a fork's sliding window is a copy
         if state:
             self._memory.set_state(seq.id, state)
@@ -153,10 +160,10 @@ class PrefixCache:
         return True
 
     def expect_prefill(self) -> None:
-        """Where idle cells would slow it, they leave the pool."""
+        """Where idle cells would slow it, they leave the pool over the next steps."""
         if self._evicts_eagerly:
             for seq in self._pool.idle():
-                self._evict(seq)
+                seq.leaving = seq.n_computed > 0
 
     def forget(self, tokens: Tokens, salt: str) -> None:
         """Drop a prompt, except for the part that it shares with others."""
@@ -164,7 +171,7 @@ class PrefixCache:
             if seq.salt == salt and 0 < seq.n_computed == common(seq.tokens, tokens):
                 self._clear(seq)
         for block, end in reversed(self._store.tree.find(tokens, salt)):
-            if block.children or end < block.start + len(block.tokens):
+            if block.children or end < block.end:
                 break
             for entry in block.entries:
                 self._store.drop(entry)
@@ -172,6 +179,8 @@ class PrefixCache:
     def write_back(self) -> bool:
         """Do a little of the copying to RAM that is due. Returns whether anything was done."""
         self._store.poll()
+        if self._evicts_eagerly and self._evict_leaving(_EVICTING):
+            return True
         if self._store.is_writing:  # more would evict what has yet to be written
             return False
         for seq in self._pool.sequences:
@@ -247,19 +256,26 @@ class PrefixCache:
         self._store.check_integrity()
 
     def _load(self, seq: KvSequence, found: Match, reused: Counter[Tier]) -> Task[bool]:
-        for block, end in found.blocks:
+        reads: dict[CacheEntry, Future[Blob]] = {}
+        for index, (block, end) in enumerate(found.blocks):
             if not (entry := block.cells) or entry.end < end:
                 return False
+            for ahead, _ in found.blocks[index : index + 1 + _READ_AHEAD]:
+                if ahead.cells and ahead.cells not in reads:
+                    reads[ahead.cells] = self._store.fetch(ahead.cells)
             tier: Tier = "disk" if entry.blob is None else "ram"
-            blob = yield from result(self._store.fetch(entry))
-            if not self.make_room(entry.end - block.start):
+            blob = yield from _unless_evicted(entry, reads.pop(entry))
+            if blob is None or not self.make_room(entry.end - block.start):
                 return False
             self._memory.add_cells(seq.id, blob, seq.n_computed, end)
             reused[tier] += end - seq.n_computed
             seq.n_computed = end
             yield True
         if found.state:
-            self._memory.set_state(seq.id, (yield from result(self._store.fetch(found.state))))
+            state = yield from _unless_evicted(found.state, self._store.fetch(found.state))
+            if state is None:
+                return False
+            self._memory.set_state(seq.id, state)
         return True
 
     def _is_at_risk(self, seq: KvSequence) -> bool:
@@ -278,6 +294,16 @@ class PrefixCache:
             self._checkpoint_end(seq)
             self._clear(seq)
 
+    def _evict_leaving(self, seconds: float) -> bool:
+        leaving = [seq for seq in self._pool.idle() if seq.leaving]
+        deadline = time.perf_counter() + seconds
+        for seq in leaving:
+            while self._offload_block(seq):
+                if time.perf_counter() >= deadline:
+                    return True
+            self._evict(seq)
+        return bool(leaving)
+
     def _checkpoint_end(self, seq: KvSequence) -> None:
         if self.stateful and self._store.ram_budget and seq.n_computed >= NEAR:
             self.checkpoint(seq, False, seq.last_used)
@@ -290,16 +316,32 @@ class PrefixCache:
         if not self._store.make_room(self._memory.cells_size(seq.id, start, end), seq.last_used):
             return False
         if self._first_gap(seq) == gap:  # making room may have pruned the path
-            blob = self._memory.cells(seq.id, start, end)
-            self._store.put(seq.tokens[:end], seq.salt, blob, seq.last_used, is_state=False)
+            tokens, blob = seq.tokens[:end], self._memory.cells(seq.id, start, end)
+            self._store.put(tokens, seq.salt, blob, seq.last_used, is_state=False, after=seq.cursor)
         return self._first_gap(seq) != gap
 
     def _first_gap(self, seq: KvSequence) -> tuple[int, int] | None:
-        path = self._store.tree.find(seq.tokens[: seq.n_computed], seq.salt)
+        """Blocks are evicted from the end, so those before a stored cursor are stored too."""
+        if seq.cursor and not seq.cursor.cells:
+            seq.cursor = None
+        start = seq.cursor.end if seq.cursor else 0
+        path = self._store.tree.find(seq.tokens[: seq.n_computed], seq.salt, seq.cursor)
         self._store.touch(path, seq.last_used)
         for block, end in path:
             if block.cells is None or block.cells.end < end:
                 return block.start, end
-        start = path[-1][1] if path else 0
+            if end == block.end:
+                seq.cursor = block
+            start = end
         end = min(start + self._stride, seq.n_computed)
         return (start, end) if end - start >= (self._stride if seq.locked else 1) else None
+
+
+def _unless_evicted(entry: CacheEntry, read: Future[Blob]) -> Task[Blob | None]:
+    """An entry that was evicted meanwhile is a miss, and casts no doubt on the others."""
+    try:
+        return (yield from result(read))
+    except (OSError, ValueError):
+        if entry in entry.block.entries:
+            raise
+        return None

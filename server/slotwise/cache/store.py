@@ -15,7 +15,7 @@ from typing import Generic, TypeVar
 
 from slotwise.cache.disk import EXPIRY, CacheFile, Disk
 from slotwise.cache.tokens import Tokens
-from slotwise.cache.tree import Blob, CacheEntry, PrefixTree, TreePath
+from slotwise.cache.tree import Blob, CacheEntry, KvBlock, PrefixTree, TreePath
 
 log = logging.getLogger(__name__)
 
@@ -106,10 +106,17 @@ class OffloadStore:
         return True
 
     def put(
-        self, tokens: Tokens, salt: str, blob: Blob, used: float, *, is_state: bool
+        self,
+        tokens: Tokens,
+        salt: str,
+        blob: Blob,
+        used: float,
+        *,
+        is_state: bool,
+        after: KvBlock | None = None,
     ) -> CacheEntry:
         """Keep the state at the end of these tokens, or the cells of their last block."""
-        block, end = self.tree.insert(tokens, salt)[-1]
+        block, end = self.tree.insert(tokens, salt, after)[-1]
         entry = CacheEntry(block, end, is_state, sum(map(len, blob)), used, blob)
         if is_state:
             replaced, block.states[end] = block.states.get(end), entry

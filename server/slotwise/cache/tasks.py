@@ -20,13 +20,11 @@ def result(future: Future[T]) -> Task[T]:
 
 
 def advance(task: Task[T], deadline: float) -> T | None:
-    """Its result, if it ends before time.perf_counter() reaches the deadline."""
+    """Its result, if it ends before it has to wait or time.perf_counter() reaches the deadline."""
     try:
-        while True:
-            if not next(task):
-                time.sleep(0.0002)
-            if time.perf_counter() >= deadline:
-                return None
+        while next(task) and time.perf_counter() < deadline:
+            pass
     except StopIteration as done:
         value: T = done.value
         return value
+    return None

@@ -31,6 +31,10 @@ class KvBlock:
     states: "dict[int, CacheEntry]" = field(default_factory=dict)  # checkpoints, by position
 
     @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
     def entries(self) -> "list[CacheEntry]":
         return [*self.states.values(), *([self.cells] if self.cells else [])]
 
@@ -71,9 +75,11 @@ class PrefixTree:
         self._identity = identity
         self._roots: dict[bytes, KvBlock] = {}
 
-    def find(self, tokens: Tokens, salt: str) -> TreePath:
+    def find(self, tokens: Tokens, salt: str, after: KvBlock | None = None) -> TreePath:
+        """With `after`, a block that lies wholly on the path, only the rest of the path."""
         path: TreePath = []
-        block, position = self._roots.get(self._root_id(salt)), 0
+        block = after or self._roots.get(self._root_id(salt))
+        position = block.end if block else 0
         while block and position < len(tokens):
             if block := block.children.get((position, tokens[position])):
                 ours = tokens[position : position + len(block.tokens)]
@@ -81,13 +87,14 @@ class PrefixTree:
                 path.append((block, position))
         return path
 
-    def insert(self, tokens: Tokens, salt: str) -> TreePath:
+    def insert(self, tokens: Tokens, salt: str, after: KvBlock | None = None) -> TreePath:
         """The caller must store something in the last block."""
-        path = self.find(tokens, salt)
-        block, position = path[-1] if path else (self.root(self._root_id(salt)), 0)
+        first = after or self.root(self._root_id(salt))
+        path = self.find(tokens, salt, first)
+        block, position = path[-1] if path else (first, first.end)
         for start in range(position, len(tokens), BLOCK_TOKENS):
             block = self.attach(block, start, tokens[start : start + BLOCK_TOKENS])
-            path.append((block, start + len(block.tokens)))
+            path.append((block, block.end))
         return path
 
     def root(self, id: bytes) -> KvBlock:

@@ -39,6 +39,7 @@ NOTED = {
     "every request reuses the longest prefix held anywhere": """
         -sps --slot-prompt-similarity X, --cache-reuse X, --cache-idle-slots,
         --no-cache-idle-slots""",
+    "a sliding-window model resumes from checkpoints": "--swa-full",
     "the context is never shifted": "--keep X, --no-context-shift",
     "experts on the CPU get no GPU cache": "--moe-cache-mib X, --moe-cache-cpu-share X",
     "timings are always reported": "--perf, --no-perf",

@@ -85,17 +85,15 @@ class EngineCore:
         for request in scheduler.admit() if worked else ():
             if request.id in self._requests and request not in self._generators:
                 self._prepare(request)
-        if not scheduler.loads:
-            return worked
-        if any(request.sequence.loading for request in scheduler.loads):
+        if self.events and any(request.sequence.loading for request in scheduler.loads):
             self._before_wait(PACED)
-        for request in scheduler.load():
+        for request in scheduler.load() if scheduler.loads else ():
             if generator := self._generators.get(request):
                 if not generator.has_started:
                     self._totals.count_reused(request.reused)
                     generator.start(request.reused.total())
                 self._flush(request)  # the cache may have held all that was asked for
-        return True
+        return worked
 
     def _prepare(self, request: Request) -> None:
         try:

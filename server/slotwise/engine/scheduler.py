@@ -11,7 +11,7 @@ from bisect import insort
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import cycle
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 from slotwise.backend.context import BatchItem
@@ -91,15 +91,13 @@ class Scheduler:
     def admit(self) -> list[Request]:
         """Give slots to those that can have one now, and return them."""
         self.may_admit = False
+        if len(self.running) == len(self.slots):
+            return []
         if not self._settings.cont_batching and any(each.n_generated for each in self.running):
             return []
         admitted: list[Request] = []
         too_large: list[Request] = []
-        for request in self.waiting[:_LOOK_AHEAD]:
-            if len(self.running) == len(self.slots):
-                break
-            if (slot := self._slot_for(request)) is None:
-                continue
+        for request in islice(filter(self._free_slots, self.waiting.copy()), _LOOK_AHEAD):
             found = self._cache.match(request.tokens, request.salt, request.reusable)
             if self._follow(request, self.running, found):
                 continue
@@ -108,7 +106,7 @@ class Scheduler:
             if self._fits(request, found):
                 for overtaken in too_large:
                     overtaken.overtaken += 1
-                self._start(request, slot, found)
+                self._start(request, self._best_slot(request), found)
                 admitted.append(request)
             elif request.overtaken >= _MOST_OVERTAKEN:
                 break
@@ -198,24 +196,28 @@ class Scheduler:
     def _plan(
         self, drafts: Mapping[Any, Sequence[int]], blocked: Sequence[Request], oldest_first: bool
     ) -> list[Batch]:
-        ready = {it.id: it for it in self.running if it not in self.loads and it not in blocked}
-        demands = [_demand(each, len(drafts.get(each, ()))) for each in ready.values()]
+        ready = {it.id: it for it in self.running if it not in self.loads}
+        demands = [_demand(it, len(drafts.get(it, ())), it in blocked) for it in ready.values()]
+        # Whoever waits for the disk or for a grammar should not wait for a long chunk as well.
         paced = bool(self.loads or blocked)
         return [
             [_scheduled(ready[demand.id], count, drafts) for demand, count in chunks]
             for chunks in split(demands, self._limits, self._costs, oldest_first, paced)
         ]
 
-    def _slot_for(self, request: Request) -> Slot | None:
+    def _free_slots(self, request: Request) -> list[Slot]:
+        wanted = request.job.options.id_slot
+        return [slot for slot in self.slots if slot.request is None and wanted in (None, slot.id)]
+
+    def _best_slot(self, request: Request) -> Slot:
         """The one that this conversation had before, or else the least recently used."""
-        wanted, salt = request.job.options.id_slot, request.job.options.cache_salt
-        free = [it for it in self.slots if it.request is None and wanted in (None, it.id)]
+        salt = request.job.options.cache_salt
 
         def claim(slot: Slot) -> tuple[int, float]:
             shared = common(slot.tokens, request.tokens) if slot.salt == salt else 0
             return shared if 2 * shared > len(slot.tokens) else 0, -slot.last_used
 
-        return max(free, key=claim, default=None)
+        return max(self._free_slots(request), key=claim)
 
     def _follow(self, request: Request, others: list[Request], found: Match) -> bool:
         """If another has yet to compute or load a prefix of this one, have it stop there."""
@@ -280,8 +282,10 @@ def _age(request: Request) -> int:
     return request.id
 
 
-def _demand(request: Request, n_draft: int) -> Demand:
+def _demand(request: Request, n_draft: int, blocked: bool) -> Demand:
     n_tokens, streaming = request.n_uncomputed, request.n_generated > 0
+    if blocked and not request.is_over:  # only the last token needs the sampler
+        n_tokens = min(n_tokens, len(request.tokens) - 1 - request.sequence.n_computed)
     return Demand(request.id, n_tokens, request.urgency, streaming, n_draft, request.is_scoring)
 
 

@@ -65,7 +65,6 @@ class ContextSettings(Section):
         bool,
         Flag("Let one request use the whole context, not a slot's share.", "-kvu", off="-no-kvu"),
     ] = True
-    swa_full: Annotated[bool, Flag("Keep the whole KV of sliding-window layers.")] = False
     flash_attn: Annotated[Switch, Flag("Use flash attention.", "-fa")] = "auto"
     cache_type_k: Annotated[CacheType, Flag("The KV cache's type for keys.", "-ctk")] = "f16"
     cache_type_v: Annotated[CacheType, Flag("The KV cache's type for values.", "-ctv")] = "f16"
