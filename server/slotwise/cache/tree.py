@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from slotwise.cache.tokens import Tokens, common, pack
 
-BLOCK_TOKENS = 1024  # tokens; copying one is a short pause, and a long prompt is not too many files
+BLOCK_TOKENS = 1024  # copying one is quick, and a long prompt is not too many files
 
 Blob = tuple[NDArray[np.uint8], ...]  # one part for each context
 ReadBlob = Callable[[], Future[Blob]]
