@@ -7,7 +7,7 @@ import llama_cpp
 import numpy as np
 
 from slotwise.backend import library
-from slotwise.backend.context import ContextShape, Rows, parameters
+from slotwise.backend.context import BatchBuffer, BatchItem, ContextShape, Rows, parameters
 from slotwise.backend.model import Model
 from slotwise.core.embedding import POOLINGS
 from slotwise.core.errors import StartupError
@@ -40,18 +40,18 @@ class EmbeddingContext:
         self._model = model
         self._pooled = pooling != "none"
         self._n_ctx, self._sequences = n_ctx, sequences
-        self._batch = llama_cpp.llama_batch_init(n_ctx, 0, 1)
+        self._batch = BatchBuffer(n_ctx)
 
     def embed(self, inputs: Sequence[Sequence[int]]) -> list[Rows]:
         tokens = [token for each in inputs for token in each]
         if not all(inputs) or len(inputs) > self._sequences or not 0 < len(tokens) <= self._n_ctx:
             raise ValueError(f"an input must have from 1 to {self._n_ctx} tokens")
         self._model.vocabulary.check(tokens)
-        self._fill(inputs)
+        self._batch.fill([BatchItem(id, 0, each, len(each)) for id, each in enumerate(inputs)])
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._pointer), False)
         run = llama_cpp.llama_encode if self._encodes else llama_cpp.llama_decode
         with library.listening() as log:
-            if run(self._pointer, self._batch):
+            if run(self._pointer, self._batch.struct):
                 raise RuntimeError(f"llama.cpp could not embed: {log.cause}")
         if self._pooled:
             read = llama_cpp.llama_get_embeddings_seq
@@ -61,18 +61,8 @@ class EmbeddingContext:
 
     def close(self) -> None:
         if self._pointer:
-            llama_cpp.llama_batch_free(self._batch)
             llama_cpp.llama_free(self._pointer)
             self._pointer = None
-
-    def _fill(self, inputs: Sequence[Sequence[int]]) -> None:
-        batch, row = self._batch, 0
-        for sequence, tokens in enumerate(inputs):
-            for position, token in enumerate(tokens):
-                batch.token[row], batch.pos[row], batch.logits[row] = token, position, True
-                batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
-                row += 1
-        batch.n_tokens = row
 
     def _rows(self, pointer: Any, count: int) -> Rows:
         if not pointer:

@@ -295,7 +295,7 @@ class PrefixCache:
             self._clear(seq)
 
     def _evict_leaving(self, seconds: float) -> bool:
-        leaving = [seq for seq in self._pool.idle() if seq.leaving]
+        leaving = [seq for seq in self._pool.sequences if seq.leaving]
         deadline = time.perf_counter() + seconds
         for seq in leaving:
             while self._offload_block(seq):

@@ -55,8 +55,11 @@ class EngineCore:
     def step(self) -> bool:
         """Returns whether anything was done; if not, the engine only waits."""
         scheduler, runner, started = self.scheduler, self._runner, time.perf_counter()
-        worked = self._admit()
-        streams = scheduler.draftable()
+        if changed := scheduler.may_admit:
+            self._admit()
+        if scheduler.loads:
+            self._load()
+        streams = scheduler.draftable() if self._speculator.drafters else []
         drafts = self._speculator.propose(streams, self._cache.make_room) if streams else {}
         blocked = [each for each, it in self._generators.items() if not it.reply.ready]
         batches = scheduler.schedule(drafts, blocked)
@@ -69,7 +72,7 @@ class EngineCore:
             self._report(batch, outputs)
         if batches:
             self._totals.generated_seconds_total += n_streams * (time.perf_counter() - started)
-        return self._cache.write_back() or worked or bool(batches) or scheduler.may_admit
+        return self._cache.write_back() or changed or bool(batches) or scheduler.may_admit
 
     def stats(self) -> Stats:
         stats = self._totals
@@ -79,31 +82,29 @@ class EngineCore:
         self._cache.report(stats)
         return stats
 
-    def _admit(self) -> bool:
-        """Admit requests, load their cached prefixes and start their replies."""
-        scheduler, worked = self.scheduler, self.scheduler.may_admit
-        for request in scheduler.admit() if worked else ():
-            if request.id in self._requests and request not in self._generators:
-                self._prepare(request)
-        if self.events and any(request.sequence.loading for request in scheduler.loads):
+    def _admit(self) -> None:
+        for request in self.scheduler.admit():
+            if request.id not in self._requests or request in self._generators:
+                continue  # it has no client, or is back from a preemption
+            try:
+                self._generators[request] = TokenGenerator(request, self._loaded)
+            except Exception as error:
+                self.events.append((request.id, as_failure(error)))
+                self._finish(request)
+            else:
+                for drafter in self._speculator.drafters:
+                    drafter.start(request)
+
+    def _load(self) -> None:
+        """Load cached prefixes, and start the replies of those that are complete."""
+        if self.events and any(request.sequence.loading for request in self.scheduler.loads):
             self._before_wait(PACED)
-        for request in scheduler.load() if scheduler.loads else ():
+        for request in self.scheduler.load():
             if generator := self._generators.get(request):
                 if not generator.has_started:
                     self._totals.count_reused(request.reused)
                     generator.start(request.reused.total())
                 self._flush(request)  # the cache may have held all that was asked for
-        return worked
-
-    def _prepare(self, request: Request) -> None:
-        try:
-            self._generators[request] = TokenGenerator(request, self._loaded)
-        except Exception as error:
-            self.events.append((request.id, as_failure(error)))
-            self._finish(request)
-        else:
-            for drafter in self._speculator.drafters:
-                drafter.start(request)
 
     def _report(self, batch: Batch, outputs: list[Output]) -> None:
         self._totals.busy_slots_total += len(self.scheduler.running)
