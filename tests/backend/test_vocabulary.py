@@ -1,7 +1,34 @@
+import json
+import random
+import re
+import subprocess
+import sys
+
 import pytest
 
 from slotwise.backend.vocabulary import Vocabulary
 from slotwise.core.errors import StartupError
+
+# Each is one match of some pre-tokenizer's pattern.
+RUNS = ["ACGT", "7", " ", "-/\n", "字", "a\u0301", "to be "]
+TOKENIZE_RUNS = """
+import json, sys, threading
+from concurrent.futures import ThreadPoolExecutor
+from slotwise.backend.vocabulary import Vocabulary
+
+path, names, runs = json.load(sys.stdin)
+threading.stack_size(2 << 20)  # a quarter of the usual, so that shorter runs overflow it
+thread = ThreadPoolExecutor(1)
+for name in names:
+    keys = {"pre": name, "model": name if name == "whitespace" else "gpt2", "unknown_token_id": 0}
+    vocabulary = Vocabulary.load(path, [(f"tokenizer.ggml.{k}", v) for k, v in keys.items()])
+    for run in runs:
+        print(name, ascii(run), flush=True)
+        text = "x" + run * (10_000 // len(run)) + "x"
+        spelt = vocabulary.detokenize(thread.submit(vocabulary.tokenize, text).result())
+        is_lossless = vocabulary.detokenize(vocabulary.tokenize(text[:9])) == text[:9]
+        assert spelt == text or not is_lossless
+"""
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +47,34 @@ def test_ids_are_those_in_llama_cpps_own_test(vocabulary, path):
     assert len(lines) > 40
     for text, line in zip(texts, lines, strict=False):
         assert vocabulary.tokenize(text, parse_special=False) == list(map(int, line.split()))
+
+
+def test_no_run_is_too_long_for_any_pre_tokenizer(llama_source, dense_model):
+    source = (llama_source / "src" / "llama-vocab.cpp").read_text()
+    named = re.findall(r'tokenizer_pre == "([^"]+)"\s*\) \{[^}]*?pre_type\s*= (\w+);', source)
+    names = list({kind: name for name, kind in named}.values())
+    assert len(names) > 40
+    order = json.dumps([str(dense_model), names, RUNS])
+    command = [sys.executable, "-c", TOKENIZE_RUNS]  # a failure is a segfault
+    done = subprocess.run(command, input=order, capture_output=True, text=True)
+    assert done.returncode == 0, (done.stdout.splitlines()[-1:], done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("name", "pre"), [("gpt-2", "gpt-4o"), ("llama-spm", "default"), ("bert-bge", "default")]
+)
+def test_long_text_has_the_tokens_of_one_call(llama_source, name, pre):
+    path = llama_source / "models" / f"ggml-vocab-{name}.gguf"
+    vocabulary, pick = (
+        Vocabulary.load(path, [("tokenizer.ggml.pre", pre)]),
+        random.Random(1).choices,
+    )
+    alphabets = ["ACGT", "A", "0123456789", "我们在这里学习中文。🦙", ['{"a":', "1", "],", "it's"]]
+    texts = ["x" + "".join(pick(alphabet, k=7000)) for alphabet in alphabets]
+    texts.append("".join(pick([*vocabulary.specials, " a", "\n"], k=900)))
+    texts.append((llama_source / "tools" / "server" / "README.md").read_text())
+    for text in texts:
+        assert vocabulary.tokenize(text, add_special=True) == vocabulary._tokenize(text, True, True)
 
 
 def test_special_tokens_are_known(vocabulary):

@@ -6,8 +6,10 @@ llama.cpp aborts on a token id outside the vocabulary, so every id is checked he
 import ctypes
 import functools
 import os
+import re
 import weakref
 from collections.abc import Callable, Collection, Iterable
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Self
 
@@ -21,6 +23,15 @@ from slotwise.core.vocabulary import Fim
 
 _SILENT = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _SILENT | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+
+# llama.cpp gets long text a part at a time, for two reasons. Its time grows with the square of the
+# special tokens in a call. And most of its pre-tokenizers run on std::regex, which recurses for
+# each character of a match and overflows the stack on a long one. Every pattern in llama-vocab.cpp
+# stays within a word, a phrase, or spaces and punctuation, so a block of one of these ends a part.
+_RUN = re.compile(r"[^ \t\r\n]++|[^\r\n.,!?]++|[\W_]++")
+_BLOCK, _LONGEST_PART = 2048, 16384  # characters
+_OVERLAP = 256  # characters that two parts share at least: far more than a special token has
+_SEAM_TRIES = 32
 
 
 class Vocabulary:
@@ -102,6 +113,39 @@ class Vocabulary:
     def tokenize(
         self, text: str, *, add_special: bool = False, parse_special: bool = True
     ) -> list[int]:
+        is_bpe = llama_cpp.llama_vocab_type(self.pointer) == llama_cpp.LLAMA_VOCAB_TYPE_BPE
+        cuts = [
+            end
+            for end in range(_BLOCK, len(text), _BLOCK)
+            if end % _LONGEST_PART == 0 or (is_bpe and _RUN.fullmatch(text, end - _BLOCK, end))
+        ]
+        # A DNA model's k-mers depend on a tag far back, and its pre-tokenizer needs no std::regex.
+        if not cuts or self.metadata.get("tokenizer.ggml.model") == "hybriddna":
+            return self._tokenize(text, add_special, parse_special)
+        tokens = self._tokenize(text[: cuts[0]], False, parse_special)
+        for cut, end in pairwise([*cuts, len(text)]):
+            start, n_skipped, n_replaced = self._seam(text, cut, tokens, parse_special)
+            part = self._tokenize(text[start:end], False, parse_special)
+            tokens[len(tokens) - n_replaced :] = part[n_skipped:]
+        added, n_bos = self._tokenize("", add_special, False), int(self.adds_bos)
+        return added[:n_bos] + tokens + added[n_bos:]
+
+    def _seam(self, text: str, cut: int, tokens: list[int], special: bool) -> tuple[int, int, int]:
+        """A place before the cut from which tokenizing falls into step with the `tokens` so far.
+
+        Also returns how many tokens it takes to do so, and how many it then repeats.
+        """
+        sizes = accumulate(len(self.piece(token)) for token in reversed(tokens[-_OVERLAP:]))
+        likely = next((size for size in sizes if _OVERLAP <= size < _BLOCK // 2), _OVERLAP)
+        for overlap in range(likely, likely + _SEAM_TRIES):
+            again = self._tokenize(text[cut - overlap : cut], False, special)
+            n_skipped = min(3, len(again) // 4)
+            n_repeated = len(again) - n_skipped
+            if again[n_skipped:] == tokens[-n_repeated:]:
+                return cut - overlap, n_skipped, n_repeated
+        return cut, 0, 0
+
+    def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         data = text.encode(errors="replace")
         room = len(data) + 8  # nearly always enough; the call says so when it is not
         while True:
