@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 import socket
 import threading
 
@@ -13,7 +14,7 @@ from tests.models.checkpoints import write_checkpoint
 from tests.models.splitting import split_model
 from tests.support.command import refusal, slotwise
 from tests.support.random_models import CHATML, write_hybrid
-from tests.support.server import Server
+from tests.support.server import Server, wait_for
 
 CPU_MOE, REASONING, LAYER_SPLIT, MTP = MODEL_CARD_LINES
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -110,6 +111,27 @@ def test_without_the_starter_its_fallback_is_converted_and_works_offline(hub):
         offline = say(server, temperature=0)
     assert (offline["model"], offline["choices"]) == (FALLBACK, online["choices"])
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("killed", [False, True], ids=["ctrl-c", "kill -9"])
+def test_an_interrupted_download_leaves_nothing_behind(hub, draft_model, tmp_path, killed):
+    hub.publish("a/b", "m.gguf", draft_model)
+    hub.stalls = True
+
+    def leftovers():
+        return list(tmp_path.rglob("*.incomplete"))
+
+    with Server(None, "-hf", "a/b", wait=False) as server:
+        wait_for(lambda: hub.downloads)
+        refusal("-hf", "a/b", "--offline", "--port", 0)
+        assert leftovers()  # another start spares a download that is under way
+        if killed:
+            server.worker.kill()
+            server.exit_code()
+            refusal("-hf", "a/b", "--offline", "--port", 0)
+        else:
+            server.process.send_signal(signal.SIGINT)
+        wait_for(lambda: not leftovers(), 20)
 
 
 def test_offline_without_the_model(hub):

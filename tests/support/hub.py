@@ -13,6 +13,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root = root
         self.requests = []
+        self.stalls = False  # downloads stop one byte short, until the client leaves
 
     def publish(self, repo, name, model):
         path = self.root / repo / name
@@ -47,7 +48,11 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        if self.server.stalls and self.command == "GET" and "/resolve/" in self.path:
+            self.wfile.write(body[:-1])
+            self.rfile.read()
+        else:
+            self.wfile.write(body if self.command == "GET" else b"")
 
     def log_message(self, *_):
         pass

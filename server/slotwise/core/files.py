@@ -1,5 +1,7 @@
 """The files around the program: those it ships, those it caches, and those people write."""
 
+import contextlib
+import fcntl
 import json
 import os
 from pathlib import Path
@@ -17,6 +19,13 @@ def shipped(folder: str) -> Path:
 
 def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slotwise"
+
+
+def remove_leftover(path: Path, lock: Path) -> None:
+    """Remove a half-written file, unless its writer lives: that holds `lock` for as long."""
+    with contextlib.suppress(OSError), lock.open("r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        path.unlink()
 
 
 def read_text(path: Path) -> str:

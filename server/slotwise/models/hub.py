@@ -4,7 +4,9 @@ This runs as a child process, which is sent the arguments of `fetch` and answers
 """
 
 import contextlib
+import os
 import re
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
@@ -15,7 +17,7 @@ from huggingface_hub import constants, errors
 
 from slotwise.core import child
 from slotwise.core.errors import StartupError
-from slotwise.core.files import cache_home
+from slotwise.core.files import cache_home, remove_leftover
 from slotwise.models import convert
 from slotwise.models.header import parts
 
@@ -49,6 +51,10 @@ def fetch(name: str, file: str | None, token: str | None, offline: bool) -> Path
         first, *_ = map(download, wanted)
         return first
 
+    folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    for path in folder.glob("blobs/*.incomplete"):  # the hub's client resumes none of these
+        etag = path.name.partition(".")[0]
+        remove_leftover(path, lock=folder.parent / ".locks" / folder.name / f"{etag}.lock")
     problem = "--offline is set"
     if not offline:
         try:
@@ -58,7 +64,8 @@ def fetch(name: str, file: str | None, token: str | None, offline: bool) -> Path
         else:
             names = [sibling.rfilename for sibling in info.siblings or ()]
             return obtain(names, lambda name: _download(repo, name, token))
-    for snapshot in _snapshots(repo):
+    # Newest first. A file may be in an older revision only.
+    for snapshot in sorted(folder.glob("snapshots/*"), key=lambda path: -path.stat().st_mtime):
         names = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
         with contextlib.suppress(StartupError):
             return obtain(names, snapshot.joinpath)
@@ -93,12 +100,6 @@ def _has_tag(name: str, tag: str) -> bool:
     return bool(re.search(rf"(^|[-._/]){re.escape(tag)}[-./]", name, re.IGNORECASE))
 
 
-def _snapshots(repo: str) -> list[Path]:
-    """Newest first. A file may be in an older revision only."""
-    folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
-    return sorted(folder.glob("*"), key=lambda path: -path.stat().st_mtime)
-
-
 def _download(repo: str, name: str, token: str | None) -> Path:
     weights = name.endswith((".gguf", ".safetensors"))
     try:
@@ -127,8 +128,15 @@ def _explain(error: BaseException) -> str:
     return f"the hub cannot be reached ({reason})"
 
 
+def _give_up() -> None:
+    """Unwind the download, so that it removes its file."""
+    os.kill(os.getpid(), signal.SIGTERM)
+    signal.alarm(5)  # in case native code does not return
+
+
 if __name__ == "__main__":
-    with Connection(child.attach()) as parent:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    with Connection(child.attach(_give_up)) as parent:
         try:
             parent.send(fetch(*parent.recv()))
         except StartupError as error:
