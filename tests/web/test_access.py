@@ -10,6 +10,8 @@ from slotwise.web.app import create_app
 from slotwise.web.state import AppState
 
 APP = "https://app.example"
+REBOUND = {"host": "localhost.example.com:8080"}
+BROWSER = {"user-agent": "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 Chrome/140.0"}
 PREFLIGHT = {"access-control-request-method": "POST"}
 
 
@@ -41,6 +43,12 @@ def request(headers, method="GET", **settings):
         ({"origin": f"{APP}.evil.example"}, APP, False),
         ({"sec-fetch-site": "same-origin", "host": "app.example"}, APP, True),  # behind a proxy
         ({"origin": APP}, "*", True),
+        (REBOUND | BROWSER, "", False),  # a page's GET to its own origin, over plain HTTP
+        (REBOUND | BROWSER, "http://localhost.example.com:8080", True),
+        (REBOUND | {"user-agent": "Mozilla/5.0 (Windows NT 10.0) PowerShell/7.4"}, "", True),
+        (REBOUND, "localhost", False),
+        (BROWSER, "localhost", True),
+        ({"host": "10.0.0.2:8080"} | BROWSER, "", True),
     ],
     ids=str,
 )

@@ -1,7 +1,7 @@
 """Who is let in.
 
 With API keys, the key decides alone. Without, programs are let in, and so are pages that this
-server served or that --cors-origins lists; any other page must not be able to drive the model
+server served or that --cors-origins lists; any other page must not be able to reach the server
 through its reader's browser.
 """
 
@@ -20,6 +20,7 @@ from slotwise.core.errors import RequestError
 from slotwise.core.settings import ServerSettings
 
 _BEARER = re.compile("^bearer ", re.IGNORECASE)  # llama-server takes a key without it, too
+_BROWSER = re.compile("Mozilla/(?!.*PowerShell)")
 
 
 class AccessPolicy:
@@ -65,14 +66,19 @@ class AccessPolicy:
 
     def _allows_origin(self, headers: Headers) -> bool:
         origin, site = headers.get("origin", "").lower(), headers.get("sec-fetch-site")
-        # Not Sec-Fetch-Mode: Node's fetch sends that too, and a browser never sends it alone.
-        if self._keys or (not origin and site is None) or self._is_listed(origin):
+        if self._keys or self._is_listed(origin):
             return True
-        host = headers.get("host", "").lower()
+        host = headers.get("host", "localhost").lower()
         own = {f"http://{host}", f"https://{host}"}
-        same_origin = origin in own if origin else site in ("same-origin", "none")
         # Anyone can point a name of their own at this machine, and so be of the same origin.
-        return same_origin and (_is_unforgeable(host) or not own.isdisjoint(self._origins))
+        is_ours = _is_unforgeable(host) or not own.isdisjoint(self._origins)
+        if origin:
+            return is_ours and origin in own
+        if site:  # not Sec-Fetch-Mode, which Node's fetch sends too
+            return is_ours and site in ("same-origin", "none")
+        # A program, or a page's GET to its own origin over plain HTTP.
+        is_browser = _BROWSER.match(headers.get("user-agent", ""))
+        return is_ours or not (is_browser or "localhost" in self._origins)
 
     def _is_listed(self, origin: str) -> bool:
         return "*" in self._origins or ("://" in origin and origin in self._origins)

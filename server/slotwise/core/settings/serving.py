@@ -44,7 +44,7 @@ class Http(Section):
 
 
 def _origin(text: str) -> str:
-    """Anything else would match no request. `localhost` is llama-server's word for the default."""
+    """Anything else would match no request. `localhost` admits no other name as Host."""
     if not re.fullmatch(r"\*|localhost|[\w+.-]+://[^/*\s]+/?", text):
         raise ValueError("expected * or an origin as browsers send it, like http://localhost:3000")
     return text
