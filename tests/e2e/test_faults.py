@@ -1,6 +1,7 @@
 """What clients see when the worker, a neighbour or the process itself comes to harm."""
 
 import contextlib
+import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -152,6 +153,71 @@ def test_an_idle_server_sleeps_until_a_request_comes_and_leaves_no_orphan(model)
             children = psutil.Process(server.pid).children(recursive=True)
             server.process.kill()
             assert children and wait_for(lambda: all(map(is_gone, children)))
+
+
+def fall_asleep(server):
+    wait_for(lambda: not psutil.Process(server.pid).children())
+
+
+def test_a_failed_wake_is_a_503_and_a_replaced_file_is_loaded_whole(tmp_path):
+    path = write_dense(tmp_path / "model.gguf")
+    with Server(path, "-c", 512, "--sleep-idle-seconds", 1, "--hang-seconds", 2) as server:
+        usual = text(server)
+        fall_asleep(server)
+        with ThreadPoolExecutor() as pool:
+            hung = pool.submit(server.http.post, TEXT, json=SHORT | {"stream": True})
+            wait_for(psutil.Process(server.pid).children)[0].suspend()
+        assert hung.result().status_code == 503 and "hung" in hung.result().text
+        path.rename(away := tmp_path / "away")
+        for _ in range(6):
+            missing = server.http.post(TEXT, json=SHORT)
+            assert (missing.status_code, health(server)) == (503, 503)
+            assert "model.gguf" in missing.text
+        away.rename(path)
+        assert (text(server), health(server)) == (usual, 200)
+
+        fall_asleep(server)
+        write_dense(away, vocab=600, template="new {{ messages[0].content }}").rename(path)
+        messages = [{"role": "user", "content": "one"}]
+        assert server.post("/apply-template", messages=messages)["prompt"] == "new one"
+        assert server.http.get("/v1/models").json()["data"][0]["meta"]["n_vocab"] == 600
+        assert text(server, prompt=[599])
+
+
+def test_requests_that_kill_workers_do_not_end_the_server(fragile):
+    for _ in range(5):
+        with fragile.stream(TEXT, **ENDLESS) as events:
+            next(events)
+            fragile.worker.kill()
+            assert list(events)[-1]["error"]["code"] == 503
+    assert text(fragile) == fragile.usual
+
+
+def test_more_clients_than_open_files_get_429s_and_no_reset(model):
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 4096), hard))
+    launcher = ["sh", "-c", 'ulimit -Sn 64 && ulimit -Hn 1024 && exec "$@"', "sh"]
+    with Server(model, "-c", 512, launcher=launcher) as server:
+        assert "only 928 clients" in server.log
+        with contextlib.ExitStack() as stack:
+            socks = [stack.enter_context(server.connect()) for _ in range(1060)]
+            for sock in socks:
+                sock.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+            statuses = [int(sock.recv(12)[-3:]) for sock in socks]
+        assert statuses == [200] * 928 + [429] * 132
+        wait_for(lambda: health(server) == 200)
+
+
+def test_the_log_is_rotated_and_a_hang_up_is_a_clean_stop(model, tmp_path):
+    log = tmp_path / "log"
+    with Server(model, "-c", 512, "--log-file", log) as server:
+        log.rename(tmp_path / "log.1")
+        assert server.http.post(TEXT, json={"prompt": [70] * 600}).status_code == 400
+        server.process.send_signal(signal.SIGHUP)
+        assert server.exit_code() == 0
+    refused, stopped = log.read_text().splitlines()
+    assert "400 refused" in refused and "the prompt has 600 tokens, the context 512" in refused
+    assert stopped.endswith(" stopped")
 
 
 def test_sigterm_lets_a_stream_finish_and_the_next_start_is_warm(model, tmp_path):

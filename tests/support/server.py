@@ -46,15 +46,16 @@ class Server:
 
     Each server has a scratch folder for its disk cache, unless given a `--cache-dir`.
     With `wait=False` the constructor returns at once: call `wait()` or `exit_code()`.
+    `launcher` is a command that execs the server, such as nohup.
     """
 
-    def __init__(self, model, *flags, key=None, env=None, wait=True):
+    def __init__(self, model, *flags, key=None, env=None, wait=True, launcher=()):
         self._scratch = tempfile.TemporaryDirectory(prefix="slotwise-")
         self.folder = Path(self._scratch.name)
         self.key = key
         defaults = ["--port", 0, "-t", 1, "--cache-dir", self.folder / "cache"]
         defaults += ["-m", model] if model else []
-        command = [sys.executable, "-m", "slotwise", *map(str, [*defaults, *flags])]
+        command = [*launcher, sys.executable, "-m", "slotwise", *map(str, [*defaults, *flags])]
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_A")}
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(

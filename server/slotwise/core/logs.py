@@ -1,21 +1,31 @@
 """Where log lines go, and in what form. Each process calls `configure` once.
 
-A record's `extra={"fields": {...}}` become keys of its JSON line.
+A record's `extra={"fields": {...}}` become keys of its JSON line. As text, a record is one line
+whatever it quotes; tracebacks and records with `extra={"multiline": True}` go on, indented.
 """
 
 import json
 import logging
+import re
 import sys
 from datetime import UTC, datetime
+from logging.handlers import WatchedFileHandler
 from pathlib import Path
 
 from slotwise.core.errors import StartupError
 
+# What can end a line, drive a terminal or reverse the text that follows.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 class _Text(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
+    def format(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return f"{self.formatTime(record, '%H:%M:%S')} {level}{record.message}"
+        text = f"{self.formatTime(record, '%H:%M:%S')} {level}{record.getMessage()}"
+        lines = text.split("\n") if hasattr(record, "multiline") else [text]
+        if record.exc_info:
+            lines += self.formatException(record.exc_info).split("\n")
+        return "\n  ".join(_CONTROL.sub(lambda it: ascii(it[0])[1:-1], line) for line in lines)
 
 
 class _JsonLines(logging.Formatter):
@@ -32,6 +42,14 @@ class _JsonLines(logging.Formatter):
         return json.dumps(line, default=str)
 
 
+class _LogFile(WatchedFileHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            super().emit(record)
+        except OSError:  # opening the file again after a rotation, which must not fail the caller
+            self.handleError(record)
+
+
 def configure(
     *, jsonl: bool, verbose: bool, quiet: bool, file: Path | None, spare_stdout: bool = False
 ) -> None:
@@ -40,7 +58,7 @@ def configure(
     handlers: list[logging.Handler] = [logging.StreamHandler(stream)]
     if file is not None:
         try:
-            handlers.append(logging.FileHandler(file, encoding="utf-8"))
+            handlers.append(_LogFile(file, encoding="utf-8"))
         except OSError as error:
             raise StartupError(f"cannot write the log to {file}: {error.strerror}") from None
     for handler in handlers:

@@ -1,6 +1,7 @@
 """The engine, as the web side sees it: a worker to start, watch, replace and put to sleep.
 
-A job is kept here until it ends. One that a dead worker had not yet started goes to the next.
+A job is kept here until it ends. One that a dead worker had not yet started goes to the next,
+unless the model's file has been replaced: its tokens mean nothing to another model.
 """
 
 import asyncio
@@ -8,6 +9,7 @@ import contextlib
 import logging
 import os
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -28,11 +30,14 @@ log = logging.getLogger(__name__)
 
 State = Literal["loading", "ready", "sleeping", "restarting", "stopped"]
 
-_MOST_CRASHES = 5  # in a row, with no worker in between that lasted
+MODEL_REPLACED = "the model's file has been replaced; send the request again"
+
+_MOST_CRASHES = 5  # in a row, of workers that neither lasted nor had a request to blame
 _STABLE_SECONDS = 60
 _FIRST_DELAY = 0.25  # seconds before a restart, doubled for each crash in a row
 _MOST_TRIES = 3  # for a job, which may itself be what kills the workers
 _WATCH_SECONDS = 0.25  # seconds between looks at the worker
+_RETRY_SECONDS = 60  # after a failed wake: a balancer that saw /health fail sends no request
 
 
 @dataclass(slots=True)
@@ -47,14 +52,21 @@ class _PendingJob:
 class EngineClient:
     served: Served  # once it has started
 
-    def __init__(self, settings: Settings, model_path: Path) -> None:
+    def __init__(
+        self, settings: Settings, model_path: Path, read_model: Callable[[], Awaitable[None]]
+    ) -> None:
+        """`read_model` loads the web side's part of the model, whenever its file is new."""
         self.state: State = "loading"
-        self._settings, self._path = settings, model_path
+        self.wake_failure: str | None = None
+        self._settings, self._path, self._read_model = settings, model_path, read_model
+        self._file: object = None  # the stamp of the file that both sides last loaded
+        self._load_seconds: float | None = None  # the most that a later worker may take
+        self._wakers: set[asyncio.Future[None]] = set()
         self._ids = count(1)
         self._jobs: dict[int, _PendingJob] = {}
         self._calls: dict[int, tuple[bytes, asyncio.Future[m.Answer]]] = {}
         self._process: WorkerProcess | None = None
-        self._loaded, self._wanted = asyncio.Event(), asyncio.Event()
+        self._wanted = asyncio.Event()
         self._before, self._latest = Stats(), Stats()  # of earlier workers, and of this one
         self._last_busy = 0.0
 
@@ -64,12 +76,19 @@ class EngineClient:
 
     @property
     def pending(self) -> int:
-        return len(self._jobs) + len(self._calls)
+        return len(self._jobs) + len(self._calls) + len(self._wakers)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the next worker will load another file than the last."""
+        return self.state != "ready" and _stamp(self._path) not in (self._file, None)
 
     async def start(self) -> Served:
+        started = time.monotonic()
         if cause := await self._launch():
             self.state = "stopped"
             raise StartupError(cause)
+        self._load_seconds = self._settings.hang_seconds + 2 * (time.monotonic() - started)
         self._supervisor = asyncio.create_task(self._supervise())
         return self.served
 
@@ -89,6 +108,13 @@ class EngineClient:
         self._shut_down("the server is shutting down")
         if self._process:
             self._process.kill()
+
+    async def wake(self) -> None:
+        """Wait for a worker, or raise the reason that none came."""
+        if self.state in ("sleeping", "restarting"):
+            self._wakers.add(waker := asyncio.get_running_loop().create_future())
+            self._wanted.set()
+            await asyncio.shield(waker)
 
     def submit(self, jobs: list[m.Job]) -> EventStream:
         self._require(embeddings=False)
@@ -162,29 +188,42 @@ class EngineClient:
         elif isinstance(report, m.Answer) and report.id in self._calls:
             self._last_busy = time.monotonic()
             self._calls.pop(report.id)[1].set_result(report)
-        elif isinstance(report, m.Loaded):
-            self.served = report.served
-            self._loaded.set()
 
     async def _launch(self) -> str | None:
         """Start a worker and hand it what is pending. If that fails, returns the cause."""
-        self._loaded.clear()
-        self._process = process = await WorkerProcess.start(self._on_report)
-        process.send(m.frame(m.Load(self._settings.model_dump_json(), os.fsencode(self._path))))
-        waits = [asyncio.create_task(event.wait()) for event in (self._loaded, process.closed)]
+        file = _stamp(self._path)
         try:
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for wait in waits:
-                wait.cancel()
-        if not self._loaded.is_set():
-            return await process.ended()
-        self.state, self._last_busy = "ready", time.monotonic()
+            async with asyncio.timeout(self._load_seconds):
+                await self._load(is_new=file != self._file)
+            if _stamp(self._path) != file:
+                raise StartupError(f"{self._path} changed while it was loaded")
+        except (StartupError, OSError) as error:
+            if _stamp(self._path) not in (self._file, None):
+                self._file = None  # the web side may have read the new one
+            if self._process:
+                self._process.kill()
+            timed_out = isinstance(error, TimeoutError)
+            return (
+                f"the worker hung for {self._load_seconds:.0f} seconds" if timed_out else str(error)
+            )
+        while self._wakers:
+            self._wakers.pop().set_result(None)
+        if file != self._file:
+            self._fail(list(self._jobs), MODEL_REPLACED)
+        self.state, self._file, self._last_busy = "ready", file, time.monotonic()
         self._send(
             *(pending.frame for pending in self._jobs.values()),
             *(frame for frame, _ in self._calls.values()),
         )
         return None
+
+    async def _load(self, is_new: bool) -> None:
+        """The worker loads the weights while this process reads the vocabulary."""
+        self._process = process = await WorkerProcess.start(self._on_report)
+        process.send(m.frame(m.Load(self._settings.model_dump_json(), os.fsencode(self._path))))
+        if is_new:
+            await self._read_model()
+        self.served = await process.loaded()
 
     async def _supervise(self) -> str:
         crashes, cause = 0, None
@@ -192,17 +231,18 @@ class EngineClient:
             if cause is None:
                 since = time.monotonic()
                 cause = await self._watch()
-                if time.monotonic() - since >= _STABLE_SECONDS:
+                if cause is None:
+                    await self._sleep()
+                    continue
+                if self.pending or time.monotonic() - since >= _STABLE_SECONDS:
                     crashes = 0
-            if cause is None:
-                await self._sleep()
-            elif (crashes := crashes + 1) >= _MOST_CRASHES:
+            crashes += 1
+            if crashes >= _MOST_CRASHES:
                 self._shut_down(f"the engine has given up: {cause}")
                 return f"the engine failed {crashes} times in a row; the last time, {cause}"
-            else:
-                log.error("restarting the engine: %s", cause)
-                self._on_crash(cause)
-                await asyncio.sleep(_FIRST_DELAY * 2 ** (crashes - 1))
+            log.error("restarting the engine: %s", cause)
+            self._on_crash(cause)
+            await asyncio.sleep(_FIRST_DELAY * 2 ** (crashes - 1))
             cause = await self._launch()
 
     async def _watch(self) -> str | None:
@@ -225,13 +265,23 @@ class EngineClient:
         return await process.ended()
 
     async def _sleep(self) -> None:
+        """Returns when a worker is ready again."""
         log.info("idle: the model is unloaded until the next request")
         self.state = "sleeping"
         await self._stop_worker()
         self._roll_stats()
-        while not self.pending:
-            self._wanted.clear()
-            await self._wanted.wait()
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_RETRY_SECONDS if self.wake_failure else None):
+                    while not self.pending:
+                        self._wanted.clear()
+                        await self._wanted.wait()
+            cause = await self._launch()
+            self.wake_failure = cause and f"the model could not be loaded again: {cause}"
+            if not self.wake_failure:
+                return
+            log.error("%s", self.wake_failure)
+            self._fail(list(self._jobs), self.wake_failure)
 
     async def _stop_worker(self) -> None:
         if process := self._process:
@@ -268,3 +318,14 @@ class EngineClient:
             pending.stream.put(pending.index, failure)
         for id in list(self._calls):
             self._on_report(m.Answer(id, failure))
+        while self._wakers:
+            self._wakers.pop().set_exception(RequestError(reason, status=503))
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    """What changes when a file is replaced or written to."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -12,6 +12,8 @@ from typing import Self
 import msgspec
 
 from slotwise.core import child
+from slotwise.core.errors import StartupError
+from slotwise.core.stats import Served
 from slotwise.engine import messages as m
 
 _LARGE_PAGES = "glibc.malloc.hugetlb=1"  # for the KV pool and its copies
@@ -33,6 +35,8 @@ class WorkerProcess(asyncio.Protocol):
         self._popen, self._on_report = popen, on_report
         self._reader: m.Reader[m.WorkerReport] = m.Reader(msgspec.msgpack.Decoder(m.WorkerReport))
         self._cause: str | None = None
+        self._served: Served | None = None
+        self._loading_over = asyncio.Event()
         self.closed = asyncio.Event()
         self.last_report = time.monotonic()
 
@@ -50,6 +54,12 @@ class WorkerProcess(asyncio.Protocol):
     def kill(self, cause: str | None = None) -> None:
         self._cause = self._cause or cause
         self._popen.kill()
+
+    async def loaded(self) -> Served:
+        await self._loading_over.wait()
+        if self._served is None:
+            raise StartupError(await self.ended())
+        return self._served
 
     async def ended(self) -> str:
         """Wait for its end, and say what caused it."""
@@ -75,8 +85,12 @@ class WorkerProcess(asyncio.Protocol):
         for report in self._reader.feed(data):
             if isinstance(report, m.Fatal):
                 self._cause = report.cause
+            elif isinstance(report, m.Loaded):
+                self._served = report.served
+                self._loading_over.set()
             else:
                 self._on_report(report)
 
     def connection_lost(self, _: Exception | None) -> None:
         self.closed.set()
+        self._loading_over.set()

@@ -167,8 +167,8 @@ def serve(channel: Channel, stack: ExitStack) -> None:
 
 def main() -> None:
     # Service managers signal every process, but replies must go on while the web side drains.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     faulthandler.enable()
     channel = Channel(child.attach())
     try:

@@ -1,7 +1,7 @@
 """The outermost middleware: an id, a log line and a count for every request.
 
-It logs sizes, times and outcomes. Prompts, replies and keys never reach it, nor do the messages
-of refusals, which may quote them.
+It logs sizes, times and outcomes. Prompts, replies and keys never reach it, nor does the message
+of a 400, which may quote them.
 """
 
 import logging
@@ -15,7 +15,7 @@ from msgspec import structs
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import ContextOverflow, RequestError
 from slotwise.core.events import Usage
 from slotwise.protocols.errors import openai_error
 from slotwise.protocols.reports import timings
@@ -36,7 +36,7 @@ class RequestRecord:
     route: str = "other"  # a route's own path: clients must not choose a metric's labels
     status: int = 499  # the client left before any reply
     outcome: str | None = None  # where the status does not tell it
-    param: str | None = None
+    why: dict[str, str] = field(default_factory=dict)  # what the log may say of a refusal
     body_bytes: int = 0
     format_error: ErrorFormatter = openai_error
     usage: Usage | None = None
@@ -45,7 +45,7 @@ class RequestRecord:
 
     def refuse(self, error: RequestError) -> None:
         self.outcome = self.outcome or ("error" if error.status in (500, 507) else "refused")
-        self.param = error.param
+        self.why = _why(error)
 
 
 def record_of(scope: Scope) -> RequestRecord:
@@ -95,13 +95,22 @@ class AccessLog:
             "seconds": round(seconds, 4),
         }
         line = f"{record.id} {method} {shown} {record.status} {outcome} in {seconds:.2f} s"
-        if record.param:
-            fields["param"] = record.param
-            line += f" ({record.param})"
+        if record.why:
+            fields |= record.why
+            line += f" ({'; '.join(record.why.values())})"
         if record.usage:
             fields |= structs.asdict(record.usage) | {"finish_reason": record.finish_reason}
             line += f": {_describe(record.usage)}, {record.finish_reason}"
         log.log(level, "%s", line, extra={"fields": fields})
+
+
+def _why(error: RequestError) -> dict[str, str]:
+    why = {"param": error.param[:200]} if error.param else {}
+    if isinstance(error, ContextOverflow):
+        why["reason"] = f"the prompt has {error.n_prompt_tokens} tokens, the context {error.n_ctx}"
+    elif error.status != 400:
+        why["reason"] = error.message[:400]
+    return why
 
 
 def _describe(usage: Usage) -> str:

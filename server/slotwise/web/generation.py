@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from slotwise.core.errors import RequestError
 from slotwise.core.events import Event, Failed, Finished, Progress, PromptToken, Started
+from slotwise.engine.client import MODEL_REPLACED
 from slotwise.engine.messages import Job
 from slotwise.engine.stream import EventStream
 from slotwise.protocols import limits
@@ -35,6 +36,9 @@ async def generate(
     request: Request, model: ServedModel, open_writer: Callable[[ServingConfig], ResponseWriter]
 ) -> Response:
     """Prepare a reply. `open_writer` runs in a thread."""
+    _require_room(model, replies=1, tokens=1)  # before the work of preparing
+    if model.engine.state == "sleeping":  # so that a failure is a status, and not half a stream
+        await model.engine.wake()
     preprocessor, served = model.preprocessor, model.engine.served
 
     def prepare() -> tuple[ResponseWriter, list[Job]]:
@@ -43,8 +47,10 @@ async def generate(
         owner = record_of(request.scope).owner
         return writer, preprocessor.jobs(writer.generation, served, owner)
 
-    _require_room(model, replies=1, tokens=1)  # before the work of preparing
-    return _GenerationResponse(request, model, *await in_thread(prepare))
+    writer, jobs = await in_thread(prepare)
+    if preprocessor is not model.preprocessor:
+        raise RequestError(MODEL_REPLACED, status=503)
+    return _GenerationResponse(request, model, writer, jobs)
 
 
 def _require_room(model: ServedModel, replies: int, tokens: int) -> None:

@@ -74,6 +74,8 @@ async def _loaded_model(request: Request) -> ServedModel:
     model = AppState.of(request).model
     if not model.is_loaded:
         raise RequestError("Loading model", status=503)
+    if request.method == "POST" and model.engine.is_outdated:  # even to count tokens
+        await model.engine.wake()
     return model
 
 

@@ -1,7 +1,7 @@
 """The life of the web process: listen, load, serve, drain.
 
-The first SIGINT or SIGTERM stops intake, gives replies their grace period and saves the cache.
-A second ends the process at once.
+The first SIGINT, SIGTERM or SIGHUP stops intake, gives replies their grace period and saves the
+cache. A second ends the process at once, unless it is SIGHUP: a closing terminal may send two.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
 from slotwise.web import summary
 from slotwise.web.app import create_app
-from slotwise.web.connection import Connection
+from slotwise.web.connection import Connection, allow_connections
 from slotwise.web.sockets import address, cannot_listen, listen
 from slotwise.web.state import AppState
 
@@ -41,6 +41,7 @@ def serve(
     """Serve until a signal comes. Raises StartupError if the engine cannot start or stay up."""
     # While a thread renders a long history, streams wait this long for each turn with the GIL.
     sys.setswitchinterval(0.0005)
+    allow_connections()
     uvloop.run(_run(settings, model_path, list(sockets or listen(settings))))
 
 
@@ -97,8 +98,11 @@ def _first_signal(state: AppState) -> asyncio.Event:
             os._exit(128 + number)  # a normal exit would wait for threads that are tokenizing
         signalled.set()
 
+    loop = asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, handle, number)
+        loop.add_signal_handler(number, handle, number)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        loop.add_signal_handler(signal.SIGHUP, signalled.set)
     return signalled
 
 

@@ -33,15 +33,16 @@ class ServedModel:
 
     def __init__(self, settings: Settings, path: Path) -> None:
         self.settings, self.path = settings, path
-        self.engine = EngineClient(settings, path)
+        self.engine = EngineClient(settings, path, self._read)
         self.is_loaded = False
         self.queued_tokens = 0  # in the prompts of running and waiting replies
 
     async def load(self) -> None:
-        """The worker loads the weights while this process loads the vocabulary."""
-        reading = in_thread(Preprocessor, self.settings, self.path)
-        _, self.preprocessor = await asyncio.gather(self.engine.start(), reading)
+        await self.engine.start()
         self.is_loaded = True
+
+    async def _read(self) -> None:
+        self.preprocessor = await in_thread(Preprocessor, self.settings, self.path)
 
 
 class AppState:

@@ -29,8 +29,8 @@ def announce(state: AppState, sockets: Sequence[socket.socket]) -> None:
         "url": ", ".join(urls),
         "try": _curl(settings, sockets[0], urls[0]),
     }
-    lines = "".join(f"\n  {name:<9}{value}" for name, value in facts.items())
-    log.info("ready%s", lines, extra={"fields": facts})
+    lines = "".join(f"\n{name:<9}{value}" for name, value in facts.items())
+    log.info("ready%s", lines, extra={"fields": facts, "multiline": True})
 
 
 def warn_if_open(settings: ServerSettings, sockets: Sequence[socket.socket]) -> None:

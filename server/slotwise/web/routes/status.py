@@ -22,6 +22,8 @@ async def health(model: ModelDep) -> Response:
     """Check readiness"""
     if model.engine.state not in ("ready", "sleeping"):
         raise RequestError(f"The engine is {model.engine.state}", status=503)
+    if model.engine.wake_failure:  # its cause may name paths, and this route needs no key
+        raise RequestError("The model could not be loaded again; the log says why", status=503)
     return JsonResponse({"status": "ok"})
 
 
