@@ -141,6 +141,41 @@ def test_logprobs_are_those_of_the_model_before_sampling(hybrid):
     assert wild == pytest.approx(found.top_logprobs[0], abs=0.02)
 
 
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_a_harness_scores_a_batch_of_token_ids(hybrid, max_tokens):
+    """As lm-eval asks. Greedy text that is echoed must score as it did when it was generated."""
+    start = hybrid.post("/tokenize", content=PROMPT)["tokens"]
+    made = choice(hybrid, start, max_tokens=4, logprobs=1)
+    prompts = [start + made["token_ids"], start[:1]]
+    asked = {"echo": True, "logprobs": 1, "max_tokens": max_tokens, "temperature": 0}
+    scored = [c["logprobs"] for c in hybrid.post(TEXT, prompt=prompts, **asked)["choices"]]
+    for prompt, found in zip(prompts, scored, strict=True):
+        assert len(found["token_logprobs"]) == len(found["tokens"]) == len(prompt) + max_tokens
+        assert found["token_logprobs"][0] is found["top_logprobs"][0] is None
+    text = slice(len(start), len(start) + 4)
+    logprobs, tops = scored[0]["token_logprobs"][text], scored[0]["top_logprobs"][text]
+    assert logprobs == pytest.approx(made["logprobs"]["token_logprobs"], abs=0.02)
+    assert logprobs == [max(top.values()) for top in tops]
+
+
+def test_an_end_token_counts_as_the_one_token_that_a_harness_cuts_off(hybrid):
+    [end] = hybrid.post("/tokenize", content="<|im_end|>")["tokens"]
+    found = choice(hybrid, [65, 66], echo=True, logprobs=1, logit_bias={end: 100})["logprobs"]
+    assert found["tokens"] == ["A", "B", "<|im_end|>"]
+
+
+def test_a_stream_has_the_same_echo_and_offsets(hybrid):
+    asked = {"prompt": "né 🦙", "echo": True, "logprobs": 0, "max_tokens": 3, "temperature": 0}
+    [whole] = hybrid.post(TEXT, **asked)["choices"]
+    with hybrid.stream(TEXT, **asked) as events:
+        *chunks, _ = events
+    pieces = [chunk["choices"][0] for chunk in chunks]
+    assert "".join(piece["text"] for piece in pieces) == whole["text"]
+    offsets = [at for p in pieces if p["logprobs"] for at in p["logprobs"]["text_offset"]]
+    assert offsets == whole["logprobs"]["text_offset"]
+    assert offsets[:9] == [0, 1, 1, 2, 3, 3, 3, 3, 4]
+
+
 def test_post_sampling_probs_are_what_the_samplers_left(hybrid):
     fields = WILD | {"top_k": 2, "n_probs": 5, "post_sampling_probs": True}
     for entry in choice(hybrid, **fields)["logprobs"]["content"]:

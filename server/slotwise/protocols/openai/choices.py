@@ -82,7 +82,7 @@ class ChoicesWriter(reports.ReportingWriter, ABC):
 
     def begin(self, prompts: Sequence[Prompt]) -> bytes:
         super().begin(prompts)
-        openings = map(self._opening, range(len(prompts)))
+        openings = map(self._opening, range(len(prompts))) if self.generation.stream else ()
         return b"".join(self._chunk(i, fields) for i, fields in enumerate(openings) if fields)
 
     def frames(self, index: int, event: Event) -> bytes:
