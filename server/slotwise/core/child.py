@@ -10,7 +10,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import Any
+
+
+class Died(Exception):
+    """A child ended without an answer. The message is its exit status."""
 
 
 def start(module: str, **options: Any) -> tuple[subprocess.Popen[bytes], socket.socket]:
@@ -35,3 +40,32 @@ def attach(on_orphaned: Callable[[], object] = lambda: os._exit(1)) -> int:
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it may still write to the terminal
     threading.Thread(target=watch_parent, daemon=True).start()
     return int(sys.argv[1])
+
+
+def call(module: str, *arguments: object) -> Any:
+    """Run a module that calls `answer`, and return or raise what its function does."""
+    process, sock = start(module, stdout=2)
+    with process, Connection(sock.detach()) as connection:
+        try:
+            connection.send(arguments)
+            result = connection.recv()
+        except (EOFError, ConnectionError):
+            raise Died(process.wait()) from None
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def answer(function: Callable[..., object]) -> None:
+    """In the child. Without its parent the function is unwound, so that it can tidy up."""
+
+    def give_up() -> None:
+        os.kill(os.getpid(), signal.SIGTERM)
+        signal.alarm(3)  # in case native code does not return
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    with Connection(attach(give_up)) as parent:
+        try:
+            parent.send(function(*parent.recv()))
+        except Exception as error:
+            parent.send(error)

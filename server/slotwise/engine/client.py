@@ -59,7 +59,7 @@ class EngineClient:
         self.state: State = "loading"
         self.wake_failure: str | None = None
         self._settings, self._path, self._read_model = settings, model_path, read_model
-        self._file: object = None  # the stamp of the file that both sides last loaded
+        self._file: tuple[int, ...] | None = None  # the stamp of what both sides last loaded
         self._load_seconds: float | None = None  # the most that a later worker may take
         self._wakers: set[asyncio.Future[None]] = set()
         self._ids = count(1)
@@ -83,14 +83,13 @@ class EngineClient:
         """Whether the next worker will load another file than the last."""
         return self.state != "ready" and _stamp(self._path) not in (self._file, None)
 
-    async def start(self) -> Served:
+    async def start(self) -> None:
         started = time.monotonic()
         if cause := await self._launch():
             self.state = "stopped"
             raise StartupError(cause)
         self._load_seconds = self._settings.hang_seconds + 2 * (time.monotonic() - started)
         self._supervisor = asyncio.create_task(self._supervise())
-        return self.served
 
     async def failure(self) -> str:
         """Returns only when no worker will stay up, with the cause."""
@@ -126,23 +125,14 @@ class EngineClient:
         self._send(*frames)
         return stream
 
-    async def save_slot(self, slot: int, path: Path) -> SlotReport:
-        return await self._slot_action("save", slot, os.fsencode(path))
-
-    async def restore_slot(self, slot: int, path: Path) -> SlotReport:
-        return await self._slot_action("restore", slot, os.fsencode(path))
-
-    async def erase_slot(self, slot: int) -> SlotReport:
-        return await self._slot_action("erase", slot, b"")
-
     async def embed(self, inputs: list[list[int]]) -> list[NDArray[np.float32]]:
         self._require(embeddings=True)
         answer = await self._call(m.Embed(next(self._ids), inputs))
         return [np.frombuffer(data, np.float32).reshape(rows, -1) for rows, data in answer.matrices]
 
-    async def _slot_action(self, action: m.Action, slot: int, path: bytes) -> SlotReport:
+    async def slot_action(self, action: m.Action, slot: int, path: Path = Path()) -> SlotReport:
         self._require(embeddings=False)
-        answer = await self._call(m.SlotAction(next(self._ids), action, slot, path))
+        answer = await self._call(m.SlotAction(next(self._ids), action, slot, bytes(path)))
         assert answer.report is not None
         return answer.report
 
@@ -202,9 +192,8 @@ class EngineClient:
                 self._file = None  # the web side may have read the new one
             if self._process:
                 self._process.kill()
-            timed_out = isinstance(error, TimeoutError)
             return (
-                f"the worker hung for {self._load_seconds:.0f} seconds" if timed_out else str(error)
+                "the worker hung while loading" if isinstance(error, TimeoutError) else str(error)
             )
         while self._wakers:
             self._wakers.pop().set_result(None)

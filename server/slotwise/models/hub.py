@@ -4,12 +4,9 @@ This runs as a child process, which is sent the arguments of `fetch` and answers
 """
 
 import contextlib
-import os
 import re
-import signal
 import sys
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
@@ -128,16 +125,5 @@ def _explain(error: BaseException) -> str:
     return f"the hub cannot be reached ({reason})"
 
 
-def _give_up() -> None:
-    """Unwind the download, so that it removes its file."""
-    os.kill(os.getpid(), signal.SIGTERM)
-    signal.alarm(5)  # in case native code does not return
-
-
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    with Connection(child.attach(_give_up)) as parent:
-        try:
-            parent.send(fetch(*parent.recv()))
-        except StartupError as error:
-            parent.send(error)
+    child.answer(fetch)

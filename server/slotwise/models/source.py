@@ -1,7 +1,6 @@
 """From the flags that name a model to a checked file on disk."""
 
 import logging
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -81,13 +80,9 @@ def _starter(settings: Settings) -> Path:
 
 def _fetch(settings: Settings, name: str, file: str | None = None) -> Path:
     """Download in a child process, which takes its imports and its memory with it when it ends."""
-    process, sock = child.start("slotwise.models.hub", stdout=2)
-    with process, Connection(sock.detach()) as connection:
-        connection.send((name, file, settings.hf_token, settings.offline))
-        try:
-            answer: Path | StartupError = connection.recv()
-        except (EOFError, ConnectionError):
-            raise StartupError(f"fetching {name} ended with status {process.wait()}") from None
-    if isinstance(answer, StartupError):
-        raise answer
-    return answer
+    try:
+        return Path(
+            child.call("slotwise.models.hub", name, file, settings.hf_token, settings.offline)
+        )
+    except child.Died as status:
+        raise StartupError(f"fetching {name} ended with status {status}") from None

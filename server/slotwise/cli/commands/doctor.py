@@ -1,9 +1,8 @@
 """Check the build and the devices, and compare each device's output with the CPU's."""
 
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from slotwise import models
 from slotwise.backend import build, devices
@@ -108,25 +107,18 @@ def _run_on_device(settings: Settings, path: Path, name: str) -> Reading:
 
 def _in_child(work: Callable[..., T], settings: Settings, *given: object) -> T:
     """In a process of its own, because a faulty device or driver takes its process down."""
-    process, sock = child.start(__name__)
-    with process, Connection(sock.detach()) as connection:
-        try:
-            connection.send((work, settings, given))
-            result: T | Exception = connection.recv()
-        except (EOFError, ConnectionError):
-            raise _DeviceFailure("llama.cpp crashed") from None
-    if isinstance(result, RuntimeError):
-        raise _DeviceFailure(str(result))
-    if isinstance(result, Exception):
-        raise result
-    return result
+    try:
+        return cast(T, child.call(__name__, work, settings, *given))
+    except child.Died:
+        raise _DeviceFailure("llama.cpp crashed") from None
+    except RuntimeError as error:
+        raise _DeviceFailure(str(error)) from None
+
+
+def _work_with_logs(work: Callable[..., T], settings: Settings, *given: object) -> T:
+    settings.start_logging(spare_stdout=True)
+    return work(settings, *given)
 
 
 if __name__ == "__main__":
-    parent = Connection(child.attach())
-    work, settings, given = parent.recv()
-    settings.start_logging(spare_stdout=True)
-    try:
-        parent.send(work(settings, *given))
-    except Exception as error:
-        parent.send(error)
+    child.answer(_work_with_logs)

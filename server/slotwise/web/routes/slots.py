@@ -71,13 +71,13 @@ async def act(model: ModelDep, body: Body[SlotBody], id_slot: str, action: str =
     id = int(id_slot)
     match action:
         case "erase":
-            report = await engine.erase_slot(id)
+            report = await engine.slot_action("erase", id)
             return JsonResponse({"id_slot": id, "n_erased": report.tokens})
         case "save":
-            report = await engine.save_slot(id, _file(model, body))
+            report = await engine.slot_action("save", id, _file(model, body))
             counts = {"n_saved": report.tokens, "n_written": report.bytes}
         case "restore":
-            report = await engine.restore_slot(id, _file(model, body))
+            report = await engine.slot_action("restore", id, _file(model, body))
             counts = {"n_restored": report.tokens, "n_read": report.bytes}
         case _:
             raise RequestError("action: expected save, restore or erase", param="action")

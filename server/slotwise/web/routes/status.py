@@ -33,10 +33,8 @@ async def metrics(request: Request, _: ModelDep) -> Response:
     state = AppState.of(request)
     if not state.settings.metrics:
         raise RequestError("/metrics was turned off with --no-metrics", status=501)
-    text, headers = (
-        generate_latest(state.metrics.registry),
-        {"process-start-time-unix": f"{_STARTED}"},
-    )
+    text = generate_latest(state.metrics.registry)
+    headers = {"process-start-time-unix": f"{_STARTED}"}
     return Response(text, headers=headers, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
