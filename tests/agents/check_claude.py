@@ -111,16 +111,15 @@ def test_a_sub_agent_works_beside_the_conversation(claude):
     assert turn.answer == "It has finished."
     # The sub-agent has a shorter prompt of its own.
     main = [prompt for prompt in turn.prompts if prompt.total >= turn.prompts[0].total]
-    assert (len(main), len(turn.prompts)) == (3, 4)
-    assert all(prompt.cached > 0.95 * main[0].total for prompt in main)
+    assert len(turn.prompts) == len(main) + 1
+    assert_cached(main, steps=3)
 
 
 def test_the_conversation_goes_on_after_an_image_and_is_compacted(claude, server, sandbox):
     (sandbox.project / "shot.png").write_bytes(png())
-    logged = len(server.log)
     image, later = claude.say("Look at @shot.png"), claude.say("And now?")
     assert (image.answer, later.answer) == ("I cannot see it.", "Still here.")
-    assert "image" in server.log[logged:]
+    assert "a note in place of each 'image'" in server.log
     assert_cached(image.prompts + later.prompts, steps=2)
 
     compaction = claude.say("/compact")
@@ -132,10 +131,21 @@ def test_the_conversation_goes_on_after_an_image_and_is_compacted(claude, server
 
 
 @pytest.mark.parametrize(
-    ("flags", "answer"),
-    [(["--reasoning", "off"], "Ready at once."), (["--reasoning-budget", 20], "Cut short.")],
+    ("flags", "thoughts", "answer"),
+    [
+        (["--reasoning", "off"], [], "Ready at once."),
+        (["--reasoning-budget", 20], [THOUGHT[:20]], "Cut short."),
+    ],
     ids=["off", "budget"],
 )
-def test_the_server_s_reasoning_flags_hold(model, sandbox, flags, answer):
+def test_the_server_s_reasoning_flags_hold(model, sandbox, flags, thoughts, answer):
     with serve(model, *flags) as server:
-        assert Claude(server, sandbox, *NO_TOOLS).greeting.answer == answer
+        greeting = Claude(server, sandbox, *NO_TOOLS).greeting
+    assert [block["thinking"] for block in greeting.blocks("thinking")] == thoughts
+    assert greeting.answer == answer
+
+
+def test_the_client_turns_thinking_off(server, sandbox):
+    """It then leaves `thinking` out, and still sends its effort."""
+    sandbox.env["MAX_THINKING_TOKENS"] = "0"
+    assert Claude(server, sandbox, *NO_TOOLS).greeting.answer == "Ready at once."

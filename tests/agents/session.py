@@ -13,7 +13,7 @@ class PromptUsage(NamedTuple):
     cached: int
 
     def __str__(self):
-        return f"{self.cached} of {self.total} cached"
+        return f"{self.cached} of {self.total} cached ({self.cached / self.total:.1%})"
 
 
 def serve(model, *flags):
