@@ -77,7 +77,7 @@ test-cluster: setup .venv/routers/.ready
 soak: setup
 	$(BIN)/python -m tests.soak $(ARGS)
 
-# Installs real coding agents and benchmarks (1 GB), and leaves them no network but loopback.
+# Installs real coding agents and benchmarks (2 GB), and leaves them no network but loopback.
 test-agents: setup
 	$(BIN)/python -m tests.agents.install
 	$(BIN)/python scripts/backend.py source > /dev/null

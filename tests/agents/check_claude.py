@@ -111,8 +111,10 @@ def test_a_sub_agent_works_beside_the_conversation(claude):
     assert turn.answer == "It has finished."
     # The sub-agent has a shorter prompt of its own.
     main = [prompt for prompt in turn.prompts if prompt.total >= turn.prompts[0].total]
-    assert len(turn.prompts) == len(main) + 1
-    assert_cached(main, steps=3)
+    assert (len(main), len(turn.prompts)) == (3, 4)
+    print("", *main, sep="\n  ")
+    # Its reports are long, so the measure is what the conversation had before them.
+    assert all(prompt.cached > 0.99 * main[0].total for prompt in main)
 
 
 def test_the_conversation_goes_on_after_an_image_and_is_compacted(claude, server, sandbox):
@@ -126,6 +128,7 @@ def test_the_conversation_goes_on_after_an_image_and_is_compacted(claude, server
     assert compaction.last("compact_boundary")
     assert SUMMARY in json.dumps(compaction.events)
     (prompt,) = compaction.prompts
+    print(" ", prompt)
     assert prompt.cached > 0.99 * later.prompts[0].total  # only the request for a summary is new
     assert claude.say("Go on.").answer == "Ready."
 
