@@ -1,6 +1,7 @@
 """Turn a Llama-architecture checkpoint into a Q8_0 GGUF, one tensor at a time, without torch."""
 
 import fcntl
+import functools
 import json
 import math
 import re
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, TokenType
+from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
@@ -22,7 +24,6 @@ ADVICE = (
     "name a repository that has this model as GGUF (usually MODEL-GGUF), or convert it with "
     "llama.cpp's convert_hf_to_gguf.py and pass the result to -m"
 )
-DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}  # numpy has no bfloat16
 LLAMA_3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -66,7 +67,7 @@ def convert(folder: Path, target: Path) -> Path:
         with target.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             try:
-                if not target.exists():
+                if not target.exists():  # another process may have held the lock
                     _write(folder, partial, name)
                     partial.replace(target)
             finally:
@@ -174,35 +175,20 @@ def _rope_factors(config: Json) -> Floats:
 
 
 def _read_safetensors(folder: Path) -> Iterator[Weight]:
-    """The safetensors package cannot give bfloat16 to numpy without reading a whole file."""
     paths = sorted(folder.glob("model*.safetensors"))
     shards = re.search(r"-of-(\d+)\.", paths[0].name) if paths else None
     if len(paths) != (int(shards[1]) if shards else 1):
         raise ValueError("its safetensors files are missing")
     for path in paths:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            if length > path.stat().st_size:
-                raise ValueError(f"{path.name} is damaged")
-            header = json.loads(file.read(length))
-            start = file.tell()
-        header.pop("__metadata__", None)
-        yield from (_lazy_weight(name, entry, path, start) for name, entry in header.items())
+        for name, tensor in SafetensorsLocal(path).tensors.items():
+            if tensor.dtype not in ("F32", "F16", "BF16"):
+                raise ValueError(f"{name} has type {tensor.dtype}")
+            yield Weight(name, tensor.shape, functools.partial(_as_floats, tensor))
 
 
-def _lazy_weight(name: str, entry: Json, path: Path, start: int) -> Weight:
-    shape, dtype = tuple(entry["shape"]), entry["dtype"]
-    if dtype not in DTYPES:
-        raise ValueError(f"{name} has type {dtype}")
-
-    def read() -> Floats:
-        offset = start + entry["data_offsets"][0]
-        data = np.fromfile(path, DTYPES[dtype], math.prod(shape), offset=offset).reshape(shape)
-        if dtype == "BF16":  # the top half of a float32
-            return np.left_shift(data, 16, dtype=np.uint32).view(np.float32)
-        return data.astype(np.float32)
-
-    return Weight(name, shape, read)
+def _as_floats(tensor: LocalTensor) -> Floats:
+    rows = np.array(tensor.mmap_bytes()).reshape(*tensor.shape[:-1], -1)
+    return gguf.dequantize(rows, GGMLQuantizationType[tensor.dtype])
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
