@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from itertools import count
 
 import numpy as np
+import pytest
 
 from slotwise.cache import prefix_cache
 from slotwise.cache.pool import KvPool
@@ -59,6 +60,7 @@ class Bench:
 
     def __init__(self, slots=2, capacity=4096, stateful=False, idle_is_slow=False, **settings):
         self.memory, self._ids = ListMemory(stateful), count(1)
+        self.agents = set()  # the requests whose replies end in a tool call
         self.store = OffloadStore(PrefixTree("model"), 2**24, None, 0)
         pool = KvPool(slots + 1, capacity)
         self.cache = PrefixCache(self.memory, pool, self.store, 128, idle_is_slow)
@@ -80,7 +82,7 @@ class Bench:
         for batch in batches:
             scheduler.update(batch, [self._compute(each) for each in batch])
         for request in [each for each in scheduler.running if each.is_done]:
-            scheduler.finish(request)
+            scheduler.finish(request, returns=request in self.agents)
         self.cache.write_back()
         self.cache.check_integrity()
         return [
@@ -174,6 +176,49 @@ def test_a_prompt_is_read_while_its_grammar_compiles():
     request = bench.add([1] * 100)
     assert [bench.step(blocked=[request]) for _ in range(2)] == [[[(1, 0, 99)]], []]
     assert bench.step() == [[(1, 99, 1)]]
+
+
+def away_for_a_tool(bench, monkeypatch, prompt):
+    monkeypatch.setattr(prefix_cache, "TOOL_SECONDS", 1000)
+    monkeypatch.setattr("slotwise.engine.scheduler._PATIENCE", 1000)
+    bench.agents.add(agent := bench.add(prompt, 1))
+    bench.drain()
+    return agent
+
+
+def test_an_agent_that_runs_a_tool_is_neither_copied_nor_evicted_for_a_newcomer(monkeypatch):
+    bench = Bench(slots=1, capacity=1024)
+    away_for_a_tool(bench, monkeypatch, [1] * 600)
+    newcomer = bench.add([2] * 600, 1)
+    assert (bench.step(), bench.store.ram_bytes) == ([], 0)
+    back = bench.add([1] * 600 + [0, 3], 1)
+    assert bench.step() == [[(back.id, 600, 2)]]
+    assert (bench.drain()[0][0][0][0], back.reused) == (newcomer.id, {"kv": 600})
+
+
+@pytest.mark.parametrize("why", ["it fits", "the tool is slow", "it has waited long"])
+def test_a_newcomer_does_not_wait_for_an_agent_if(monkeypatch, why):
+    bench = Bench(slots=1, capacity=1024)
+    agent = away_for_a_tool(bench, monkeypatch, [1] * 600)
+    newcomer = bench.add([2] * (100 if why == "it fits" else 600), 1)
+    if why == "the tool is slow":
+        agent.sequence.expected_until -= 1000
+    elif why == "it has waited long":
+        newcomer.arrived -= 1000
+    assert bench.scheduler.admit() == [newcomer]
+
+
+def test_while_others_run_only_the_next_to_be_evicted_is_copied():
+    bench = Bench(slots=3)
+    stream, first = bench.add([1] * 10, 100), bench.add([2] * 256, 1)
+    while stream.n_generated < 10:
+        bench.step()
+    assert bench.store.ram_bytes == 0  # a newcomer would find an empty sequence
+    later = [bench.add([token] * 256, 1) for token in (3, 4)]
+    while stream.n_generated < 30:
+        bench.step()
+    stored = [bool(bench.store.tree.find(each.tokens, "")) for each in (first, *later)]
+    assert stored == [True, False, False]
 
 
 def offloaded(bench, prompt):

@@ -16,6 +16,7 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
+from slotwise.backend.buffers import allocate
 from slotwise.backend.context import BatchItem, Context
 
 Bytes = NDArray[np.uint8]
@@ -106,7 +107,7 @@ class Memory:
         return int(measure(self._context, self._checked(sequence), part))
 
     def _save(self, sequence: int, part: int) -> Bytes:
-        data = np.empty(self._size(sequence, part), np.uint8)
+        data = allocate(self._size(sequence, part))
         get = llama_cpp.llama_state_seq_get_data_ext
         if not get(self._context, _pointer(data), len(data), sequence, part):
             raise RuntimeError(f"llama.cpp could not save sequence {sequence}")

@@ -4,6 +4,7 @@ llama.cpp does not say how many cells are free, so they are counted here. Sequen
 leading cells, so each adds its length less the most that it shares with any sequence before it.
 """
 
+import time
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,6 +25,7 @@ class KvSequence:
     loading: bool = False  # it has cells but no state yet, so nobody may share it
     leaving: bool = False  # it is idle, and is cleared as soon as RAM has its cells
     last_used: float = 0.0
+    expected_until: float = 0.0  # by then, an agent that has gone to run a tool is likely back
 
 
 class KvPool:
@@ -48,6 +50,10 @@ class KvPool:
         idle = (seq for seq in self.sequences if not seq.locked)
         return sorted(idle, key=lambda seq: (seq.n_computed > 0, seq.last_used))
 
+    def expected(self) -> list[KvSequence]:
+        now = time.time()
+        return [seq for seq in self.sequences if seq.n_computed and seq.expected_until > now]
+
     def active_share(self, seq: KvSequence) -> int:
         """How many of a sequence's cells belong to running requests."""
         if seq.locked and self._sharing:
@@ -57,6 +63,7 @@ class KvPool:
 
     def lock(self, seq: KvSequence, tokens: Tokens, salt: str, now: float) -> None:
         seq.tokens, seq.salt, seq.n_offloaded = tokens, salt, 0
+        seq.expected_until = 0.0
         seq.locked, seq.leaving, seq.cursor, seq.last_used = True, False, None, now
         self._recount()
 

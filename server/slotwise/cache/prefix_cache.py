@@ -1,7 +1,7 @@
 """The prefix cache over all tiers: match, acquire, load, checkpoint, release. It evicts by itself.
 
-An idle sequence is copied to RAM bit by bit, so that by the time its room is needed, clearing it
-usually costs nothing.
+A sequence is copied to RAM bit by bit, while nobody waits or once it is next to be evicted. So by
+the time its room is needed, clearing it usually costs nothing.
 """
 
 import logging
@@ -26,6 +26,7 @@ from slotwise.core.stats import Stats, Tier
 
 log = logging.getLogger(__name__)
 
+TOOL_SECONDS = 0.2  # most of an agent's tools take less, and swapping it out and in takes more
 _NEARLY_FULL = 0.75
 _READ_AHEAD = 2  # blocks, so that the disk works while the model does
 _EVICTING = 0.1  # seconds of a step that may go to evictions that can wait
@@ -70,6 +71,19 @@ class PrefixCache:
         """The cells that a request with this match could have without taking a running one's."""
         shared = min(found.shared, self._pool.active_share(found.source)) if found.source else 0
         return self.capacity - self._pool.active + shared
+
+    def expects(self, tokens: Tokens, salt: str) -> bool:
+        """Whether this prompt is an agent that is back from a tool."""
+        peers = (seq for seq in self._pool.expected() if seq.salt == salt)
+        return any(2 * common(seq.tokens, tokens) > seq.n_computed for seq in peers)
+
+    def would_displace(self, found: Match, cells: int) -> bool:
+        """Whether a sequence with so many cells to come would evict an agent that is expected."""
+        expected = self._pool.expected()
+        if len(expected) == len(self._pool.idle()):
+            return True
+        kept = sum(seq.n_computed for seq in expected)
+        return kept > 0 and kept + cells > self.available(found)
 
     def acquire(self, tokens: Tokens, salt: str, found: Match) -> KvSequence:
         """Lock a sequence with the part of the match that the pool holds. `load` adds the rest."""
@@ -137,7 +151,9 @@ class PrefixCache:
             elif not entry.pinned:
                 self._store.demote(entry)
 
-    def release(self, seq: KvSequence, discard: bool = False) -> None:
+    def release(self, seq: KvSequence, discard: bool = False, returns: bool = False) -> None:
+        """`returns` says that its client will go on as soon as it has run a tool."""
+        seq.expected_until = time.time() + TOOL_SECONDS if returns else 0.0
         if discard or seq.loading:
             self._clear(seq)
         acquired = seq.last_used
@@ -183,12 +199,10 @@ class PrefixCache:
             return True
         if self._store.is_writing:  # more would evict what has yet to be written
             return False
-        for seq in self._pool.sequences:
-            due = seq.n_computed - seq.n_offloaded
-            if due > 0 and (not seq.locked or (due >= self._stride and self._is_at_risk(seq))):
-                if self._offload_block(seq):
-                    return True
-                seq.n_offloaded = seq.n_computed
+        for seq in self._due():
+            if self._offload_block(seq):
+                return True
+            seq.n_offloaded = seq.n_computed
         return False
 
     def save_slowly(self) -> Task[None]:
@@ -278,10 +292,19 @@ class PrefixCache:
             self._memory.set_state(seq.id, state)
         return True
 
-    def _is_at_risk(self, seq: KvSequence) -> bool:
-        """Whether it may be preempted, when copying all of it in one step would stall others."""
-        active = self._pool.active
-        return not seq.loading and active > max(seq.n_computed, _NEARLY_FULL * self.capacity)
+    def _due(self) -> list[KvSequence]:
+        """Those to copy now. While others run, only those that may soon have to leave at once."""
+        pool, nearly_full = self._pool, _NEARLY_FULL * self.capacity
+        idle, active = pool.idle(), pool.active
+        if active and pool.used < nearly_full:  # only the want of a sequence id can evict one
+            idle = idle[:1]
+        due = [seq for seq in idle if seq.n_computed > seq.n_offloaded]
+        due = [seq for seq in due if seq not in pool.expected()]
+        for seq in pool.sequences if active > nearly_full else ():  # they may be preempted
+            growing = seq.locked and not seq.loading and seq.n_computed < active
+            if growing and seq.n_computed - seq.n_offloaded >= self._stride:
+                due.append(seq)
+        return due
 
     def _clear(self, seq: KvSequence) -> None:
         self._memory.clear(seq.id)

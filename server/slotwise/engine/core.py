@@ -134,10 +134,11 @@ class EngineCore:
 
     def _finish(self, request: Request, discard: bool = False) -> None:
         self._requests.pop(request.id, None)
-        if self._generators.pop(request, None):
+        if generator := self._generators.pop(request, None):
             for drafter in self._speculator.drafters:
                 drafter.finish(request)
-        self.scheduler.finish(request, discard)
+        returns = generator is not None and generator.reply.reason == "tool_calls"
+        self.scheduler.finish(request, discard, returns)
         self.urgent = True
 
     def _slot_stats(self, slot: Slot) -> SlotStats:

@@ -43,6 +43,7 @@ class Request:
         self.auto_checkpoints = options.cache_prompt
         self.awaited = 0  # the position that another request waits for it to reach
         self.overtaken = 0  # times, while it was too large for the pool
+        self.is_back = False  # it is an agent's next turn, and came while that was expected
         self.peak = 0  # cells that must be free while it loads
 
     @property

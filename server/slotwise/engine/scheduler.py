@@ -1,11 +1,13 @@
 """Who runs, in which slot, on which tokens, and where checkpoints go. It never calls the model.
 
 A request is admitted when a slot is free and its prompt fits beside those that run. It waits
-instead if one of those is about to compute a prefix that both have. Between steps, each running
+instead if one of those is about to compute a prefix that both have, and for a while if it would
+evict an agent that is about to return. Between steps, each running
 sequence holds exactly its request's first `n_computed` tokens.
 """
 
 import logging
+import math
 import time
 from bisect import insort
 from collections import Counter
@@ -30,6 +32,8 @@ log = logging.getLogger(__name__)
 
 _HEADROOM = 256  # tokens for each reply to grow by, so that a newcomer is not preempted at once
 _MOST_OVERTAKEN = 8
+_PATIENCE = 5  # seconds for which a request gives way to agents that the pool holds
+_RETRY = 0.02  # seconds, after which it asks again whether they are still expected
 _LOOK_AHEAD = 64  # requests in the queue
 _LONG_MISS = 1024  # tokens
 _WORTH_SHARING = 256  # tokens that another request is loading
@@ -78,32 +82,42 @@ class Scheduler:
         self.waiting: list[Request] = []  # both by id
         self.running: list[Request] = []
         self.loads: dict[Request, Task[Counter[Tier]]] = {}
-        self.may_admit = False  # whether anything has changed that a waiting request cares about
+        self._changed = False  # anything that a waiting request cares about
+        self._retry_at = math.inf
         self.n_preemptions = 0
         self._oldest_first = cycle([False, False, False, True])
+
+    @property
+    def may_admit(self) -> bool:
+        return self._changed or time.monotonic() > self._retry_at
 
     def add(self, request: Request) -> None:
         if self._cache.stateful:  # those ahead may pass a shared prefix before this one has a slot
             self._follow(request, [*self.running, *self.waiting[:_LOOK_AHEAD]], Match())
+        request.is_back = self._cache.expects(request.tokens, request.salt)
         insort(self.waiting, request, key=_age)
-        self.may_admit = True
+        self._changed = True
 
     def admit(self) -> list[Request]:
         """Give slots to those that can have one now, and return them."""
-        self.may_admit = False
+        self._changed, self._retry_at = False, math.inf
         if len(self.running) == len(self.slots):
             return []
         if not self._settings.cont_batching and any(each.n_generated for each in self.running):
             return []
         admitted: list[Request] = []
         too_large: list[Request] = []
-        for request in islice(filter(self._free_slots, self.waiting.copy()), _LOOK_AHEAD):
+        queue = sorted(self.waiting, key=_gives_way)
+        for request in islice(filter(self._free_slots, queue), _LOOK_AHEAD):
             found = self._cache.match(request.tokens, request.salt, request.reusable)
             if self._follow(request, self.running, found):
                 continue
             # One block that finds no room would cost a stateful model the whole prefix.
             request.peak = found.peak if self._cache.stateful else 0
-            if self._fits(request, found):
+            cells = self._cells_to_come(request)
+            if _gives_way(request) and self._cache.would_displace(found, cells):
+                self._retry_at = time.monotonic() + _RETRY
+            elif cells <= self._cache.available(found) or not self.running:
                 for overtaken in too_large:
                     overtaken.overtaken += 1
                 self._start(request, self._best_slot(request), found)
@@ -167,16 +181,16 @@ class Scheduler:
             position = request.sequence.n_computed
             if position in request.checkpoints and not output.failure:
                 self._checkpoint(request, request.checkpoints.pop(position))
-                self.may_admit = True
+                self._changed = True
             if request.awaited and position >= request.awaited:
-                request.awaited, self.may_admit = 0, True
+                request.awaited, self._changed = 0, True
 
-    def finish(self, request: Request, discard: bool = False) -> None:
-        """End it, whatever its status. `discard` keeps its cells out of the cache."""
+    def finish(self, request: Request, discard: bool = False, returns: bool = False) -> None:
+        """End it, whatever its status. The flags are for the cache's `release`."""
         ran = request in self.running
         self._set_status(request, Status.FINISHED)
         if ran:
-            self._release(request, discard)
+            self._release(request, discard, returns)
         if not request.job.options.cache_prompt:
             self._cache.forget(request.tokens, request.salt)
         if any(each.urgency > SMALL for each in self.running):
@@ -191,7 +205,7 @@ class Scheduler:
             insort(self.running, request, key=_age)
         elif status is Status.PREEMPTED:
             insort(self.waiting, request, key=_age)
-        request.status, self.may_admit = status, True
+        request.status, self._changed = status, True
 
     def _plan(
         self, drafts: Mapping[Any, Sequence[int]], blocked: Sequence[Request], oldest_first: bool
@@ -243,14 +257,15 @@ class Scheduler:
             leader.checkpoints = dict(sorted(leader.checkpoints.items()))
         return True
 
-    def _fits(self, request: Request, found: Match) -> bool:
+    def _cells_to_come(self, request: Request) -> int:
+        """For a newcomer and for those that run."""
         headroom = min(_HEADROOM, self._cache.capacity // 32)
 
         def promise(each: Request) -> int:
             return max(min(len(each.tokens) + headroom, each.max_length), each.peak)
 
         promised = sum(promise(each) - each.sequence.n_computed for each in self.running)
-        return promised + promise(request) <= self._cache.available(found) or not self.running
+        return promised + promise(request)
 
     def _start(self, request: Request, slot: Slot, found: Match) -> None:
         cache, prompt, most = self._cache, request.job.prompt, self._settings.ctx_checkpoints
@@ -267,8 +282,8 @@ class Scheduler:
             cache.keep_checkpoints(found, request.checkpoints)
         self.loads[request] = cache.load(request.sequence, found)
 
-    def _release(self, request: Request, discard: bool = False) -> None:
-        self._cache.release(request.sequence, discard)
+    def _release(self, request: Request, discard: bool = False, returns: bool = False) -> None:
+        self._cache.release(request.sequence, discard, returns)
         slot = self.slots[request.slot]
         slot.request, slot.last_used = None, time.monotonic()
         slot.tokens, slot.salt = request.sequence.tokens, request.job.options.cache_salt
@@ -280,6 +295,12 @@ class Scheduler:
 
 def _age(request: Request) -> int:
     return request.id
+
+
+def _gives_way(request: Request) -> bool:
+    """To agents that the pool holds. A slot action, whose id is negative, never does."""
+    is_new = request.status is Status.WAITING and not request.is_back and request.id >= 0
+    return is_new and time.monotonic() - request.arrived < _PATIENCE
 
 
 def _demand(request: Request, n_draft: int, blocked: bool) -> Demand:

@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from slotwise.backend.model import Model
+from slotwise.cache.prefix_cache import TOOL_SECONDS
 from slotwise.cache.tasks import Task
 from slotwise.core import child
 from slotwise.core.cores import physical_cores
@@ -118,6 +119,8 @@ class Worker:
             return _POLL
         if self._cache.is_writing:
             return 10 * _POLL
+        if time.monotonic() - self._last_busy < TOOL_SECONDS:  # then its sequence is copied to RAM
+            return TOOL_SECONDS
         if time.monotonic() - self._last_busy >= _LONG_IDLE:
             self._saving = self._saving or self._cache.save_slowly()
             if next(self._saving, False):

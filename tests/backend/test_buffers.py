@@ -1,0 +1,9 @@
+from slotwise.backend.buffers import allocate
+
+
+def test_a_buffer_has_its_size_and_is_never_handed_out_twice():
+    sizes = [2**23, 2**23, 5, 2**23 + 1, 2**23, 2**23]
+    buffers = [allocate(size) for size in sizes]
+    for mark, buffer in enumerate(buffers):
+        buffer[:] = mark
+    assert [(len(each), each[-1]) for each in buffers] == list(zip(sizes, range(6), strict=True))
