@@ -51,6 +51,13 @@ def test_a_restart_keeps_prompts_in_private_files(files, reused):
     assert reused(ctx_size=1024, parallel=2) == 160
 
 
+@pytest.mark.parametrize("cure", ["GGML_VK_DISABLE_COOPMAT", "SLOTWISE_BACKEND_PATH"])
+def test_another_backend_computes_its_own_cells(files, reused, monkeypatch, tmp_path, cure):
+    (tmp_path / "libggml-other.so").write_bytes(b"another build")
+    monkeypatch.setenv(cure, str(tmp_path))
+    assert reused() == 0
+
+
 def test_nothing_is_written_until_it_has_to_be(start, tmp_path):
     with start() as rig:
         rig.run(JOB)

@@ -245,3 +245,12 @@ def test_a_prompt_that_waited_for_a_smaller_context_is_told_to_compact(dense_mod
     with Rig(dense_model, ctx_size=256) as rig:
         end = rig.run(job([65] * 300)).end
     assert end.status == 400 and end.message.startswith("prompt is too long: 300 tokens > 256")
+
+
+def test_what_a_failed_computation_read_or_wrote_is_never_used_again(rig, monkeypatch):
+    rig.run(job(chat(SYSTEM, say("user"))))
+    context, prompt = rig.loaded.context, chat(SYSTEM, say("user"))
+    with monkeypatch.context() as faulty:
+        faulty.setattr(context, "collect", lambda real=context.collect: real() * math.nan)
+        assert rig.run(job(prompt)).end.status == 500
+    assert rig.run(job(prompt)).cached == 0

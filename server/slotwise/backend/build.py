@@ -22,6 +22,11 @@ def description() -> dict[str, str]:
     return {name: fact for name, fact in found.items() if fact}
 
 
+def library_files() -> list[Path]:
+    """llama.cpp's and its backends'."""
+    return sorted({it.resolve() for each in library.module_folders() for it in each.glob("lib*")})
+
+
 def cuda_version() -> str | None:
     """Of the CUDA runtime that the backend links to."""
     version = ctypes.c_int()

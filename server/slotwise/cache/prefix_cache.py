@@ -152,7 +152,9 @@ class PrefixCache:
                 self._store.demote(entry)
 
     def release(self, seq: KvSequence, discard: bool = False, returns: bool = False) -> None:
-        """`returns` says that its client will go on as soon as it has run a tool."""
+        """`discard`: its cells may be wrong. `returns`: its client goes on after running a tool."""
+        if discard:
+            self._purge(seq.tokens, seq.salt)
         seq.expected_until = time.time() + TOOL_SECONDS if returns else 0.0
         if discard or seq.loading:
             self._clear(seq)
@@ -305,6 +307,15 @@ class PrefixCache:
             if growing and seq.n_computed - seq.n_offloaded >= self._stride:
                 due.append(seq)
         return due
+
+    def _purge(self, tokens: Tokens, salt: str) -> None:
+        """Drop all that a failed computation has read or left, whoever else shares it."""
+        for seq in self._pool.idle():
+            if seq.salt == salt and common(seq.tokens, tokens):
+                self._clear(seq)
+        path = self._store.tree.find(tokens, salt)
+        for entry in [*states_on(path), *(block.cells for block, _ in path if block.cells)]:
+            self._store.drop(entry)
 
     def _clear(self, seq: KvSequence) -> None:
         self._memory.clear(seq.id)

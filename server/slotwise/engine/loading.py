@@ -3,14 +3,15 @@
 import hashlib
 import logging
 import math
+import os
 import shutil
 from contextlib import ExitStack, closing
-from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import structs
 
+from slotwise.backend import build
 from slotwise.backend.context import Context, ContextShape, rope
 from slotwise.backend.memory import Memory
 from slotwise.backend.model import Model
@@ -194,7 +195,10 @@ def _identity(settings: ModelSettings, context: Context, path: Path, drafter: st
     metadata = context.model.vocabulary.metadata
     original = f"{metadata['general.architecture']}.rope.scaling.original_context_length"
     facts = (
-        version("llama-cpp-python"),
+        # Whoever cures gibberish with another build, device or variable must not get it back.
+        [_file_identity(it) for it in build.library_files() if it.is_file()],
+        (build.cuda_version(), context.model.devices),
+        sorted(item for item in os.environ.items() if item[0].startswith("GGML_")),
         [_file_identity(it.with_name(name)) for it in files if it for name in parts(it.name)],
         (settings.cache_type_k, settings.cache_type_v, context.flash_attention),
         (settings.rope_scaling, rope(settings), settings.override_kv),
