@@ -4,11 +4,12 @@ import errno
 import os
 import random
 import shutil
+import threading
 import time
 
 import pytest
 
-from slotwise.cache import records
+from slotwise.cache import records, store
 from slotwise.cache.disk import EXPIRY
 from tests.support.engine import Cold, Rig, chat, job, text
 from tests.support.random_models import write_hybrid
@@ -144,6 +145,43 @@ def test_a_long_prompt_pushes_others_to_disk_and_not_out(start):
         for made in [*jobs, job(text(rng, 3000), 1)]:
             rig.run(made)
         assert all(rig.run(made).cached > 290 for made in jobs)
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    """Returns an event that, once cleared, holds up every write."""
+    write, working = records.write, threading.Event()
+
+    def slow(*arguments):
+        time.sleep(0.01)
+        working.wait()
+        write(*arguments)
+
+    working.set()
+    monkeypatch.setattr(records, "write", slow)
+    return working
+
+
+def test_agents_lose_nothing_while_ram_waits_for_the_disk(start, slow_disk, monkeypatch):
+    monkeypatch.setattr(store, "_LONGEST_WAIT", 60)
+    histories = [[("system", text(rng, 60)), ("user", text(rng, 60))] for _ in range(6)]
+    with start(cache_ram=1, parallel=3) as rig:
+        for turn in range(3):
+            outcomes = rig.together([job(chat(*history), 1) for history in histories])
+            assert min(outcome.cached for outcome in outcomes) >= (40 + 80 * turn) * bool(turn)
+            for history in histories:
+                history += ("assistant", text(rng, 40)), ("tool", text(rng, 40))
+
+
+def test_a_disk_that_hangs_holds_up_no_request(start, slow_disk, monkeypatch):
+    monkeypatch.setattr(store, "_LONGEST_WAIT", 0.05)
+    with start(cache_ram=1) as rig:
+        slow_disk.clear()
+        ids = [rig.submit(job(chat(("user", text(rng, 300))), 1)) for _ in range(8)]
+        while rig.core.is_busy:
+            rig.step()
+        slow_disk.set()
+        assert [len(rig.outcomes[id].tokens) for id in ids] == [1] * 8
 
 
 def test_two_servers_share_a_folder(start, reused, tmp_path):

@@ -1,7 +1,7 @@
 """The RAM and disk tiers: what to keep in each, and when to write.
 
-Nothing here waits for the disk, except at shutdown. Instead, the oldest quarter of a full RAM tier
-is written ahead of its eviction. An entry can only ever displace those that rank below it.
+The oldest quarter of a full RAM tier is written ahead of its eviction, so the disk is waited for
+only when it falls behind. An entry can only ever displace those that rank below it.
 """
 
 import heapq
@@ -20,6 +20,7 @@ from slotwise.cache.tree import Blob, CacheEntry, KvBlock, PrefixTree, TreePath
 log = logging.getLogger(__name__)
 
 IN_TRANSIT = 256 * 2**20  # bytes on their way to disk, when there is no RAM tier
+_LONGEST_WAIT = 2  # seconds; it stalls the streams, but so would computing a lost prompt again
 _RETRY = 60  # seconds without writing, after a write has failed
 
 T = TypeVar("T", CacheEntry, CacheFile)
@@ -76,7 +77,7 @@ class OffloadStore:
         self._writing_bytes = 0
         self._files: LruHeap[CacheFile] = LruHeap()
         self._file_of: dict[CacheEntry, CacheFile] = {}
-        self._failed_at = -math.inf
+        self._failed_at = self._paid_off_at = -math.inf
         for file in disk.scan(tree) if disk else ():
             self._file(file)
         self._make_disk_room()
@@ -96,13 +97,18 @@ class OffloadStore:
     def make_room(self, size: int, used: float) -> bool:
         """Ask before making a blob, so that memory never exceeds the budget."""
         self.poll()
-        if size + self._writing_bytes > self.ram_budget:
+        if size > self.ram_budget:
             return False
         while self.ram_bytes + size > self.ram_budget:
             entry = self._ram.least()
-            if entry is None or (entry.last_used >= used and entry not in self._file_of):
+            if entry and entry in self._file_of:
+                self._unload(entry)
+            elif (not entry or entry in self._unwritten) and self._wait_for_disk(entry):
+                continue
+            elif entry and entry.last_used < used:
+                self._unload(entry)
+            else:
                 return False
-            self._unload(entry)
         return True
 
     def put(
@@ -215,6 +221,20 @@ class OffloadStore:
     def close(self) -> None:
         if self._disk:
             self._disk.close()
+
+    def _wait_for_disk(self, next_up: CacheEntry | None) -> bool:
+        """Get one write further. Each second of waiting is paid off by one without."""
+        started = time.monotonic()
+        patience = _LONGEST_WAIT - max(0, self._paid_off_at - started)
+        if patience <= 0.001 or not (self._writing or next_up):
+            return False
+        if self._writing:
+            wait([self._writing[0][1]], patience)
+            self._paid_off_at = max(self._paid_off_at, started) + 2 * (time.monotonic() - started)
+            self.poll()
+        elif next_up:
+            self._write(next_up)
+        return True
 
     def _write(self, entry: CacheEntry) -> None:
         assert self._disk is not None and entry.blob is not None
