@@ -1,6 +1,5 @@
 import shlex
 from pathlib import Path
-from typing import Annotated
 
 import pytest
 from hypothesis import given, settings
@@ -10,7 +9,7 @@ from slotwise.cli.options import flags
 from slotwise.cli.parse import parse
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
-from slotwise.core.settings.flag import Flag
+from slotwise.core.settings.flag import flag
 from slotwise.core.settings.loading import Devices
 
 
@@ -269,7 +268,7 @@ def test_a_flag_replaces_the_model_of_a_variable():
 
 def test_a_command_can_add_flags_of_its_own():
     class Plan(Settings):
-        vram: Annotated[int, Flag("MiB.")]
+        vram: int = flag(..., "MiB.")
 
     plan = parse(Plan, ["--vram", "16", "-c", "64"], {}).settings
     assert (plan.vram, plan.ctx_size) == (16, 64)

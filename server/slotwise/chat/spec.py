@@ -1,11 +1,11 @@
 """All that the worker needs to read and steer one reply. The web side plans it."""
 
 from enum import IntEnum
-from typing import Literal
 
 from msgspec import Struct
 
 from slotwise.chat.families.frames import Format
+from slotwise.core.messages import ReasoningFormat
 from slotwise.core.sampling import Lines
 
 
@@ -37,7 +37,7 @@ class ReplySpec(Struct, frozen=True):
 
     thinks: bool = True  # a thought may open
     # "none" and "deepseek-legacy" keep the thought in the text, tags and all.
-    reasoning_format: Literal["none", "deepseek", "deepseek-legacy"] = "deepseek"
+    reasoning_format: ReasoningFormat = "deepseek"
     opened_with: str = ""  # the opening tag, where the prompt holds it
     budget: int | None = None
     budget_message: str = ""

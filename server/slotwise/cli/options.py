@@ -4,13 +4,13 @@ import difflib
 import functools
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from pydantic.fields import FieldInfo
 
 from slotwise.cli.unsupported import RENAMED, UNSUPPORTED, UnsupportedFlag
 from slotwise.core.settings import Settings
-from slotwise.core.settings.flag import Flag, Section
+from slotwise.core.settings.flag import Flag, Section, flag
 
 
 class GeneralFlags(Section):
@@ -19,17 +19,15 @@ class GeneralFlags(Section):
     These flags steer the parsing itself, so they are not settings.
     """
 
-    help: Annotated[bool, Flag("Show the flags and exit.", "-h --usage", action=True)] = False
-    version: Annotated[bool, Flag("Show the version and exit.", action=True)] = False
-    list_devices: Annotated[bool, Flag("Show the devices and exit.", action=True)] = False
-    config: Annotated[
-        tuple[str, ...], Flag("A TOML file of flags, or a preset's name.", "--preset", repeat=True)
-    ] = ()
-    escape: Annotated[
-        bool, Flag("Read backslash escapes in stop strings and DRY breakers.", "-e")
-    ] = True
-    jinja: Annotated[bool, Flag("Templates are always Jinja, so --no-jinja gets a note.")] = True
-    spec_default: Annotated[bool, Flag("Add ngram-mod to --spec-type.")] = False
+    help: bool = flag(False, "Show the flags and exit.", "-h --usage", action=True)
+    version: bool = flag(False, "Show the version and exit.", action=True)
+    list_devices: bool = flag(False, "Show the devices and exit.", action=True)
+    config: tuple[str, ...] = flag(
+        (), "A TOML file of flags, or a preset's name.", "--preset", repeat=True
+    )
+    escape: bool = flag(True, "Read backslash escapes in stop strings and DRY breakers.", "-e")
+    jinja: bool = flag(True, "Templates are always Jinja, so --no-jinja gets a note.")
+    spec_default: bool = flag(False, "Add ngram-mod to --spec-type.")
 
 
 class Option(NamedTuple):
@@ -81,17 +79,17 @@ def long_flag(field: str) -> str:
     return f"--{field.replace('_', '-')}"
 
 
-def variable(flag: str) -> str:
-    return f"LLAMA_ARG_{flag.lstrip('-').replace('-', '_').upper()}"
+def variable(name: str) -> str:
+    return f"LLAMA_ARG_{name.lstrip('-').replace('-', '_').upper()}"
 
 
 @functools.cache
 def options(model: type[Section]) -> list[Option]:
     return [
-        Option(field, info, flag)
+        Option(field, info, each)
         for field, info in model.model_fields.items()
-        for flag in info.metadata
-        if isinstance(flag, Flag)
+        for each in info.metadata
+        if isinstance(each, Flag)
     ]
 
 
@@ -106,7 +104,7 @@ def _accepted(model: type[Section]) -> list[Option]:
 
 
 def flags(model: type[Section]) -> dict[str, Spelling]:
-    table = {name: Spelling(flag) for flag in UNSUPPORTED for name in flag.names}
+    table = {name: Spelling(each) for each in UNSUPPORTED for name in each.names}
     for option in _accepted(model):
         table |= dict.fromkeys(option.names, Spelling(option))
         table |= dict.fromkeys(option.negations, Spelling(option, negated=True))
@@ -115,9 +113,9 @@ def flags(model: type[Section]) -> dict[str, Spelling]:
 
 def variables(model: type[Section]) -> dict[str, Spelling]:
     table: dict[str, Spelling] = {}
-    for flag in UNSUPPORTED:
-        names = [variable(name) for name in flag.names if name.startswith("--")]
-        table |= dict.fromkeys(names + flag.variables, Spelling(flag))
+    for each in UNSUPPORTED:
+        names = [variable(name) for name in each.names if name.startswith("--")]
+        table |= dict.fromkeys(names + each.variables, Spelling(each))
     for option in _accepted(model):
         table |= dict.fromkeys(option.variables, Spelling(option))
         if option.negations:

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from msgspec import Struct
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+ReasoningFormat = Literal["none", "deepseek", "deepseek-legacy"]
 Json = dict[str, Any]
 
 
@@ -67,7 +68,7 @@ class Thinking(Struct, frozen=True):
     enabled: bool | None = None
     effort: str | None = None
     budget: int | None = None  # tokens; -1 is unlimited
-    format: Literal["none", "deepseek", "deepseek-legacy"] | None = None
+    format: ReasoningFormat | None = None
     # A client's standing default. Unlike `effort`, it never turns reasoning on or lifts a budget.
     default_effort: str | None = None
 

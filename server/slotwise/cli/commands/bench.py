@@ -17,7 +17,7 @@ from slotwise.cli import arguments, precedence
 from slotwise.core.errors import StartupError
 from slotwise.core.messages import Json
 from slotwise.core.settings import ModelSettings, Settings, engine
-from slotwise.core.settings.flag import Count, Flag, Listed, Positive, meaning
+from slotwise.core.settings.flag import Count, Listed, Positive, flag, meaning
 from slotwise.core.settings.loading import Devices, Source
 from slotwise.core.settings.serving import Logs
 from slotwise.models import speed
@@ -32,17 +32,16 @@ RULE = DASHED.format("", ":", ":", "", ":", "", ":", ":", ":")  # a colon aligns
 class Flags(Source, Devices, engine.ContextSettings, engine.Rope, Logs):
     """Tests"""
 
-    n_prompt: Annotated[Listed[Count], Flag("Prompt lengths; 0 is none.", "-p")] = (512,)
-    n_gen: Annotated[Listed[Count], Flag("Tokens to generate; 0 is none.", "-n")] = (128,)
-    n_depth: Annotated[Listed[Count], Flag("Tokens already in the context.", "-d")] = (0,)
-    repetitions: Annotated[Positive, Flag("Runs of each test.", "-r")] = 5
-    device: Annotated[
-        Listed[str] | None,
-        Flag("Devices to compare, as in CUDA0,Vulkan0,none. CUDA0/CUDA1 uses both.", "-dev"),
-    ] = None
-    output: Annotated[
-        Literal["md", "json", "jsonl"], meaning(markdown="md"), Flag("The format.", "-o")
-    ] = "md"
+    n_prompt: Listed[Count] = flag((512,), "Prompt lengths; 0 is none.", "-p")
+    n_gen: Listed[Count] = flag((128,), "Tokens to generate; 0 is none.", "-n")
+    n_depth: Listed[Count] = flag((0,), "Tokens already in the context.", "-d")
+    repetitions: Positive = flag(5, "Runs of each test.", "-r")
+    device: Listed[str] | None = flag(
+        None, "Devices to compare, as in CUDA0,Vulkan0,none. CUDA0/CUDA1 uses both.", "-dev"
+    )
+    output: Annotated[Literal["md", "json", "jsonl"], meaning(markdown="md")] = flag(
+        "md", "The format.", "-o"
+    )
 
 
 def run(words: list[str]) -> int:

@@ -4,10 +4,9 @@ import math
 import re
 import sys
 from contextlib import AbstractContextManager, suppress
-from typing import Annotated, Any
+from typing import Any
 
 import httpx
-from pydantic import Field
 from rich.console import Console
 
 from slotwise import models
@@ -16,7 +15,7 @@ from slotwise.cli.client import Conversation, ReplyFailed, http_client
 from slotwise.cli.private_server import private_server
 from slotwise.core.files import read_text
 from slotwise.core.settings import ModelSettings, Settings
-from slotwise.core.settings.flag import FilePath, Flag, Listed
+from slotwise.core.settings.flag import ApiKeys, FilePath, flag
 from slotwise.core.settings.replies import Samplers
 from slotwise.core.settings.serving import Logs
 
@@ -42,15 +41,11 @@ stderr = Console(stderr=True, style="dim", highlight=False)  # standard output i
 class Flags(ModelSettings, Logs):
     """Conversation"""
 
-    prompt: Annotated[str | None, Flag("Answer this once, and exit.", "-p")] = None
-    file: Annotated[FilePath | None, Flag("Likewise for a file's text, put after -p.", "-f")] = None
-    system_prompt: Annotated[str | None, Flag("The system message.", "-sys")] = None
-    url: Annotated[str | None, Flag("A running server, instead of a model.")] = None
-    api_key: Annotated[
-        Listed[str],
-        Field(repr=False),
-        Flag("That server's key.", env="LLAMA_API_KEY", repeat=True),
-    ] = ()
+    prompt: str | None = flag(None, "Answer this once, and exit.", "-p")
+    file: FilePath | None = flag(None, "Likewise for a file's text, put after -p.", "-f")
+    system_prompt: str | None = flag(None, "The system message.", "-sys")
+    url: str | None = flag(None, "A running server, instead of a model.")
+    api_key: ApiKeys = flag((), "That server's key.", env="LLAMA_API_KEY", repeat=True)
 
 
 def run(words: list[str]) -> int:

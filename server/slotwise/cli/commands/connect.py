@@ -16,7 +16,7 @@ from slotwise.cli.client import http_client
 from slotwise.cli.options import suggestion
 from slotwise.core.errors import StartupError
 from slotwise.core.messages import Json
-from slotwise.core.settings.flag import Flag, Listed, Section
+from slotwise.core.settings.flag import ApiKeys, Section, flag
 from slotwise.core.settings.serving import Http
 
 Api = Literal["chat", "responses", "messages"]
@@ -28,12 +28,10 @@ NO_KEY = "none"  # most agents refuse to start without one
 class Flags(Section):
     """Connecting"""
 
-    url: Annotated[str | None, Flag("The running server; by default, this machine's.")] = None
-    port: Annotated[int, Field(ge=1, le=65535), Flag("Its port, without --url.")] = Http().port
-    api_key: Annotated[
-        Listed[str], Field(repr=False), Flag("Its key, which is not printed.", env=KEY, repeat=True)
-    ] = ()
-    api: Annotated[Api | None, Flag("The protocol, for an agent that speaks several.")] = None
+    url: str | None = flag(None, "The running server; by default, this machine's.")
+    port: Annotated[int, Field(ge=1, le=65535)] = flag(Http().port, "Its port, without --url.")
+    api_key: ApiKeys = flag((), "Its key, which is not printed.", env=KEY, repeat=True)
+    api: Api | None = flag(None, "The protocol, for an agent that speaks several.")
 
 
 class ServerInfo(NamedTuple):

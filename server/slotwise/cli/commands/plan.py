@@ -16,7 +16,7 @@ from slotwise.cli import arguments
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
 from slotwise.core.settings.engine import ContextSettings, Rope, SpeculationSettings
-from slotwise.core.settings.flag import Flag, Listed
+from slotwise.core.settings.flag import Listed, flag
 from slotwise.core.settings.loading import Devices, Source
 from slotwise.core.settings.serving import Logs
 from slotwise.models.plan import wording
@@ -36,12 +36,12 @@ Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
 class Flags(Source, Devices, ContextSettings, Rope, SpeculationSettings, Logs):
     """Planning"""
 
-    vram: Annotated[
-        Listed[Size], Flag("Plan for GPUs of these sizes, such as 16G or 24G,24G.", repeat=True)
-    ] = ()
-    ram: Annotated[Size | None, Flag("Plan for this much RAM, such as 64G.")] = None
-    unified_memory: Annotated[bool, Flag("Plan for one GPU that shares the RAM.")] = False
-    as_json: Annotated[bool, Flag("Print JSON, with sizes in bytes.", "--json")] = False
+    vram: Listed[Size] = flag(
+        (), "Plan for GPUs of these sizes, such as 16G or 24G,24G.", repeat=True
+    )
+    ram: Size | None = flag(None, "Plan for this much RAM, such as 64G.")
+    unified_memory: bool = flag(False, "Plan for one GPU that shares the RAM.")
+    as_json: bool = flag(False, "Print JSON, with sizes in bytes.", "--json")
 
 
 def run(words: list[str]) -> int:

@@ -12,7 +12,7 @@ from slotwise.cli import arguments
 from slotwise.core.cores import physical_cores
 from slotwise.core.errors import StartupError
 from slotwise.core.settings.engine import Threads
-from slotwise.core.settings.flag import FilePath, Flag, Listed
+from slotwise.core.settings.flag import FilePath, Listed, flag
 from slotwise.core.settings.serving import Logs
 
 log = logging.getLogger(__name__)
@@ -22,17 +22,17 @@ class Flags(Logs):
     """RPC worker"""
 
     # Not --host's and --port's variables: an image sets those to open the HTTP server to all.
-    rpc_host: Annotated[str, Flag("The IPv4 address to listen on.", "-H --host")] = "127.0.0.1"
-    rpc_port: Annotated[
-        int, Field(ge=0, le=65535), Flag("The port; 0 picks a free one.", "-p --port")
-    ] = 50052
-    device: Annotated[
-        Listed[str], Flag("Devices to lend; by default, the GPUs, or else the CPU.", "-dev -d")
-    ] = ()
-    threads: Annotated[Threads, Flag("CPU threads; by default, one per core.", "-t")] = None
-    tensor_cache: Annotated[
-        FilePath | None, Flag("A folder to keep large tensors in, so that they are sent once.")
-    ] = None
+    rpc_host: str = flag("127.0.0.1", "The IPv4 address to listen on.", "-H --host")
+    rpc_port: Annotated[int, Field(ge=0, le=65535)] = flag(
+        50052, "The port; 0 picks a free one.", "-p --port"
+    )
+    device: Listed[str] = flag(
+        (), "Devices to lend; by default, the GPUs, or else the CPU.", "-dev -d"
+    )
+    threads: Threads = flag(None, "CPU threads; by default, one per core.", "-t")
+    tensor_cache: FilePath | None = flag(
+        None, "A folder to keep large tensors in, so that they are sent once."
+    )
 
 
 def run(words: list[str]) -> int:

@@ -9,13 +9,13 @@ from slotwise.core.settings.flag import (
     Automatic,
     Count,
     FilePath,
-    Flag,
     Limit,
     Listed,
     Positive,
     Section,
     Share,
     Switch,
+    flag,
     meaning,
     unset_below,
 )
@@ -38,48 +38,40 @@ SpecType = Literal[
 Scale = Annotated[float, Field(ge=0)]
 Threads = Annotated[Annotated[int, Field(le=512)] | None, unset_below(1)]  # ggml's maximum
 # Even planning a context takes memory for each token, so a slip of the finger could fill the RAM.
-Tokens = Annotated[Annotated[Limit, Field(le=2**25)] | None, meaning(auto=None), unset_below(1)]
+ContextSize = Annotated[
+    Annotated[Limit, Field(le=2**25)] | None, meaning(auto=None), unset_below(1)
+]
 
 
 class ContextSettings(Section):
     """Context and batching"""
 
-    ctx_size: Annotated[Tokens, Flag("Tokens of context, shared by all slots.", "-c")] = None
-    parallel: Annotated[
-        Automatic, Flag("Requests served at once.", "-np", env="LLAMA_ARG_N_PARALLEL")
-    ] = None
-    batch_size: Annotated[
-        Positive, Flag("The most tokens in one step.", "-b", env="LLAMA_ARG_BATCH")
-    ] = 2048
-    ubatch_size: Annotated[
-        Positive, Flag("The most tokens in one pass of the model.", "-ub", env="LLAMA_ARG_UBATCH")
-    ] = 512
-    threads: Annotated[Threads, Flag("CPU threads; by default, one per core.", "-t")] = None
-    threads_batch: Annotated[
-        Threads, Flag("CPU threads for prompts; by default, as --threads.", "-tb")
-    ] = None
-    cont_batching: Annotated[
-        bool, Flag("Let requests join while others generate.", "-cb", off="-nocb")
-    ] = True
-    kv_unified: Annotated[
-        bool,
-        Flag("Let one request use the whole context, not a slot's share.", "-kvu", off="-no-kvu"),
-    ] = True
-    flash_attn: Annotated[Switch, Flag("Use flash attention.", "-fa")] = "auto"
-    cache_type_k: Annotated[CacheType, Flag("The KV cache's type for keys.", "-ctk")] = "f16"
-    cache_type_v: Annotated[CacheType, Flag("The KV cache's type for values.", "-ctv")] = "f16"
-    warmup: Annotated[bool, Flag("Run the model once before serving.")] = True
-    sleep_idle_seconds: Annotated[
-        Limit | None, unset_below(1), Flag("Unload the model after this long without a request.")
-    ] = None
-    hang_seconds: Annotated[
-        float, Field(gt=0), Flag("Restart the engine if one step takes longer than this.")
-    ] = 300
-    embeddings: Annotated[bool, Flag("Serve embeddings.", "--embedding")] = False
-    pooling: Annotated[
-        Literal["none", "mean", "cls", "last"] | None,
-        Flag("How token embeddings become one; by default, as the model says."),
-    ] = None
+    ctx_size: ContextSize = flag(None, "Tokens of context, shared by all slots.", "-c")
+    parallel: Automatic = flag(None, "Requests served at once.", "-np", env="LLAMA_ARG_N_PARALLEL")
+    batch_size: Positive = flag(2048, "The most tokens in one step.", "-b", env="LLAMA_ARG_BATCH")
+    ubatch_size: Positive = flag(
+        512, "The most tokens in one pass of the model.", "-ub", env="LLAMA_ARG_UBATCH"
+    )
+    threads: Threads = flag(None, "CPU threads; by default, one per core.", "-t")
+    threads_batch: Threads = flag(None, "CPU threads for prompts; by default, as --threads.", "-tb")
+    cont_batching: bool = flag(True, "Let requests join while others generate.", "-cb", off="-nocb")
+    kv_unified: bool = flag(
+        True, "Let one request use the whole context, not a slot's share.", "-kvu", off="-no-kvu"
+    )
+    flash_attn: Switch = flag("auto", "Use flash attention.", "-fa")
+    cache_type_k: CacheType = flag("f16", "The KV cache's type for keys.", "-ctk")
+    cache_type_v: CacheType = flag("f16", "The KV cache's type for values.", "-ctv")
+    warmup: bool = flag(True, "Run the model once before serving.")
+    sleep_idle_seconds: Annotated[Limit | None, unset_below(1)] = flag(
+        None, "Unload the model after this long without a request."
+    )
+    hang_seconds: Annotated[float, Field(gt=0)] = flag(
+        300, "Restart the engine if one step takes longer than this."
+    )
+    embeddings: bool = flag(False, "Serve embeddings.", "--embedding")
+    pooling: Literal["none", "mean", "cls", "last"] | None = flag(
+        None, "How token embeddings become one; by default, as the model says."
+    )
 
     @property
     def n_threads(self) -> int:
@@ -93,20 +85,17 @@ class ContextSettings(Section):
 class Rope(Section):
     """RoPE and YaRN"""
 
-    rope_scaling: Annotated[
-        Literal["none", "linear", "yarn"] | None,
-        Flag("How positions are stretched.", env="LLAMA_ARG_ROPE_SCALING_TYPE"),
-    ] = None
-    rope_scale: Annotated[
-        Annotated[float, Field(gt=0)] | None, Flag("Stretch the context N times.")
-    ] = None
-    rope_freq_base: Annotated[Scale | None, Flag("The base frequency.")] = None
-    rope_freq_scale: Annotated[Scale | None, Flag("The inverse of --rope-scale.")] = None
-    yarn_orig_ctx: Annotated[Count | None, Flag("The context before stretching.")] = None
-    yarn_ext_factor: Annotated[float | None, Flag("The extrapolation mix.")] = None
-    yarn_attn_factor: Annotated[float | None, Flag("The attention magnitude.")] = None
-    yarn_beta_slow: Annotated[float | None, Flag("The high correction dimension.")] = None
-    yarn_beta_fast: Annotated[float | None, Flag("The low correction dimension.")] = None
+    rope_scaling: Literal["none", "linear", "yarn"] | None = flag(
+        None, "How positions are stretched.", env="LLAMA_ARG_ROPE_SCALING_TYPE"
+    )
+    rope_scale: Annotated[float, Field(gt=0)] | None = flag(None, "Stretch the context N times.")
+    rope_freq_base: Scale | None = flag(None, "The base frequency.")
+    rope_freq_scale: Scale | None = flag(None, "The inverse of --rope-scale.")
+    yarn_orig_ctx: Count | None = flag(None, "The context before stretching.")
+    yarn_ext_factor: float | None = flag(None, "The extrapolation mix.")
+    yarn_attn_factor: float | None = flag(None, "The attention magnitude.")
+    yarn_beta_slow: float | None = flag(None, "The high correction dimension.")
+    yarn_beta_fast: float | None = flag(None, "The low correction dimension.")
 
     @property
     def frequency_scale(self) -> float | None:
@@ -121,67 +110,57 @@ class Rope(Section):
 class CacheSettings(Section):
     """Prompt cache"""
 
-    cache_prompt: Annotated[bool, Flag("Reuse prompts that were computed before.")] = True
-    cache_ram: Annotated[
-        Limit | None, Flag("MiB of RAM for prompts; 0 is none and -1 unlimited.", "-cram")
-    ] = None
-    cache_disk: Annotated[Count | None, Flag("MiB of disk for prompts; 0 is none.")] = None
-    cache_dir: Annotated[
-        FilePath | None, Flag("The folder for prompts on disk; by default, under XDG_CACHE_HOME.")
-    ] = None
-    ctx_checkpoints: Annotated[
-        Count | None,
-        Flag("The most checkpoints for one prompt.", "-ctxcp --swa-checkpoints"),
-    ] = None
-    checkpoint_min_step: Annotated[
-        Count,
-        Flag(
-            "Tokens between routine checkpoints.", "-cms", env="LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT"
-        ),
-    ] = 2048
-    slot_save_path: Annotated[FilePath | None, Flag("The folder for saved slots.")] = None
+    cache_prompt: bool = flag(True, "Reuse prompts that were computed before.")
+    cache_ram: Limit | None = flag(
+        None, "MiB of RAM for prompts; 0 is none and -1 unlimited.", "-cram"
+    )
+    cache_disk: Count | None = flag(None, "MiB of disk for prompts; 0 is none.")
+    cache_dir: FilePath | None = flag(
+        None, "The folder for prompts on disk; by default, under XDG_CACHE_HOME."
+    )
+    ctx_checkpoints: Count | None = flag(
+        None, "The most checkpoints for one prompt.", "-ctxcp --swa-checkpoints"
+    )
+    checkpoint_min_step: Count = flag(
+        2048,
+        "Tokens between routine checkpoints.",
+        "-cms",
+        env="LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT",
+    )
+    slot_save_path: FilePath | None = flag(None, "The folder for saved slots.")
 
 
 class SpeculationSettings(Section):
     """Speculative decoding"""
 
-    spec_type: Annotated[
-        Listed[SpecType],
-        Flag("The drafters to use. With auto, each drafts only while it pays.", repeat=True),
-    ] = ("auto",)
-    spec_draft_n_max: Annotated[
-        Count | None,
-        Flag("The longest draft.", "--draft --draft-n --draft-max", env="LLAMA_ARG_DRAFT_MAX"),
-    ] = None
-    spec_draft_n_min: Annotated[
-        Count, Flag("The shortest draft.", "--draft-min --draft-n-min", env="LLAMA_ARG_DRAFT_MIN")
-    ] = 0
-    spec_draft_p_min: Annotated[
-        Share, Flag("End a draft at a token less likely than this.", "--draft-p-min")
-    ] = 0.0
-    spec_draft_model: Annotated[
-        FilePath | None, Flag("A draft model's GGUF.", "-md --model-draft")
-    ] = None
-    spec_draft_hf: Annotated[
-        str | None,
-        Flag(
-            "A draft model's repository, as for --hf-repo.",
-            "-hfd -hfrd --hf-repo-draft",
-            env="LLAMA_ARG_SPEC_DRAFT_HF_REPO",
-        ),
-    ] = None
-    spec_draft_ngl: Annotated[
-        Layers,
-        Flag(
-            "The draft model's layers to keep on GPUs.",
-            "-ngld --gpu-layers-draft --n-gpu-layers-draft",
-            env="LLAMA_ARG_N_GPU_LAYERS_DRAFT",
-        ),
-    ] = None
-    spec_draft_device: Annotated[
-        Listed[str] | None,
-        Flag("The draft model's devices; by default, as --device.", "-devd --device-draft"),
-    ] = None
+    spec_type: Listed[SpecType] = flag(
+        ("auto",), "The drafters to use. With auto, each drafts only while it pays.", repeat=True
+    )
+    spec_draft_n_max: Count | None = flag(
+        None, "The longest draft.", "--draft --draft-n --draft-max", env="LLAMA_ARG_DRAFT_MAX"
+    )
+    spec_draft_n_min: Count = flag(
+        0, "The shortest draft.", "--draft-min --draft-n-min", env="LLAMA_ARG_DRAFT_MIN"
+    )
+    spec_draft_p_min: Share = flag(
+        0.0, "End a draft at a token less likely than this.", "--draft-p-min"
+    )
+    spec_draft_model: FilePath | None = flag(None, "A draft model's GGUF.", "-md --model-draft")
+    spec_draft_hf: str | None = flag(
+        None,
+        "A draft model's repository, as for --hf-repo.",
+        "-hfd -hfrd --hf-repo-draft",
+        env="LLAMA_ARG_SPEC_DRAFT_HF_REPO",
+    )
+    spec_draft_ngl: Layers = flag(
+        None,
+        "The draft model's layers to keep on GPUs.",
+        "-ngld --gpu-layers-draft --n-gpu-layers-draft",
+        env="LLAMA_ARG_N_GPU_LAYERS_DRAFT",
+    )
+    spec_draft_device: Listed[str] | None = flag(
+        None, "The draft model's devices; by default, as --device.", "-devd --device-draft"
+    )
 
     @model_validator(mode="after")
     def _check_draft_model(self) -> Self:

@@ -5,7 +5,7 @@ Every type accepts the text of a command line as well as its own JSON or TOML fo
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -15,28 +15,32 @@ YES = ("on", "enabled", "true", "yes", "1")
 NO = ("off", "disabled", "false", "no", "0")
 
 
-class Flag:
-    """A field's help text and spellings. `--field-name` and LLAMA_ARG_FIELD_NAME go unsaid.
+class Flag(NamedTuple):
+    help: str
+    names: list[str]
+    off: list[str]
+    env: list[str]
+    repeat: bool  # each use adds to a list
+    action: bool  # it has no variable and no negation
+
+
+def flag(
+    default: Any,
+    help: str,
+    names: str = "",
+    *,
+    off: str = "",
+    env: str = "",
+    repeat: bool = False,
+    action: bool = False,
+) -> Any:
+    """A field that is a flag. `--field-name` and LLAMA_ARG_FIELD_NAME go unsaid.
 
     A boolean also has `--no-field-name`; `off` gives its other negative spellings.
     """
-
-    def __init__(
-        self,
-        help: str,
-        names: str = "",
-        *,
-        off: str = "",
-        env: str = "",
-        repeat: bool = False,
-        action: bool = False,
-    ) -> None:
-        self.help = help
-        self.names = names.split()
-        self.off = off.split()
-        self.env = env.split()
-        self.repeat = repeat  # each use adds to a list
-        self.action = action  # it has no variable and no negation
+    field = Field(default)
+    field.metadata.append(Flag(help, names.split(), off.split(), env.split(), repeat, action))
+    return field
 
 
 class Section(BaseModel):
@@ -99,6 +103,7 @@ Automatic = Annotated[Limit | None, meaning(auto=None), unset_below(1)]
 Switch = Annotated[Literal["on", "off", "auto"], BeforeValidator(_switch)]
 FilePath = Annotated[Path, AfterValidator(_expand)]
 Listed = Annotated[tuple[T, ...], split()]
+ApiKeys = Annotated[Listed[str], Field(repr=False)]
 JsonObject = Annotated[
     dict[str, Any], BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)
 ]

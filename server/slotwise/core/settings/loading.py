@@ -8,12 +8,12 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from slotwise.core.settings.flag import (
     Count,
     FilePath,
-    Flag,
     Limit,
     Listed,
     Positive,
     Section,
     Switch,
+    flag,
     meaning,
     split,
 )
@@ -56,86 +56,72 @@ def _endpoint(text: str) -> str:
 
 
 KeyValue = Annotated[tuple[str, bool | int | float | str], BeforeValidator(_key_value)]
+LayerCount = Annotated[Count, Field(le=4096)]
 Layers = Annotated[Limit | None, meaning(auto=None, all=-1)]
 
 
 class Source(Section):
     """Model"""
 
-    model: Annotated[FilePath | None, Flag("A GGUF file, or the first of a split model.", "-m")] = (
-        None
+    model: FilePath | None = flag(None, "A GGUF file, or the first of a split model.", "-m")
+    hf_repo: str | None = flag(
+        None, "A Hugging Face repository, as USER/MODEL[:QUANT].", "-hf -hfr"
     )
-    hf_repo: Annotated[
-        str | None, Flag("A Hugging Face repository, as USER/MODEL[:QUANT].", "-hf -hfr")
-    ] = None
-    hf_file: Annotated[str | None, Flag("The file to take from that repository.", "-hff")] = None
-    hf_token: Annotated[
-        str | None, Flag("A Hugging Face access token.", "-hft", env="HF_TOKEN"), Field(repr=False)
-    ] = None
-    offline: Annotated[bool, Flag("Use downloaded models only; never call the hub.")] = False
-    alias: Annotated[Listed[str], Flag("The model's names in the API.", "-a", repeat=True)] = ()
-    tags: Annotated[Listed[str], Flag("Labels to show in /v1/models.", repeat=True)] = ()
-    override_kv: Annotated[
-        Listed[KeyValue],
-        Flag("Replace GGUF metadata: KEY=TYPE:VALUE with int, float, bool or str.", repeat=True),
-    ] = ()
+    hf_file: str | None = flag(None, "The file to take from that repository.", "-hff")
+    hf_token: Annotated[str | None, Field(repr=False)] = flag(
+        None, "A Hugging Face access token.", "-hft", env="HF_TOKEN"
+    )
+    offline: bool = flag(False, "Use downloaded models only; never call the hub.")
+    alias: Listed[str] = flag((), "The model's names in the API.", "-a", repeat=True)
+    tags: Listed[str] = flag((), "Labels to show in /v1/models.", repeat=True)
+    override_kv: Listed[KeyValue] = flag(
+        (), "Replace GGUF metadata: KEY=TYPE:VALUE with int, float, bool or str.", repeat=True
+    )
 
 
 class Devices(Section):
     """Devices and memory"""
 
-    n_gpu_layers: Annotated[
-        Layers, Flag("Layers to keep on GPUs: a number, all or auto.", "-ngl --gpu-layers")
-    ] = None
-    device: Annotated[
-        Listed[str] | None, Flag("Devices to use, from --list-devices, or none.", "-dev")
-    ] = None
-    rpc: Annotated[
-        Listed[Annotated[str, AfterValidator(_endpoint)]],
-        Flag("Also use the devices of these RPC workers: HOST:PORT.", repeat=True),
-    ] = ()
-    fit: Annotated[Switch, Flag("Fit what was left unset to the free memory.", "-fit")] = "on"
-    fit_target: Annotated[
-        Listed[Count], Flag("MiB that --fit leaves free on each GPU, or on all.", "-fitt")
-    ] = (1024,)
-    fit_ctx: Annotated[
-        Positive | None, Flag("The context that --fit keeps before it moves weights.", "-fitc")
-    ] = None
-    split_mode: Annotated[
-        Literal["none", "layer", "row", "tensor"], Flag("How GPUs share the model.", "-sm")
-    ] = "layer"
-    tensor_split: Annotated[
-        tuple[Annotated[float, Field(ge=0)], ...],
-        split("/"),
-        split(),
-        Flag("Each GPU's share of the model, such as 3,1.", "-ts"),
-    ] = ()
-    main_gpu: Annotated[Count, Flag("The GPU to use with --split-mode none or row.", "-mg")] = 0
-    cpu_moe: Annotated[bool, Flag("Keep all expert weights on the CPU.", "-cmoe")] = False
-    n_cpu_moe: Annotated[
-        Count, Field(le=4096), Flag("Keep the first N layers' experts on the CPU.", "-ncmoe")
-    ] = 0
-    n_cpu_ffn: Annotated[
-        Count, Field(le=4096), Flag("Keep the first N layers' dense FFNs on the CPU.", "-ncffn")
-    ] = 0
-    override_tensor: Annotated[
-        Listed[Annotated[Placement, BeforeValidator(_placement)]],
-        Flag("Place tensors whose names match: PATTERN=BUFFER.", "-ot", repeat=True),
-    ] = ()
-    load_mode: Annotated[
-        Literal["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"] | None,
-        Flag("How weights are read. Takes the place of --mmap and --mlock.", "-lm"),
-    ] = None
-    mmap: Annotated[bool | None, Flag("Map the model file instead of reading it.")] = None
-    mlock: Annotated[bool, Flag("Keep the weights from being swapped out.")] = False
-    lazy_mode: Annotated[
-        Literal["on", "off", "auto"], Flag("Read per-layer embeddings on demand.", "-lzm")
-    ] = "auto"
-    numa: Annotated[
-        Literal["distribute", "isolate", "numactl"] | None, Flag("How threads use NUMA nodes.")
-    ] = None
-    repack: Annotated[bool, Flag("Repack weights for this CPU's kernels.", off="-nr")] = True
-    no_host: Annotated[bool, Flag("Do not put CPU weights in a GPU's pinned memory.")] = False
-    check_tensors: Annotated[bool, Flag("Check weights for invalid values at load.")] = False
-    kv_offload: Annotated[bool, Flag("Keep the KV cache on GPUs.", "-kvo", off="-nkvo")] = True
-    op_offload: Annotated[bool, Flag("Let GPUs run large batches on CPU weights.")] = True
+    n_gpu_layers: Layers = flag(
+        None, "Layers to keep on GPUs: a number, all or auto.", "-ngl --gpu-layers"
+    )
+    device: Listed[str] | None = flag(None, "Devices to use, from --list-devices, or none.", "-dev")
+    rpc: Listed[Annotated[str, AfterValidator(_endpoint)]] = flag(
+        (), "Also use the devices of these RPC workers: HOST:PORT.", repeat=True
+    )
+    fit: Switch = flag("on", "Fit what was left unset to the free memory.", "-fit")
+    fit_target: Listed[Count] = flag(
+        (1024,), "MiB that --fit leaves free on each GPU, or on all.", "-fitt"
+    )
+    fit_ctx: Positive | None = flag(
+        None, "The context that --fit keeps before it moves weights.", "-fitc"
+    )
+    split_mode: Literal["none", "layer", "row", "tensor"] = flag(
+        "layer", "How GPUs share the model.", "-sm"
+    )
+    tensor_split: Annotated[tuple[Annotated[float, Field(ge=0)], ...], split("/"), split()] = flag(
+        (), "Each GPU's share of the model, such as 3,1.", "-ts"
+    )
+    main_gpu: Count = flag(0, "The GPU to use with --split-mode none or row.", "-mg")
+    cpu_moe: bool = flag(False, "Keep all expert weights on the CPU.", "-cmoe")
+    n_cpu_moe: LayerCount = flag(0, "Keep the first N layers' experts on the CPU.", "-ncmoe")
+    n_cpu_ffn: LayerCount = flag(0, "Keep the first N layers' dense FFNs on the CPU.", "-ncffn")
+    override_tensor: Listed[Annotated[Placement, BeforeValidator(_placement)]] = flag(
+        (), "Place tensors whose names match: PATTERN=BUFFER.", "-ot", repeat=True
+    )
+    load_mode: Literal["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"] | None = flag(
+        None, "How weights are read. Takes the place of --mmap and --mlock.", "-lm"
+    )
+    mmap: bool | None = flag(None, "Map the model file instead of reading it.")
+    mlock: bool = flag(False, "Keep the weights from being swapped out.")
+    lazy_mode: Literal["on", "off", "auto"] = flag(
+        "auto", "Read per-layer embeddings on demand.", "-lzm"
+    )
+    numa: Literal["distribute", "isolate", "numactl"] | None = flag(
+        None, "How threads use NUMA nodes."
+    )
+    repack: bool = flag(True, "Repack weights for this CPU's kernels.", off="-nr")
+    no_host: bool = flag(False, "Do not put CPU weights in a GPU's pinned memory.")
+    check_tensors: bool = flag(False, "Check weights for invalid values at load.")
+    kv_offload: bool = flag(True, "Keep the KV cache on GPUs.", "-kvo", off="-nkvo")
+    op_offload: bool = flag(True, "Let GPUs run large batches on CPU weights.")

@@ -5,24 +5,24 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
 from slotwise.core.errors import StartupError
 from slotwise.core.files import read_text
-from slotwise.core.messages import Constraint
+from slotwise.core.messages import Constraint, ReasoningFormat
 from slotwise.core.sampling import Sampling, sampler_order
 from slotwise.core.settings.flag import (
     Count,
     FilePath,
-    Flag,
     Int,
     JsonObject,
     Limit,
     Section,
     Share,
     Switch,
+    flag,
     meaning,
     split,
     unset_below,
@@ -70,58 +70,51 @@ Seed = Annotated[
 class Samplers(Section):
     """Sampling"""
 
-    n_predict: Annotated[
-        Int | None, unset_below(0), Flag("The most tokens in a reply.", "-n --predict")
-    ] = None
-    seed: Annotated[Seed, Flag("The random seed; by default, new for each request.", "-s")] = None
-    temperature: Annotated[float | None, Flag("0 is greedy.", "--temp")] = None
-    top_k: Annotated[Int | None, Flag("Keep the N likeliest tokens; 0 is off.")] = None
-    top_p: Annotated[Share | None, Flag("Keep this much probability; 1 is off.")] = None
-    min_p: Annotated[
-        Share | None, Flag("Drop tokens below this share of the likeliest; 0 is off.")
-    ] = None
-    typical_p: Annotated[Share | None, Flag("Typical sampling; 1 is off.", "--typical")] = None
-    top_n_sigma: Annotated[
-        float | None, Flag("Keep logits within N deviations of the top; -1 is off.", "--top-nsigma")
-    ] = None
-    xtc_probability: Annotated[Share | None, Flag("How often XTC drops top choices.")] = None
-    xtc_threshold: Annotated[Share | None, Flag("What XTC counts as a top choice.")] = None
-    repeat_last_n: Annotated[Limit | None, Flag("Tokens that penalties see; -1 is all.")] = None
-    repeat_penalty: Annotated[
-        Annotated[float, Field(gt=0)] | None, Flag("Divides a repeated token's logit; 1 is off.")
-    ] = None
-    presence_penalty: Annotated[float | None, Flag("Subtracted from a token once seen.")] = None
-    frequency_penalty: Annotated[float | None, Flag("Subtracted for each time seen.")] = None
-    dry_multiplier: Annotated[float | None, Flag("The strength of DRY; 0 is off.")] = None
-    dry_base: Annotated[
-        Annotated[float, Field(ge=1)] | None, Flag("How fast DRY grows with a repeat's length.")
-    ] = None
-    dry_allowed_length: Annotated[Count | None, Flag("The longest repeat DRY allows.")] = None
-    dry_penalty_last_n: Annotated[Limit | None, Flag("Tokens that DRY sees; -1 is all.")] = None
-    dry_sequence_breakers: Annotated[
-        Annotated[tuple[str, ...], AfterValidator(_breakers)] | None,
-        Flag("Text that ends a repeat, or none.", "--dry-sequence-breaker", repeat=True),
-    ] = None
-    dynatemp_range: Annotated[float | None, Flag("How far entropy moves the temperature.")] = None
-    dynatemp_exponent: Annotated[
-        float | None, Flag("The curve of that movement.", "--dynatemp-exp")
-    ] = None
-    mirostat: Annotated[
-        Annotated[int, Field(ge=0, le=2)] | None, Flag("The Mirostat version; 0 is off.")
-    ] = None
-    mirostat_eta: Annotated[float | None, Flag("Mirostat's learning rate.", "--mirostat-lr")] = None
-    mirostat_tau: Annotated[float | None, Flag("Mirostat's entropy.", "--mirostat-ent")] = None
-    samplers: Annotated[
-        Annotated[tuple[str, ...], split(";"), AfterValidator(_samplers)] | None,
-        Flag(
-            "The samplers in order: names between semicolons, or llama-server's letters.",
-            "--sampler-seq --sampling-seq",
-        ),
-    ] = None
-    logit_bias: Annotated[
-        tuple[Bias, ...], Flag("TOKEN+BIAS or TOKEN-BIAS, by token id.", "-l", repeat=True)
-    ] = ()
-    ignore_eos: Annotated[bool, Flag("Never choose an end token.")] = False
+    n_predict: Annotated[Int | None, unset_below(0)] = flag(
+        None, "The most tokens in a reply.", "-n --predict"
+    )
+    seed: Seed = flag(None, "The random seed; by default, new for each request.", "-s")
+    temperature: float | None = flag(None, "0 is greedy.", "--temp")
+    top_k: Int | None = flag(None, "Keep the N likeliest tokens; 0 is off.")
+    top_p: Share | None = flag(None, "Keep this much probability; 1 is off.")
+    min_p: Share | None = flag(None, "Drop tokens below this share of the likeliest; 0 is off.")
+    typical_p: Share | None = flag(None, "Typical sampling; 1 is off.", "--typical")
+    top_n_sigma: float | None = flag(
+        None, "Keep logits within N deviations of the top; -1 is off.", "--top-nsigma"
+    )
+    xtc_probability: Share | None = flag(None, "How often XTC drops top choices.")
+    xtc_threshold: Share | None = flag(None, "What XTC counts as a top choice.")
+    repeat_last_n: Limit | None = flag(None, "Tokens that penalties see; -1 is all.")
+    repeat_penalty: Annotated[float, Field(gt=0)] | None = flag(
+        None, "Divides a repeated token's logit; 1 is off."
+    )
+    presence_penalty: float | None = flag(None, "Subtracted from a token once seen.")
+    frequency_penalty: float | None = flag(None, "Subtracted for each time seen.")
+    dry_multiplier: float | None = flag(None, "The strength of DRY; 0 is off.")
+    dry_base: Annotated[float, Field(ge=1)] | None = flag(
+        None, "How fast DRY grows with a repeat's length."
+    )
+    dry_allowed_length: Count | None = flag(None, "The longest repeat DRY allows.")
+    dry_penalty_last_n: Limit | None = flag(None, "Tokens that DRY sees; -1 is all.")
+    dry_sequence_breakers: Annotated[tuple[str, ...], AfterValidator(_breakers)] | None = flag(
+        None, "Text that ends a repeat, or none.", "--dry-sequence-breaker", repeat=True
+    )
+    dynatemp_range: float | None = flag(None, "How far entropy moves the temperature.")
+    dynatemp_exponent: float | None = flag(None, "The curve of that movement.", "--dynatemp-exp")
+    mirostat: Annotated[int, Field(ge=0, le=2)] | None = flag(
+        None, "The Mirostat version; 0 is off."
+    )
+    mirostat_eta: float | None = flag(None, "Mirostat's learning rate.", "--mirostat-lr")
+    mirostat_tau: float | None = flag(None, "Mirostat's entropy.", "--mirostat-ent")
+    samplers: Annotated[tuple[str, ...], split(";"), AfterValidator(_samplers)] | None = flag(
+        None,
+        "The samplers in order: names between semicolons, or llama-server's letters.",
+        "--sampler-seq --sampling-seq",
+    )
+    logit_bias: tuple[Bias, ...] = flag(
+        (), "TOKEN+BIAS or TOKEN-BIAS, by token id.", "-l", repeat=True
+    )
+    ignore_eos: bool = flag(False, "Never choose an end token.")
 
     def sampling(self, metadata: Mapping[str, str]) -> Sampling:
         """Each value from its flag, else the GGUF's general.sampling.*, else llama-server's."""
@@ -140,41 +133,38 @@ class Samplers(Section):
 class Chat(Section):
     """Chat, reasoning and structured output"""
 
-    chat_template: Annotated[str | None, Flag("A built-in template's name, or Jinja text.")] = None
-    chat_template_file: Annotated[FilePath | None, Flag("A file with a Jinja template.")] = None
-    chat_template_kwargs: Annotated[
-        JsonObject, Flag("Variables for the template, as a JSON object.")
-    ] = Field(default_factory=dict)
-    chat_format: Annotated[
-        str | None, Flag("The model's output format; by default, found from the template.")
-    ] = None
-    prefill_assistant: Annotated[bool, Flag("Continue a last assistant message.")] = True
-    reasoning: Annotated[Switch, Flag("Whether the model thinks first.", "-rea")] = "auto"
-    reasoning_format: Annotated[
-        Literal["none", "deepseek", "deepseek-legacy"],
-        meaning(auto="deepseek"),
-        Flag("Thoughts go in content, in reasoning_content, or in both.", env="LLAMA_ARG_THINK"),
-    ] = "deepseek"
-    reasoning_effort: Annotated[
-        str | None, meaning(default=None), Flag("How hard to think: none, low, medium, high.")
-    ] = None
-    reasoning_budget: Annotated[
-        Limit, Flag("The most tokens of thought; -1 is unlimited.", env="LLAMA_ARG_THINK_BUDGET")
-    ] = -1
-    reasoning_budget_message: Annotated[
-        str,
-        Flag("Text that closes a thought at its budget.", env="LLAMA_ARG_THINK_BUDGET_MESSAGE"),
-    ] = ""
-    reasoning_preserve: Annotated[
-        bool | None, Flag("Keep earlier turns' thoughts, in templates that offer the choice.")
-    ] = None
-    reverse_prompt: Annotated[
-        tuple[str, ...], Flag("A stop string for requests that give none.", "-r", repeat=True)
-    ] = ()
-    grammar: Annotated[str | None, Flag("A GBNF grammar for requests that give no shape.")] = None
-    grammar_file: Annotated[FilePath | None, Flag("A file with that grammar.")] = None
-    json_schema: Annotated[JsonObject | None, Flag("A JSON schema, likewise.", "-j")] = None
-    json_schema_file: Annotated[FilePath | None, Flag("A file with that schema.", "-jf")] = None
+    chat_template: str | None = flag(None, "A built-in template's name, or Jinja text.")
+    chat_template_file: FilePath | None = flag(None, "A file with a Jinja template.")
+    chat_template_kwargs: JsonObject = flag({}, "Variables for the template, as a JSON object.")
+    chat_format: str | None = flag(
+        None, "The model's output format; by default, found from the template."
+    )
+    prefill_assistant: bool = flag(True, "Continue a last assistant message.")
+    reasoning: Switch = flag("auto", "Whether the model thinks first.", "-rea")
+    reasoning_format: Annotated[ReasoningFormat, meaning(auto="deepseek")] = flag(
+        "deepseek",
+        "Thoughts go in content, in reasoning_content, or in both.",
+        env="LLAMA_ARG_THINK",
+    )
+    reasoning_effort: Annotated[str | None, meaning(default=None)] = flag(
+        None, "How hard to think: none, low, medium, high."
+    )
+    reasoning_budget: Limit = flag(
+        -1, "The most tokens of thought; -1 is unlimited.", env="LLAMA_ARG_THINK_BUDGET"
+    )
+    reasoning_budget_message: str = flag(
+        "", "Text that closes a thought at its budget.", env="LLAMA_ARG_THINK_BUDGET_MESSAGE"
+    )
+    reasoning_preserve: bool | None = flag(
+        None, "Keep earlier turns' thoughts, in templates that offer the choice."
+    )
+    reverse_prompt: tuple[str, ...] = flag(
+        (), "A stop string for requests that give none.", "-r", repeat=True
+    )
+    grammar: str | None = flag(None, "A GBNF grammar for requests that give no shape.")
+    grammar_file: FilePath | None = flag(None, "A file with that grammar.")
+    json_schema: JsonObject | None = flag(None, "A JSON schema, likewise.", "-j")
+    json_schema_file: FilePath | None = flag(None, "A file with that schema.", "-jf")
 
     def constraint(self) -> Constraint:
         """The shape that the flags give to answers, with the flag or file to blame."""

@@ -8,34 +8,32 @@ from pydantic import AfterValidator, Field
 from slotwise.core import logs
 from slotwise.core.errors import StartupError
 from slotwise.core.files import read_text
-from slotwise.core.settings.flag import FilePath, Flag, Listed, Positive, Section
+from slotwise.core.settings.flag import ApiKeys, FilePath, Listed, Positive, Section, flag
 
 
 class Http(Section):
     """HTTP"""
 
-    host: Annotated[
-        str, Flag("Addresses to listen on, between commas, or a path that ends in .sock.")
-    ] = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65535), Flag("The port; 0 picks a free one.")] = 8080
-    reuse_port: Annotated[bool, Flag("Let other servers listen on the same port.")] = False
-    api_prefix: Annotated[
-        str,
-        Field(pattern=r"^[^\s{}?#%]*$"),
-        Flag("A path to put before every route, such as /llm."),
-    ] = ""
-    ui: Annotated[bool, Flag("Serve the page at /.", "--webui", off="--no-webui")] = True
-    slots: Annotated[bool, Flag("Serve /slots.", env="LLAMA_ARG_ENDPOINT_SLOTS")] = True
-    metrics: Annotated[bool, Flag("Serve /metrics.", env="LLAMA_ARG_ENDPOINT_METRICS")] = True
-    timeout: Annotated[
-        Positive, Flag("Seconds before a client that neither sends nor reads is dropped.", "-to")
-    ] = 3600
-    sse_ping_interval: Annotated[
-        float, Flag("Seconds of silence before a stream sends a keep-alive; -1 is never.")
-    ] = 5
-    shutdown_grace: Annotated[
-        float, Field(ge=0), Flag("Seconds that replies get to finish at exit.")
-    ] = 20
+    host: str = flag(
+        "127.0.0.1", "Addresses to listen on, between commas, or a path that ends in .sock."
+    )
+    port: Annotated[int, Field(ge=0, le=65535)] = flag(8080, "The port; 0 picks a free one.")
+    reuse_port: bool = flag(False, "Let other servers listen on the same port.")
+    api_prefix: Annotated[str, Field(pattern=r"^[^\s{}?#%]*$")] = flag(
+        "", "A path to put before every route, such as /llm."
+    )
+    ui: bool = flag(True, "Serve the page at /.", "--webui", off="--no-webui")
+    slots: bool = flag(True, "Serve /slots.", env="LLAMA_ARG_ENDPOINT_SLOTS")
+    metrics: bool = flag(True, "Serve /metrics.", env="LLAMA_ARG_ENDPOINT_METRICS")
+    timeout: Positive = flag(
+        3600, "Seconds before a client that neither sends nor reads is dropped.", "-to"
+    )
+    sse_ping_interval: float = flag(
+        5, "Seconds of silence before a stream sends a keep-alive; -1 is never."
+    )
+    shutdown_grace: Annotated[float, Field(ge=0)] = flag(
+        20, "Seconds that replies get to finish at exit."
+    )
 
     @property
     def path_prefix(self) -> str:
@@ -53,23 +51,18 @@ def _origin(text: str) -> str:
 class Access(Section):
     """Access"""
 
-    api_key: Annotated[
-        Listed[str],
-        Field(repr=False),
-        Flag("Keys that clients must send.", env="LLAMA_API_KEY", repeat=True),
-    ] = ()
-    api_key_file: Annotated[
-        FilePath | None, Flag("A file with a key on each line; # starts a comment line.")
-    ] = None
-    ssl_key_file: Annotated[FilePath | None, Flag("A PEM private key, to serve HTTPS.")] = None
-    ssl_cert_file: Annotated[FilePath | None, Flag("The PEM certificate for that key.")] = None
-    cors_origins: Annotated[
-        Listed[Annotated[str, AfterValidator(_origin)]],
-        Flag("Websites that may call the server from a browser, or *.", repeat=True),
-    ] = ()
-    cors_methods: Annotated[str, Flag("The methods they may use.")] = "GET, POST, DELETE, OPTIONS"
-    cors_headers: Annotated[str, Flag("The headers they may send.")] = "*"
-    cors_credentials: Annotated[bool, Flag("Let them send credentials.")] = True
+    api_key: ApiKeys = flag((), "Keys that clients must send.", env="LLAMA_API_KEY", repeat=True)
+    api_key_file: FilePath | None = flag(
+        None, "A file with a key on each line; # starts a comment line."
+    )
+    ssl_key_file: FilePath | None = flag(None, "A PEM private key, to serve HTTPS.")
+    ssl_cert_file: FilePath | None = flag(None, "The PEM certificate for that key.")
+    cors_origins: Listed[Annotated[str, AfterValidator(_origin)]] = flag(
+        (), "Websites that may call the server from a browser, or *.", repeat=True
+    )
+    cors_methods: str = flag("GET, POST, DELETE, OPTIONS", "The methods they may use.")
+    cors_headers: str = flag("*", "The headers they may send.")
+    cors_credentials: bool = flag(True, "Let them send credentials.")
 
     def api_keys(self) -> tuple[str, ...]:
         """The keys from the flag and the file. A file without any must not open the server."""
@@ -93,10 +86,10 @@ class Access(Section):
 class Logs(Section):
     """Logs"""
 
-    verbose: Annotated[bool, Flag("Log everything, llama.cpp too.", "-v --log-verbose")] = False
-    log_jsonl: Annotated[bool, Flag("Log one JSON object on each line.")] = False
-    log_file: Annotated[FilePath | None, Flag("Write the log to this file as well.")] = None
-    log_disable: Annotated[bool, Flag("Log nothing but errors.")] = False
+    verbose: bool = flag(False, "Log everything, llama.cpp too.", "-v --log-verbose")
+    log_jsonl: bool = flag(False, "Log one JSON object on each line.")
+    log_file: FilePath | None = flag(None, "Write the log to this file as well.")
+    log_disable: bool = flag(False, "Log nothing but errors.")
 
     def start_logging(self, *, spare_stdout: bool = False) -> None:
         logs.configure(
