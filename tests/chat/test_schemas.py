@@ -16,7 +16,7 @@ from slotwise.chat.grammars.calls import call_grammar
 from slotwise.chat.planner import plan_completion
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Constraint, Tool, ToolChoice
-from slotwise.decoding.reply import Replies
+from slotwise.decoding.reply import ReplyDecoderFactory
 from tests.support.replies import (
     CODER,
     HERMES,
@@ -230,7 +230,9 @@ def test_keys_are_forced_as_the_tokenizer_would_write_them(llama_source, name):
     schema = {"properties": {k: {"type": v} for k, v in types.items()}, "required": list(value)}
     tokens = vocabulary.tokenize("\n" + json.dumps(value, ensure_ascii=False))
     tokens = tokens[len(vocabulary.tokenize("\n")) :]
-    run = Run(Replies(vocabulary).start(plan_completion(Constraint(schema), ())), vocabulary).obey()
+    run = Run(
+        ReplyDecoderFactory(vocabulary).start(plan_completion(Constraint(schema), ())), vocabulary
+    ).obey()
     sampled = 0
     while not run.reply.reason:
         run.accept(tokens[len(run.tokens)]).obey()

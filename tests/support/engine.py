@@ -17,7 +17,7 @@ from slotwise.core.events import Failed, Finished, PromptToken, Started, Token
 from slotwise.core.messages import Prompt
 from slotwise.core.sampling import Options, Sampling
 from slotwise.core.settings import Settings
-from slotwise.decoding.reply import Replies
+from slotwise.decoding.reply import ReplyDecoderFactory
 from slotwise.engine.core import EngineCore
 from slotwise.engine.loading import load
 from slotwise.engine.messages import Job, SlotAction
@@ -74,7 +74,7 @@ class Cold:
         self._model = Model(model, settings)
         self._context = Context(self._model, settings, ContextShape(4096, 2, 512))
         self._memory = Memory(self._context)
-        self._replies = Replies(self._model.vocabulary)
+        self._replies = ReplyDecoderFactory(self._model.vocabulary)
 
     def logprobs(self, tokens, outputs):
         self._memory.clear(0)

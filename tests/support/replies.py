@@ -14,7 +14,7 @@ from slotwise.chat.spec import ReplySpec
 from slotwise.core.events import CallEnd, CallStart
 from slotwise.core.messages import Thinking, Tool
 from slotwise.decoding.matchers import validate_grammar
-from slotwise.decoding.reply import Replies
+from slotwise.decoding.reply import ReplyDecoderFactory
 from slotwise.protocols.turn import Turn
 from tests.support.chats import READ, user
 
@@ -165,7 +165,7 @@ class Talker:
             speaker.vocabulary,
             speaker.chat.format,
         )
-        self.replies = Replies(self.vocabulary)
+        self.replies = ReplyDecoderFactory(self.vocabulary)
 
     def plan(self, *messages, tools=TOOLS, **fields):
         spec = self.speaker.prepare(*messages or [user()], tools=tools, **fields)[1]

@@ -15,7 +15,7 @@ def test_a_long_prompts_tokens_reach_the_reader_and_are_no_backlog():
         Text("a"),
     ]
     frame = messages.frame(messages.Update([(1, event) for event in events], Stats()))
-    (update,) = messages.Reader(Decoder(messages.WorkerReport)).feed(frame)
+    (update,) = messages.FrameReader(Decoder(messages.WorkerReport)).feed(frame)
     stream = EventStream(1, cancel=lambda: None)
     for _, event in update.events:
         stream.put(0, event)

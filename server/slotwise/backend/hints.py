@@ -21,6 +21,6 @@ def explain(error: str) -> str:
 def _origin(ggml_type: int) -> str:
     if ggml_type in TQ3_TYPES:
         return f"{TQ3_TYPES[ggml_type]} in the fork llama.cpp-tq3"
-    return (
-        "from the fork ik_llama.cpp" if ggml_type in IK_TYPES else "from a fork, or a later version"
-    )
+    if ggml_type in IK_TYPES:
+        return "from the fork ik_llama.cpp"
+    return "from a fork, or a later version"

@@ -68,9 +68,8 @@ class Model:
         self.n_params: int = llama_cpp.llama_model_n_params(pointer)
         self.size_bytes: int = llama_cpp.llama_model_size(pointer)
         self.n_swa: int = llama_cpp.llama_model_n_swa(pointer)
-        self.is_recurrent: bool = llama_cpp.llama_model_is_recurrent(
-            pointer
-        ) or llama_cpp.llama_model_is_hybrid(pointer)
+        is_hybrid = llama_cpp.llama_model_is_hybrid(pointer)
+        self.is_recurrent: bool = is_hybrid or llama_cpp.llama_model_is_recurrent(pointer)
 
     @property
     def is_stateful(self) -> bool:

@@ -7,13 +7,13 @@ import llama_cpp
 
 from slotwise.core.errors import StartupError
 
-Override = tuple[str, bool | int | float | str]
+KvOverride = tuple[str, bool | int | float | str]
 
 _LONGEST = 127  # bytes in a key or a string, before its terminator
 
 
 def kv_overrides(
-    overrides: Iterable[Override],
+    overrides: Iterable[KvOverride],
 ) -> "ctypes.Array[llama_cpp.llama_model_kv_override]":
     """The value for `llama_model_params.kv_overrides`, which keeps it alive once assigned."""
     latest = dict(overrides)  # llama.cpp would let the first of two win
@@ -35,7 +35,7 @@ def kv_overrides(
     return array
 
 
-def as_metadata(overrides: Iterable[Override]) -> dict[str, str]:
+def as_metadata(overrides: Iterable[KvOverride]) -> dict[str, str]:
     """The overrides, spelled as llama.cpp spells the values in a file."""
     return {
         key: str(value).lower() if isinstance(value, bool) else str(value)

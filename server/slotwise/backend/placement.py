@@ -31,14 +31,16 @@ def owner(buffer: str, usable: Sequence[Device]) -> Device:
     raise StartupError(f"--override-tensor: {buffer} is not in use; choose from {known}")
 
 
-class _Override(ctypes.Structure):
+class _TensorOverride(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer", ctypes.c_void_p))
 
 
-def override_array(wanted: Sequence[Placement], gpus: Sequence[Device]) -> ctypes.Array[_Override]:
+def override_array(
+    wanted: Sequence[Placement], gpus: Sequence[Device]
+) -> ctypes.Array[_TensorOverride]:
     usable = [cpu(), *gpus]
     entries = [
-        _Override(pattern.encode(), ggml.device_buffer(owner(buffer, usable).handle))
+        _TensorOverride(pattern.encode(), ggml.device_buffer(owner(buffer, usable).handle))
         for pattern, buffer in wanted
     ]
-    return (_Override * (len(entries) + 1))(*entries)
+    return (_TensorOverride * (len(entries) + 1))(*entries)

@@ -81,6 +81,7 @@ def _stages(vocabulary: Vocabulary, s: Sampling, history: int) -> Iterator[Any]:
         shape = s.dry_multiplier, s.dry_base, s.dry_allowed_length, window(s.dry_penalty_last_n)
         return c.llama_sampler_init_dry(vocabulary.pointer, *shape, breakers, len(texts))
 
+    xtc, dynatemp = (s.xtc_probability, s.xtc_threshold), (s.dynatemp_range, s.dynatemp_exponent)
     makers: dict[str, Callable[[], Any]] = {
         "penalties": penalties,
         "dry": dry,
@@ -89,13 +90,8 @@ def _stages(vocabulary: Vocabulary, s: Sampling, history: int) -> Iterator[Any]:
         "typ_p": lambda: c.llama_sampler_init_typical(s.typical_p, s.min_keep),
         "top_p": lambda: c.llama_sampler_init_top_p(s.top_p, s.min_keep),
         "min_p": lambda: c.llama_sampler_init_min_p(s.min_p, s.min_keep),
-        "xtc": lambda: c.llama_sampler_init_xtc(
-            s.xtc_probability, s.xtc_threshold, s.min_keep, seed
-        ),
-        "temperature": lambda: c.llama_sampler_init_temp_ext(
-            s.temperature, s.dynatemp_range, s.dynatemp_exponent
-        ),
-        "infill": lambda: c.llama_sampler_init_infill(vocabulary.pointer),
+        "xtc": lambda: c.llama_sampler_init_xtc(*xtc, s.min_keep, seed),
+        "temperature": lambda: c.llama_sampler_init_temp_ext(s.temperature, *dynatemp),
     }
     yield from (makers[name]() for name in s.stages)
     yield c.llama_sampler_init_dist(seed)

@@ -17,7 +17,7 @@ import llama_cpp
 import numpy as np
 
 from slotwise.backend import library
-from slotwise.backend.overrides import Override, as_metadata, kv_overrides
+from slotwise.backend.overrides import KvOverride, as_metadata, kv_overrides
 from slotwise.core.errors import StartupError
 from slotwise.core.vocabulary import Fim
 
@@ -37,7 +37,9 @@ _SEAM_TRIES = 32
 class Vocabulary:
     """Valid for as long as the model that it was made from."""
 
-    def __init__(self, model: llama_cpp.llama_model_p, overrides: Iterable[Override] = ()) -> None:
+    def __init__(
+        self, model: llama_cpp.llama_model_p, overrides: Iterable[KvOverride] = ()
+    ) -> None:
         pointer = llama_cpp.llama_model_get_vocab(model)
         if not pointer or llama_cpp.llama_vocab_type(pointer) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
             raise StartupError("the model has no tokenizer, so it cannot read or write text")
@@ -58,7 +60,7 @@ class Vocabulary:
         self._pieces: dict[int, bytes] = {}
 
     @classmethod
-    def load(cls, path: Path, overrides: Collection[Override] = ()) -> Self:
+    def load(cls, path: Path, overrides: Collection[KvOverride] = ()) -> Self:
         """The vocabulary alone: no weights are read, and no device is opened."""
         no_devices = (ctypes.c_void_p * 1)()
         params = llama_cpp.llama_model_default_params()

@@ -11,7 +11,7 @@ from slotwise.chat.grammars.lark import input_fault
 from slotwise.chat.memo import memoized
 from slotwise.chat.spec import Grammar, Region, ReplySpec
 from slotwise.chat.templates.tidying import Said
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError, RequestError
 from slotwise.core.messages import ChatRequest, Constraint, Tool
 
 _call_grammar = memoized(call_grammar, 2**24, lambda grammar: len(grammar.text))
@@ -99,11 +99,9 @@ def _callable(request: ChatRequest) -> list[Tool]:
     """The tools that `tool_choice` leaves. Of two with one name, the later counts."""
     choice, named = request.tool_choice, {tool.name: tool for tool in request.tools if tool.name}
     if choice.name is not None and choice.name not in named:
-        raise RequestError(f"tool_choice: no tool is called {choice.name!r}", param="tool_choice")
+        raise FieldError("tool_choice", f"no tool is called {choice.name!r}")
     if choice.mode == "required" and not named:
-        raise RequestError(
-            "tool_choice: a call is required, but no tool is given", param="tool_choice"
-        )
+        raise FieldError("tool_choice", "a call is required, but no tool is given")
     if choice.mode == "none":
         return []
     return list(named.values()) if choice.name is None else [named[choice.name]]

@@ -15,6 +15,13 @@ class RequestError(Exception):
         self.status = status
 
 
+class FieldError(RequestError):
+    """One field of a request is at fault, and the message starts with its name."""
+
+    def __init__(self, param: str, reason: str, *, status: int = 400) -> None:
+        super().__init__(f"{param}: {reason}", param=param, status=status)
+
+
 class ContextOverflow(RequestError):
     """The prompt does not fit."""
 

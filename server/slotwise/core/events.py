@@ -12,11 +12,11 @@ from msgspec import Struct
 FinishReason = Literal["end", "stop", "length", "tool_calls"]
 
 
-class _Event(Struct, frozen=True, tag=True, array_like=True, gc=False):
+class _EventBase(Struct, frozen=True, tag=True, array_like=True, gc=False):
     pass
 
 
-class Started(_Event, frozen=True):
+class Started(_EventBase, frozen=True):
     """The request has left the queue."""
 
     slot: int
@@ -25,7 +25,7 @@ class Started(_Event, frozen=True):
     queue_seconds: float
 
 
-class Progress(_Event, frozen=True):
+class Progress(_EventBase, frozen=True):
     """How much of the prompt has been read. Sent on request."""
 
     total: int
@@ -34,33 +34,33 @@ class Progress(_Event, frozen=True):
     seconds: float
 
 
-class Reasoning(_Event, frozen=True):
+class Reasoning(_EventBase, frozen=True):
     text: str
 
 
-class Text(_Event, frozen=True):
+class Text(_EventBase, frozen=True):
     text: str
 
 
-class CallStart(_Event, frozen=True):
+class CallStart(_EventBase, frozen=True):
     index: int
     name: str
 
 
-class CallArguments(_Event, frozen=True):
+class CallArguments(_EventBase, frozen=True):
     """A piece of the JSON text of a call's arguments."""
 
     index: int
     text: str
 
 
-class CallEnd(_Event, frozen=True):
+class CallEnd(_EventBase, frozen=True):
     """The call is complete. One that was cut off has no end."""
 
     index: int
 
 
-class Token(_Event, frozen=True):
+class Token(_EventBase, frozen=True):
     """One generated token, before the text that it yields. Sent on request."""
 
     id: int
@@ -68,7 +68,7 @@ class Token(_Event, frozen=True):
     top: tuple[tuple[int, float], ...] = ()
 
 
-class PromptToken(_Event, frozen=True):
+class PromptToken(_EventBase, frozen=True):
     """One token of the prompt, from the second on, before any `Token`. Sent on request."""
 
     id: int
@@ -87,28 +87,17 @@ class Usage(Struct, frozen=True, array_like=True, gc=False):
     draft_accepted: int = 0
 
 
-class Finished(_Event, frozen=True):
+class Finished(_EventBase, frozen=True):
     reason: FinishReason
     usage: Usage
     stop: str | None = None  # the stop string that matched
     context_full: bool = False
 
 
-class Failed(_Event, frozen=True):
+class Failed(_EventBase, frozen=True):
     message: str
     status: int = 500
 
 
-Event = (
-    Started
-    | Progress
-    | Reasoning
-    | Text
-    | CallStart
-    | CallArguments
-    | CallEnd
-    | Token
-    | PromptToken
-    | Finished
-    | Failed
-)
+Delta = Reasoning | Text | CallStart | CallArguments | CallEnd
+Event = Started | Progress | Delta | Token | PromptToken | Finished | Failed

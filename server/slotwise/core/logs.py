@@ -18,7 +18,7 @@ from slotwise.core.errors import StartupError
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-class _Text(logging.Formatter):
+class _TextLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         text = f"{self.formatTime(record, '%H:%M:%S')} {level}{record.getMessage()}"
@@ -62,7 +62,7 @@ def configure(
         except OSError as error:
             raise StartupError(f"cannot write the log to {file}: {error.strerror}") from None
     for handler in handlers:
-        handler.setFormatter(_JsonLines() if jsonl else _Text())
+        handler.setFormatter(_JsonLines() if jsonl else _TextLines())
     logging.basicConfig(level=logging.WARNING, handlers=handlers, force=True)
     logging.getLogger("slotwise").setLevel(logging.DEBUG if verbose else logging.INFO)
     logging.disable(logging.WARNING if quiet else logging.NOTSET)

@@ -77,9 +77,8 @@ class Stats(Struct, array_like=True):
 
 def carry_over(before: Stats, now: Stats) -> Stats:
     """The present state, with totals that go on from those of earlier workers."""
-    stats = structs.replace(
-        now, longest_sequence=max(before.longest_sequence, now.longest_sequence)
-    )
+    longest = max(before.longest_sequence, now.longest_sequence)
+    stats = structs.replace(now, longest_sequence=longest)
     for name in (name for name in Stats.__struct_fields__ if name.endswith("_total")):
         old, new = getattr(before, name), getattr(now, name)
         if isinstance(old, dict):

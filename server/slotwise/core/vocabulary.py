@@ -16,18 +16,11 @@ class Fim(NamedTuple):
 
 
 class Vocabulary(Protocol):
-    @property
-    def size(self) -> int: ...
-
-    @property
-    def bos(self) -> int | None: ...
-
-    @property
-    def eos(self) -> int | None: ...
-
-    @property
-    def adds_bos(self) -> bool:
-        """Whether the model expects its prompts to start with `bos`."""
+    size: int
+    bos: int | None
+    eos: int | None
+    adds_bos: bool  # whether the model expects its prompts to start with `bos`
+    fim: Fim
 
     @property
     def end_tokens(self) -> frozenset[int]:
@@ -36,9 +29,6 @@ class Vocabulary(Protocol):
     @property
     def specials(self) -> Mapping[str, int]:
         """Control and user-defined tokens, by their text."""
-
-    @property
-    def fim(self) -> Fim: ...
 
     @property
     def longest_piece(self) -> int:

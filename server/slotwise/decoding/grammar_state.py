@@ -15,7 +15,7 @@ from slotwise.chat.parsing.parser import Parsed, Parser, Place
 from slotwise.chat.spec import Region, ReplySpec
 from slotwise.core.errors import RequestError
 from slotwise.core.events import CallEnd, CallStart
-from slotwise.decoding.inputs import Input
+from slotwise.decoding.inputs import InputMatcher
 from slotwise.decoding.matchers import Matcher
 from slotwise.decoding.token_text import TokenText
 
@@ -29,10 +29,11 @@ class GrammarState:
     ) -> None:
         self._spec = spec
         self._token_text = token_text
+        self._vocabulary = token_text.vocabulary
         self._compiled = compiled
         self._place = Place(spec.start, 0)
         self._live: dict[Region, Matcher] = {}
-        self._input: Input | None = None
+        self._input: InputMatcher | None = None
         self._due = spec.constrained and spec.start is not Region.THOUGHT
 
     @property
@@ -54,11 +55,11 @@ class GrammarState:
         return [tokens[0] for tokens in agreed]
 
     def allows(self, token: int) -> bool:
-        if self._input and not self._input.allows(self._token_text.vocabulary.piece(token)):
+        if self._input and not self._input.allows(self._vocabulary.piece(token)):
             return False
         if not self.live or any(matcher.allows(token) for matcher in self._live.values()):
             return True
-        return token in self._token_text.vocabulary.end_tokens and self._in_raw_value()
+        return token in self._vocabulary.end_tokens and self._in_raw_value()
 
     def _in_raw_value(self) -> bool:
         """Whether the model is in a raw value. Refused the end there, it would never stop."""
@@ -67,10 +68,7 @@ class GrammarState:
 
     def fits_calls(self, text: str) -> bool:
         """Whether text that was written under no grammar is whole calls that follow theirs."""
-        fresh, end = (
-            self._compiled[Region.CALLS].result(),
-            min(self._token_text.vocabulary.end_tokens),
-        )
+        fresh, end = self._compiled[Region.CALLS].result(), min(self._vocabulary.end_tokens)
         matcher = fresh.copy()
         for token in self._token_text.tokens(text.rstrip()):
             if not self._spec.constrained and not matcher.allows(token) and matcher.allows(end):
@@ -82,7 +80,7 @@ class GrammarState:
     def mask(self, logits: NDArray[np.float32]) -> None:
         if self.live:
             allowed = np.logical_or.reduce([matcher.allowed() for matcher in self._live.values()])
-            ends = list(self._token_text.vocabulary.end_tokens)
+            ends = list(self._vocabulary.end_tokens)
             # A model that turns to prose after its calls is done: a mask would make it call again.
             done = Region.ANSWER not in self._live and allowed[ends].any()
             if done or not allowed.any():  # or at a dead end, which `accept` will report
@@ -93,10 +91,8 @@ class GrammarState:
                 logits[allowed] = 0
         if self._input:
             likeliest = np.argpartition(-logits, min(_TRIED, len(logits) - 1))[:_TRIED].tolist()
-            pieces, tokens = (
-                self._token_text.pieces,
-                {*likeliest, *self._token_text.bytes_.values()},
-            )
+            pieces = self._token_text.pieces
+            tokens = {*likeliest, *self._token_text.bytes_.values()}
             kept = [t for t in tokens if logits[t] > -np.inf and self._input.allows(pieces[t])]
             if kept:
                 values = logits[kept]
@@ -105,10 +101,10 @@ class GrammarState:
 
     def accept(self, token: int) -> None:
         if self._input:
-            self._input.accept(self._token_text.vocabulary.piece(token))
+            self._input.accept(self._vocabulary.piece(token))
         if self.live:
             self._live = {region: each for region, each in self._live.items() if each.accept(token)}
-            ends = token in self._token_text.vocabulary.end_tokens
+            ends = token in self._vocabulary.end_tokens
             if not self._live and (self._spec.constrained or (self._spec.strict and not ends)):
                 raise RequestError(_STRAYED)
 
@@ -132,9 +128,7 @@ class GrammarState:
         if region is Region.THOUGHT:
             self._live = {}
         elif left is Region.THOUGHT:
-            self._compiled = {
-                r: each for r, each in self._compiled.items() if r is not Region.THOUGHT
-            }
+            self._compiled = {r: it for r, it in self._compiled.items() if r is not Region.THOUGHT}
             self._due = True
         elif region in self._live:
             self._live = {region: self._live[region]}
@@ -147,7 +141,7 @@ class GrammarState:
         self._live = {Region.CALLS: matcher} if all(map(matcher.accept, tokens)) else {}
 
     def _leave(self, parser: Parser) -> None:
-        end = min(self._token_text.vocabulary.end_tokens)
+        end = min(self._vocabulary.end_tokens)
         whole = all(matcher.allows(end) for matcher in self._live.values())
         if self._spec.strict and parser.calls_started and not whole:
             raise RequestError(_STRAYED)
@@ -157,4 +151,4 @@ class GrammarState:
         if self._spec.strict and not self._live:
             raise RequestError(_STRAYED)
         if self._live and self._spec.format and name in self._spec.inputs:
-            self._input = Input(self._spec.inputs[name], self._spec.format.calls)
+            self._input = InputMatcher(self._spec.inputs[name], self._spec.format.calls)

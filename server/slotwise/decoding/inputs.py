@@ -16,19 +16,19 @@ _ESCAPES = dict(zip(b"\"'\\/bfnrt", b"\"'\\/\b\f\n\r\t", strict=True))
 _QUOTES = (b'"', b"'")
 
 
-class _Reading(NamedTuple):
+class _Decoded(NamedTuple):
     text: bytes = b""  # surely part of the input
     held: bytes = b""  # what comes before or after it, or may: half an escape, or half a closer
     closer: bytes = b""  # empty before the input starts
     over: bool = False
 
 
-class Input:
+class InputMatcher:
     """Made as the call's arguments open, and fed every token until they close."""
 
     def __init__(self, grammar: str, calls: Calls) -> None:
         self._matcher = LLMatcher(BYTES, grammar, log_level=0, limits=LIMITS)
-        self._reading = _Reading()
+        self._decoded = _Decoded()
         self._end = calls.end.encode()
         self._pad = b""
         self._closer = b""  # if it is not the opening quote
@@ -39,9 +39,9 @@ class Input:
         self._opener = re.compile(opener.encode())
 
     def allows(self, piece: bytes) -> bool:
-        if (reading := self._read(piece)) is None:
+        if (decoded := self._read(piece)) is None:
             return False
-        text, held, closer, over = reading
+        text, held, closer, over = decoded
         if not closer:
             return True
         if over:
@@ -54,8 +54,8 @@ class Input:
         return self._fits(text + held) or (bool(held) and self._fits(text, whole=True))
 
     def accept(self, piece: bytes) -> None:
-        self._reading = self._read(piece) or self._reading
-        self._matcher.try_consume_tokens(list(self._reading.text))
+        self._decoded = self._read(piece) or self._decoded
+        self._matcher.try_consume_tokens(list(self._decoded.text))
 
     def _fits(self, text: bytes, *, whole: bool = False) -> bool:
         if self._matcher.is_stopped():
@@ -63,35 +63,35 @@ class Input:
         tokens = [*text, BYTES.eos_token] if whole else list(text)
         return self._matcher.validate_tokens(tokens) == len(tokens)
 
-    def _read(self, piece: bytes) -> _Reading | None:
-        data, closer = self._reading.held + piece, self._reading.closer
-        if self._reading.over:
-            return _Reading(b"", data, closer, over=True)
+    def _read(self, piece: bytes) -> _Decoded | None:
+        data, closer = self._decoded.held + piece, self._decoded.closer
+        if self._decoded.over:
+            return _Decoded(b"", data, closer, over=True)
         if not closer:
             if not (opened := self._opener.search(data)):
-                return _Reading(held=data)
+                return _Decoded(held=data)
             data, closer = data[opened.end() :], self._closer or opened[1]
         return _unescaped(data, closer) if closer in _QUOTES else self._raw(data, closer)
 
-    def _raw(self, data: bytes, closer: bytes) -> _Reading:
+    def _raw(self, data: bytes, closer: bytes) -> _Decoded:
         text, found, rest = data.partition(closer)
         if found and self._fits(text.removesuffix(self._pad), whole=True):
-            return _Reading(text.removesuffix(self._pad), rest, closer, over=True)
+            return _Decoded(text.removesuffix(self._pad), rest, closer, over=True)
         endings = (self._pad + closer[:-1], closer[:-1])
         tails = range(max(0, len(data) - len(endings[0])), len(data) + 1)
         at = next(at for at in tails if any(each.startswith(data[at:]) for each in endings))
-        return _Reading(data[:at], data[at:], closer)
+        return _Decoded(data[:at], data[at:], closer)
 
 
-def _unescaped(data: bytes, quote: bytes) -> _Reading | None:
+def _unescaped(data: bytes, quote: bytes) -> _Decoded | None:
     """None for an escape by number: any character that needs one can be written as itself."""
     text, escaped = bytearray(), False
     for byte in data:
         if escaped and byte not in _ESCAPES:
             return None
         if not escaped and byte == quote[0]:
-            return _Reading(bytes(text), b"", quote, over=True)
+            return _Decoded(bytes(text), b"", quote, over=True)
         if escaped or byte != ord("\\"):
             text.append(_ESCAPES[byte] if escaped else byte)
         escaped = not escaped and byte == ord("\\")
-    return _Reading(bytes(text), b"\\" * escaped, quote)
+    return _Decoded(bytes(text), b"\\" if escaped else b"", quote)

@@ -12,7 +12,7 @@ from slotwise.backend.grammar import Gbnf
 from slotwise.backend.vocabulary import Vocabulary
 from slotwise.chat.grammars.lark import LIMITS, fault
 from slotwise.chat.spec import Grammar, Region, ReplySpec
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError, RequestError
 from slotwise.decoding.token_text import TokenText
 
 _SPECIAL = b"\xff"  # llguidance's mark on tokens that match no text
@@ -66,7 +66,7 @@ class LarkMatcher:
         return not self._matcher.is_error() and self._matcher.is_accepting()
 
 
-class Matchers:
+class GrammarCompiler:
     """Each result is a matcher at its start, to be copied."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -109,7 +109,7 @@ def validate_grammar(spec: ReplySpec, vocabulary: Vocabulary) -> None:
         try:
             matcher = Gbnf.parse(vocabulary, grammar.text, grammar.root)
         except ValueError as error:
-            raise RequestError(f"grammar: {error}", param="grammar") from None
+            raise FieldError("grammar", str(error)) from None
         prefill = (
             TokenText(vocabulary, frozenset()).tokens(grammar.prefill) if grammar.prefill else []
         )
@@ -117,8 +117,8 @@ def validate_grammar(spec: ReplySpec, vocabulary: Vocabulary) -> None:
     else:
         fits = not (grammar.prefill and fault(grammar.text, grammar.prefill))
     if not fits:
-        message = "messages: no answer that starts with the last message has the required form"
-        raise RequestError(message, param="messages")
+        reason = "no answer that starts with the last message has the required form"
+        raise FieldError("messages", reason)
 
 
 def _ends(token_text: TokenText) -> list[int]:
@@ -126,7 +126,7 @@ def _ends(token_text: TokenText) -> list[int]:
     return sorted(vocabulary.end_tokens, key=lambda token: token != vocabulary.eos)
 
 
-class _Tokens:
+class _GuidanceVocabulary:
     """A vocabulary as llguidance wants it. Markers are text, however the model spells them."""
 
     bos_token_id = None
@@ -143,4 +143,6 @@ class _Tokens:
 
 
 def _tokenizer(token_text: TokenText) -> LLTokenizer:
-    return LLTokenizer(TokenizerWrapper(_Tokens(token_text)), eos_token=_ends(token_text))
+    return LLTokenizer(
+        TokenizerWrapper(_GuidanceVocabulary(token_text)), eos_token=_ends(token_text)
+    )

@@ -19,47 +19,44 @@ from slotwise.chat.spec import ReplySpec
 from slotwise.core.events import CallStart, Event, FinishReason, Text
 from slotwise.decoding.grammar_state import GrammarState
 from slotwise.decoding.lines import LineLimits
-from slotwise.decoding.matchers import Matchers
+from slotwise.decoding.matchers import GrammarCompiler
 from slotwise.decoding.stops import Stops
-from slotwise.decoding.thought import Thought
+from slotwise.decoding.thought import ThoughtBudget
 from slotwise.decoding.token_text import TokenText, markers_of
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 
 
-class Replies:
+class ReplyDecoderFactory:
     """What the replies of one model share. Close it before the model."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        spell = functools.cache(functools.partial(TokenText, vocabulary))
+        shared = functools.cache(functools.partial(TokenText, vocabulary))
 
         @functools.cache
         def token_text(format: Format | None) -> TokenText:
-            return spell(markers_of(vocabulary, format))
+            return shared(markers_of(vocabulary, format))
 
         self._token_text = token_text
-        self._matchers = Matchers(vocabulary)
+        self._compiler = GrammarCompiler(vocabulary)
         # Most formats have no control tokens, and share this one.
-        self._matchers.prepare(token_text(None))
+        self._compiler.prepare(token_text(None))
 
-    def start(self, spec: ReplySpec) -> "Reply":
+    def start(self, spec: ReplySpec) -> "ReplyDecoder":
         token_text = self._token_text(spec.format)
-        compiled = {
-            r: self._matchers.compile(each, token_text) for r, each in spec.grammars.items()
-        }
-        return Reply(
-            spec, token_text, GrammarState(spec, token_text, compiled) if compiled else None
-        )
+        compiled = {r: self._compiler.compile(it, token_text) for r, it in spec.grammars.items()}
+        grammar = GrammarState(spec, token_text, compiled) if compiled else None
+        return ReplyDecoder(spec, token_text, grammar)
 
     def wait(self) -> None:
         """Until the vocabulary is indexed for grammars, which would slow the first replies."""
-        self._matchers.wait()
+        self._compiler.wait()
 
     def close(self) -> None:
-        self._matchers.close()
+        self._compiler.close()
 
 
-class Reply:
+class ReplyDecoder:
     def __init__(
         self, spec: ReplySpec, token_text: TokenText, grammar: GrammarState | None
     ) -> None:
@@ -71,13 +68,13 @@ class Reply:
         self._stops = Stops(spec.stop) if spec.stop else None
         self._lines = LineLimits(spec.lines) if spec.lines else None
         self._parser: Parser | None = None
-        self._thought: Thought | None = None
+        self._thought: ThoughtBudget | None = None
         if spec.format:
             closer = spec.format.thought.close
             exact = [closer] if token_text.is_token(closer) else []
             fits = grammar.fits_calls if grammar and spec.strict else None
             self._parser = Parser(spec, exact, fits)
-            self._thought = Thought(spec, self._parser, token_text)
+            self._thought = ThoughtBudget(spec, self._parser, token_text)
         self.reason: FinishReason | None = None
         self.stop: str | None = None
 

@@ -9,7 +9,7 @@ from slotwise.decoding.token_text import TokenText
 _GRACE = 8  # tokens past the budget, in which to finish a character
 
 
-class Thought:
+class ThoughtBudget:
     def __init__(self, spec: ReplySpec, parser: Parser, token_text: TokenText) -> None:
         assert spec.format
         self._spec = spec
@@ -47,8 +47,8 @@ class Thought:
         was_open, self.open = self.open, region is Region.THOUGHT
         if self.queue:
             self.queue.popleft()
-        else:
-            self.tokens += was_open and self.open
+        elif was_open and self.open:
+            self.tokens += 1
         if region is not Region.LEAD and not self.queue:
             self.banned = None
         self._watch_budget(mid_character)

@@ -27,7 +27,7 @@ from slotwise.core.stats import MemoryKind, Served
 from slotwise.decoding.costs import CostModel
 from slotwise.decoding.draft_model import ModelDrafter, MtpDrafter
 from slotwise.decoding.ngram import NgramDrafter
-from slotwise.decoding.reply import Replies
+from slotwise.decoding.reply import ReplyDecoderFactory
 from slotwise.decoding.speculation import Drafter, DraftPolicy, Speculator
 from slotwise.engine.memory import JointMemory
 from slotwise.models import checkup, layout, plan
@@ -53,7 +53,7 @@ class LoadedModel(NamedTuple):
     identity: str  # of its cells: saved ones are used only if they have the same
     costs: CostModel
     speculator: Speculator
-    replies: Replies
+    replies: ReplyDecoderFactory
 
 
 def load(settings: ModelSettings, path: Path, stack: ExitStack) -> LoadedModel:
@@ -62,7 +62,7 @@ def load(settings: ModelSettings, path: Path, stack: ExitStack) -> LoadedModel:
     metadata = read_header(path).metadata
     drafts = layout.speculation(settings, metadata)
     model = stack.enter_context(Model(path, settings, mtp=drafts.mtp))
-    replies = stack.enter_context(closing(Replies(model.vocabulary)))
+    replies = stack.enter_context(closing(ReplyDecoderFactory(model.vocabulary)))
     n_ctx = settings.ctx_size or model.n_ctx_train
     shapes = layout.layout(settings, metadata, n_ctx, model.is_stateful)
     context = stack.enter_context(Context(model, settings, shapes.main))

@@ -26,59 +26,59 @@ class Job(Struct, frozen=True):
     reply: ReplySpec = ReplySpec()
 
 
-class _Message(Struct, tag=True, array_like=True):
+class _MessageBase(Struct, tag=True, array_like=True):
     pass
 
 
-class Load(_Message):
+class Load(_MessageBase):
     settings: str  # JSON
     path: bytes
 
 
-class Submit(_Message):
+class Submit(_MessageBase):
     id: int
     job: Job
 
 
-class Cancel(_Message):
+class Cancel(_MessageBase):
     id: int
 
 
-class SlotAction(_Message):
+class SlotAction(_MessageBase):
     id: int
     action: Action
     slot: int
     path: bytes = b""
 
 
-class Embed(_Message):
+class Embed(_MessageBase):
     id: int
     inputs: list[list[int]]
 
 
-class Stop(_Message):
+class Stop(_MessageBase):
     """Save the cache and exit."""
 
 
 Command = Load | Submit | Cancel | SlotAction | Embed | Stop
 
 
-class Loaded(_Message):
+class Loaded(_MessageBase):
     served: Served
 
 
-class Fatal(_Message):
+class Fatal(_MessageBase):
     """The worker's last words."""
 
     cause: str
 
 
-class Update(_Message):
+class Update(_MessageBase):
     events: list[tuple[int, Event]]
     stats: Stats
 
 
-class Answer(_Message):
+class Answer(_MessageBase):
     id: int
     failure: Failed | None = None
     report: SlotReport | None = None
@@ -95,7 +95,7 @@ def frame(message: Command | WorkerReport) -> bytes:
     return len(data).to_bytes(4, "little") + data
 
 
-class Reader(Generic[T]):
+class FrameReader(Generic[T]):
     def __init__(self, decoder: msgspec.msgpack.Decoder[T]) -> None:
         self._decode = decoder.decode
         self._buffer = bytearray()

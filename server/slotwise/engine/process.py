@@ -33,7 +33,9 @@ class WorkerProcess(asyncio.Protocol):
         self, popen: subprocess.Popen[bytes], on_report: Callable[[m.WorkerReport], None]
     ) -> None:
         self._popen, self._on_report = popen, on_report
-        self._reader: m.Reader[m.WorkerReport] = m.Reader(msgspec.msgpack.Decoder(m.WorkerReport))
+        self._reader: m.FrameReader[m.WorkerReport] = m.FrameReader(
+            msgspec.msgpack.Decoder(m.WorkerReport)
+        )
         self._cause: str | None = None
         self._served: Served | None = None
         self._loading_over = asyncio.Event()

@@ -45,7 +45,7 @@ class Channel:
         self._socket.setblocking(True)
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
-        self._reader: m.Reader[m.Command] = m.Reader(msgspec.msgpack.Decoder(m.Command))
+        self._reader: m.FrameReader[m.Command] = m.FrameReader(msgspec.msgpack.Decoder(m.Command))
         self._commands: deque[m.Command] = deque()
 
     def send(self, report: m.WorkerReport) -> None:

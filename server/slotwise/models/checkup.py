@@ -22,7 +22,7 @@ NOISE_RANK = 0.1  # a guess ranks the true token at 0.5 of the vocabulary, a mod
 TOLERANCE = 0.1  # nats of divergence from the CPU
 
 
-class Reading(NamedTuple):
+class Predictions(NamedTuple):
     """Logits by the two kinds of kernel: those for batches, and those for single tokens."""
 
     batched: Rows
@@ -41,13 +41,13 @@ class Reading(NamedTuple):
         kinds = np.split(ranks, [len(self.batched)])
         return any(np.median(kind) > NOISE_RANK for kind in kinds)
 
-    def divergence(self, reference: "Reading") -> float:
+    def divergence(self, reference: "Predictions") -> float:
         """The mean Kullback-Leibler divergence, for the kind of kernel that is further off."""
         batched = _divergence(reference.batched, self.batched)
         return max(batched, _divergence(reference.stepped, self.stepped))
 
 
-def read(context: Context, batched: int, stepped: int) -> Reading:
+def read(context: Context, batched: int, stepped: int) -> Predictions:
     """Takes sequence 0, and leaves it empty."""
     tokens = context.model.vocabulary.tokenize(TEXT, add_special=True)[: batched + stepped + 1]
     batched = len(tokens) - 1 - stepped
@@ -60,7 +60,7 @@ def read(context: Context, batched: int, stepped: int) -> Reading:
         for position in range(batched, batched + stepped)
     ]
     Memory(context).clear(0)
-    return Reading(rows, np.concatenate(steps), tokens[batched + 1 - len(rows) :])
+    return Predictions(rows, np.concatenate(steps), tokens[batched + 1 - len(rows) :])
 
 
 def warm_up(context: Context) -> None:

@@ -46,7 +46,7 @@ class GgufHeader(NamedTuple):
     size: int  # of the whole file
 
 
-class _Reader:
+class _HeaderReader:
     def __init__(self, data: mmap.mmap) -> None:
         self.data = data
         self.offset = 0
@@ -92,7 +92,7 @@ def read_header(path: Path) -> GgufHeader:
         with path.open("rb") as file:
             _check_start(path, file.read(64))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                header, size = _Reader(data).header(), len(data)
+                header, size = _HeaderReader(data).header(), len(data)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except (struct.error, ArithmeticError, KeyError, TypeError):

@@ -81,8 +81,7 @@ def _starter(settings: Settings) -> Path:
 def _fetch(settings: Settings, name: str, file: str | None = None) -> Path:
     """Download in a child process, which takes its imports and its memory with it when it ends."""
     try:
-        return Path(
-            child.call("slotwise.models.hub", name, file, settings.hf_token, settings.offline)
-        )
+        path = child.call("slotwise.models.hub", name, file, settings.hf_token, settings.offline)
     except child.Died as status:
         raise StartupError(f"fetching {name} ended with status {status}") from None
+    return Path(path)

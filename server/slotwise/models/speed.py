@@ -41,8 +41,8 @@ def every_test(
 
 def work(tests: Sequence[Test], repetitions: int, warm_up: bool) -> int:
     """How many tokens `measure` computes."""
-    timed = sum(test.tokens * repetitions + test.warm_up.tokens * warm_up for test in tests)
-    return timed + tests[-1].n_depth
+    untimed = sum(test.warm_up.tokens for test in tests) if warm_up else 0
+    return repetitions * sum(test.tokens for test in tests) + untimed + tests[-1].n_depth
 
 
 def measure(

@@ -12,7 +12,7 @@ from typing import Final
 
 import msgspec
 
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError
 from slotwise.core.events import Event, Finished
 from slotwise.core.messages import Json
 from slotwise.core.notices import log_once
@@ -56,7 +56,7 @@ class BlockWriter(ABC):
 
     def __init__(self, generation: GenerationRequest) -> None:
         if generation.n > 1:
-            raise RequestError("n: this API has room for one reply only", param="n")
+            raise FieldError("n", "this API has room for one reply only")
         self.generation = generation
         self._turn = Turn()
         self._index = 0  # of the block that is being written

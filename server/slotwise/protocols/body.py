@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError, RequestError
 from slotwise.core.notices import log_once
 from slotwise.core.text import well_formed
 from slotwise.protocols import limits
@@ -74,11 +74,11 @@ def convert(value: Any, shape: type[T], at: str = "") -> T:
 
 def missing(param: str) -> RequestError:
     """The refusal of a body that lacks a field, where its Struct cannot require it."""
-    return RequestError(f"{param}: this field is required", param=param)
+    return FieldError(param, "this field is required")
 
 
 def unsupported(param: str, advice: str) -> RequestError:
-    return RequestError(f"{param}: not supported here; {advice}", param=param)
+    return FieldError(param, f"not supported here; {advice}")
 
 
 def _refusal(problem: str, at: str) -> RequestError:

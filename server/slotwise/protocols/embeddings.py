@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError
 from slotwise.core.messages import Json
 from slotwise.protocols import limits
 from slotwise.protocols.body import RequestBody, missing
@@ -49,8 +49,7 @@ class EmbeddingsBody(RequestBody):
 
     def _cut(self, rows: Vectors) -> Vectors:
         if self.dimensions and self.dimensions > rows.shape[1]:
-            message = f"dimensions: this model has {rows.shape[1]}, got {self.dimensions}"
-            raise RequestError(message, param="dimensions")
+            raise FieldError("dimensions", f"this model has {rows.shape[1]}, got {self.dimensions}")
         return rows[:, : self.dimensions]
 
     def _vector(self, rows: Vectors) -> Vectors:

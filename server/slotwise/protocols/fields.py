@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from msgspec import Meta, Struct, structs
 
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError, RequestError
 from slotwise.core.messages import ChatRequest, Constraint, Json, Thinking
 from slotwise.core.sampling import Options, Sampling, sampler_order
 from slotwise.core.vocabulary import Vocabulary
@@ -111,8 +111,8 @@ class GenerationFields(RequestBody, kw_only=True):
         sampling, n = self._sampling(serving), self.n_cmpl or self.n or 1
         replies = n * len(request.prompts) if isinstance(request, RawRequest) else n
         if len(sampling.logit_bias) * replies > limits.JSON_VALUES:  # each reply gets a copy
-            message = f"logit_bias: over {limits.JSON_VALUES} biases in all replies together"
-            raise RequestError(message, param="logit_bias")
+            reason = f"over {limits.JSON_VALUES} biases in all replies together"
+            raise FieldError("logit_bias", reason)
         return GenerationRequest(
             request,
             sampling,
@@ -161,7 +161,7 @@ class GenerationFields(RequestBody, kw_only=True):
             try:
                 values["samplers"] = sampler_order(self.samplers)  # a string is a row of letters
             except ValueError as error:
-                raise RequestError(f"samplers: {error}", param="samplers") from None
+                raise FieldError("samplers", str(error)) from None
         if self.logit_bias is not None:
             values["logit_bias"] = tuple(_biases(self.logit_bias, serving.vocabulary))
         return structs.replace(serving.sampling, **values)
@@ -183,7 +183,7 @@ def _biases(
     if isinstance(biases, dict):
         biases = [(int(key) if key.isdecimal() else key, bias) for key, bias in biases.items()]
     if sum(len(key) if isinstance(key, str) else 1 for key, _ in biases) > limits.JSON_VALUES:
-        raise RequestError("logit_bias: too much text", param="logit_bias")
+        raise FieldError("logit_bias", "too much text")
     for key, bias in biases:
         if isinstance(key, str):
             tokens = vocabulary.tokenize(key, parse_special=False)
@@ -195,8 +195,7 @@ def _biases(
 
 def check_token(token: int, vocabulary: Vocabulary, param: str) -> int:
     if not 0 <= token < vocabulary.size:
-        message = f"{param}: token ids run from 0 to {vocabulary.size - 1}, got {token}"
-        raise RequestError(message, param=param)
+        raise FieldError(param, f"token ids run from 0 to {vocabulary.size - 1}, got {token}")
     return token
 
 
@@ -216,9 +215,8 @@ class ThinkingOptions(Struct):
         enabled = _THINKING_SWITCHES.get(self.type or "", self.enabled)
         if enabled is False:
             return Thinking(enabled)
-        return Thinking(
-            enabled, self.effort or None, first_given(self.budget_tokens, self.max_tokens)
-        )
+        budget = first_given(self.budget_tokens, self.max_tokens)
+        return Thinking(enabled, self.effort or None, budget)
 
 
 ThinkingField = bool | str | ThinkingOptions | None  # a string is a switch or an effort
@@ -269,10 +267,10 @@ def raw_prompts(
     if not isinstance(field, list):
         return (_prompt(field, param),)
     if not field:
-        raise RequestError(f"{param}: the list is empty", param=param)
+        raise FieldError(param, "the list is empty")
     if not any(isinstance(item, int) for item in field):
         if len(field) > most:
-            raise RequestError(f"{param}: over {most} {param}s", param=param)
+            raise FieldError(param, f"over {most} {param}s")
         return tuple(_prompt(item, param) for item in field)
     return ([piece for item in field for piece in _prompt(item, param)],)
 
@@ -281,6 +279,5 @@ def _prompt(item: int | str | PromptObject | list[int | str], param: str) -> Raw
     if not isinstance(item, PromptObject):
         return item if isinstance(item, list) else (item,)
     if item.multimodal_data:
-        message = f"{param}: multimodal_data is not supported; this server reads text only"
-        raise RequestError(message, param=param)
+        raise FieldError(param, "multimodal_data is not supported; this server reads text only")
     return (item.prompt_string,)

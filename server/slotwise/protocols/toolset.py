@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError, RequestError
 from slotwise.core.messages import Tool, ToolChoice
 from slotwise.core.notices import log_once
 from slotwise.protocols import limits
@@ -31,7 +31,7 @@ class Toolset:
     def declare(self, tool: Tool) -> None:
         self._tools[tool.name] = tool
         if len(self._tools) > limits.TOOLS:
-            raise RequestError(f"tools: over {limits.TOOLS} tools", param="tools")
+            raise FieldError("tools", f"over {limits.TOOLS} tools")
 
     def skip_hosted(self, type: str, name: str | None = None) -> None:
         """For a tool that only its vendor can run, or whose schema only its vendor has."""
@@ -83,13 +83,13 @@ class Toolset:
         """One short reference can name a thousand tools, and each change is a line of text."""
         self._changes += 1
         if self._changes > limits.MESSAGES:
-            message = f"tools: the history loads or removes them over {limits.MESSAGES} times"
-            raise RequestError(message, param="tools")
+            reason = f"the history loads or removes them over {limits.MESSAGES} times"
+            raise FieldError("tools", reason)
 
 
 def hosted_tool_error(type: str, param: str) -> RequestError:
-    message = (
-        f"{param}: this request needs {type[:80]!r}, which only its vendor's servers provide; "
-        "declare a tool with a schema, and run it in the client"
+    return FieldError(
+        param,
+        f"this request needs {type[:80]!r}, which only its vendor's servers provide; "
+        "declare a tool with a schema, and run it in the client",
     )
-    return RequestError(message, param=param)

@@ -4,20 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from slotwise.core.events import (
-    CallArguments,
-    CallEnd,
-    CallStart,
-    Event,
-    Finished,
-    PromptToken,
-    Reasoning,
-    Started,
-    Text,
-    Token,
-)
+from slotwise.core import events
 
-AnyToken = Token | PromptToken
+AnyToken = events.Token | events.PromptToken
 BlockKind = Literal["reasoning", "text", "call"]
 
 
@@ -41,30 +30,30 @@ class Block(Struct):
 class Turn:
     """Blocks keep the order in which the model wrote them. Only the last can be in progress."""
 
-    started: Started  # these two are set by their events
-    finished: Finished
+    started: events.Started  # these two are set by their events
+    finished: events.Finished
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
         self.tokens: list[AnyToken] = []
 
-    def add(self, event: Event) -> None:
+    def add(self, event: events.Event) -> None:
         match event:
-            case Text():
+            case events.Text():
                 self._extend("text", event.text)
-            case Reasoning():
+            case events.Reasoning():
                 self._extend("reasoning", event.text)
-            case Token() | PromptToken():
+            case events.Token() | events.PromptToken():
                 self.tokens.append(event)
-            case CallStart():
+            case events.CallStart():
                 self._open("call", event.name)
-            case CallArguments():
+            case events.CallArguments():
                 self._extend("call", event.text)
-            case CallEnd():
+            case events.CallEnd():
                 self.blocks[-1].status = "completed"
-            case Started():
+            case events.Started():
                 self.started = event
-            case Finished():
+            case events.Finished():
                 self.finished = event
                 self._close(cut_off=event.reason == "length")
 

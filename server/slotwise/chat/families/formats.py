@@ -1,6 +1,6 @@
 """The reply formats of the model families, in the order in which detection tries them."""
 
-from slotwise.chat.families.frames import THINK, Calls, Format, Frame, Hole, Span, Tags
+from slotwise.chat.families.frames import THINK, Calls, Format, Frame, Hole, Span, Syntax, Tags
 
 NAME, ARGUMENTS, WORD, REST, KIND, SURE, ID = Hole
 
@@ -12,6 +12,11 @@ _WITH_ID: Frame = (*_ENVELOPE[:-1], ID, "}")
 def _listed(opener: str, closer: str = "", frame: Frame = _ENVELOPE) -> Calls:
     """Calls as the items of a JSON list."""
     return Calls((frame,), before=(opener, SURE, "\n[\n"), between=",\n", after=f"\n]\n{closer}")
+
+
+def _section(tag: str, call: Frame, syntax: Syntax | Tags = "json") -> Calls:
+    """Calls on lines of their own, inside one pair of tags."""
+    return Calls((call,), syntax, (f"<{tag}>", SURE, "\n"), "\n", f"\n</{tag}>")
 
 
 def _xml(wrapper: str, pad: str) -> Calls:
@@ -26,13 +31,13 @@ def _glm(tag: str = "{}", *, section: bool = False, after_name: Frame = ()) -> C
     rest: Frame = (NAME, *after_name, ARGUMENTS, f"</{call}>")
     if not section:
         return Calls(((f"<{call}>", SURE, *rest),), tags)
-    return Calls(((f"<{call}>", *rest),), tags, (f"<{calls}>", SURE, "\n"), "\n", f"\n</{calls}>")
+    return _section(calls, (f"<{call}>", *rest), tags)
 
 
 def _invoke(section: str, prefix: str = "", middle: Frame = ('">',)) -> Calls:
     call: Frame = (f'<{prefix}invoke name="', NAME, '">', ARGUMENTS, f"</{prefix}invoke>")
     tags = Tags(f'<{prefix}parameter name="', middle, f"</{prefix}parameter>", string_kind="true")
-    return Calls((call,), tags, (f"<{section}>", SURE, "\n"), "\n", f"\n</{section}>")
+    return _section(section, call, tags)
 
 
 def _deepseek(*call: str | Hole) -> Calls:
@@ -61,6 +66,23 @@ _HARMONY_MARKS = (" <|constrain|>", " <|constrain|> ", "<|constrain|>", " ")
 # The content type, which the model puts before or after the recipient, or leaves out.
 _HARMONY_TYPE = (*(mark + word for word in ("json", "code") for mark in _HARMONY_MARKS), " ", "")
 _HARMONY_BODY: Frame = (_HARMONY_TYPE, "<|message|>", ARGUMENTS)
+_HARMONY_CALLS: tuple[Frame, ...] = (
+    ("<|channel|>commentary to=functions.", SURE, NAME, *_HARMONY_BODY),
+    (" to=functions.", SURE, NAME, "<|channel|>", WORD, *_HARMONY_BODY),
+    ("<|channel|>", WORD, _HARMONY_TYPE, " to=functions.", SURE, NAME, *_HARMONY_BODY),
+    ("<|channel|>", WORD, _HARMONY_TYPE, " to=", NAME, SURE, *_HARMONY_BODY),
+)
+_KIMI_K2_CALL: Frame = (
+    *("<|tool_call_begin|>\nfunctions.", NAME, ":", WORD),
+    *("\n<|tool_call_argument_begin|>\n", ARGUMENTS, "\n<|tool_call_end|>"),
+)
+_KIMI_K3_HEAD: Frame = ('<|open|>call tool="', NAME, '" index="', WORD, '"<|sep|>')
+_SOLAR_HEAD: Frame = ("<|tool_call:begin|>", WORD, "<|tool_call:name|>", NAME, "<|tool_call:args|>")
+_MUSE_CALL: Frame = (
+    *(" to=", NAME, "<|message|>", SURE, "<atem:function_calls>\n"),
+    *('<atem:invoke name="', NAME, '">', ARGUMENTS, "</atem:invoke>\n</atem:function_calls>"),
+)
+_INKLING_JSON: Frame = ('{"name":"', NAME, '","args":', ARGUMENTS, "}")
 
 _TABLE = (
     Format("qwen-xml", _xml("tool_call", "\n"), hint="<tool_call>\n<function="),
@@ -68,14 +90,7 @@ _TABLE = (
     Format("glm", _glm()),
     Format(
         "harmony",
-        Calls(
-            (
-                ("<|channel|>commentary to=functions.", SURE, NAME, *_HARMONY_BODY),
-                (" to=functions.", SURE, NAME, "<|channel|>", WORD, *_HARMONY_BODY),
-                ("<|channel|>", WORD, _HARMONY_TYPE, " to=functions.", SURE, NAME, *_HARMONY_BODY),
-                ("<|channel|>", WORD, _HARMONY_TYPE, " to=", NAME, SURE, *_HARMONY_BODY),
-            )
-        ),
+        Calls(_HARMONY_CALLS),
         Span(
             "<|channel|>analysis<|message|>",
             "<|end|>",
@@ -111,12 +126,7 @@ _TABLE = (
     Format(
         "kimi-k2",
         Calls(
-            (
-                (
-                    *("<|tool_call_begin|>\nfunctions.", NAME, ":", WORD),
-                    *("\n<|tool_call_argument_begin|>\n", ARGUMENTS, "\n<|tool_call_end|>"),
-                ),
-            ),
+            (_KIMI_K2_CALL,),
             before=("<|tool_calls_section_begin|>", SURE, "\n"),
             between="\n",
             after="\n<|tool_calls_section_end|>",
@@ -125,12 +135,7 @@ _TABLE = (
     Format(
         "kimi-k3",
         Calls(
-            (
-                (
-                    *('<|open|>call tool="', NAME, '" index="', WORD, '"<|sep|>'),
-                    *(ARGUMENTS, "<|close|>call<|sep|>"),
-                ),
-            ),
+            ((*_KIMI_K3_HEAD, ARGUMENTS, "<|close|>call<|sep|>"),),
             Tags(
                 '<|open|>argument key="',
                 ('" type="', KIND, '"<|sep|>'),
@@ -149,12 +154,7 @@ _TABLE = (
             ("<|open|>response<|sep|><|close|>response<|sep|>",),
         ),
     ),
-    Format(
-        "minimax-m1",
-        Calls(
-            (_ENVELOPE,), before=("<tool_calls>", SURE, "\n"), between="\n", after="\n</tool_calls>"
-        ),
-    ),
+    Format("minimax-m1", _section("tool_calls", _ENVELOPE)),
     Format("minimax-m2", _invoke("minimax:tool_call")),
     Format("seed-oss", _xml("seed:tool_call", ""), Span("<seed:think>", "</seed:think>")),
     Format("k2-horizon", _glm("ifm|{}", section=True), Span("<ifm|think>", "</ifm|think>")),
@@ -194,12 +194,7 @@ _TABLE = (
         Span("<|inner_prefix|>", "<|inner_suffix|>"),
         fillers=(("<|tools_suffix|>",),),  # which may be an end token
     ),
-    Format(
-        "command-r7b",
-        _COHERE,
-        _COHERE_THOUGHT,
-        Span("<|START_RESPONSE|>", "<|END_RESPONSE|>"),
-    ),
+    Format("command-r7b", _COHERE, _COHERE_THOUGHT, Span("<|START_RESPONSE|>", "<|END_RESPONSE|>")),
     Format("cohere-2", _COHERE, _COHERE_THOUGHT, Span("<|START_TEXT|>", "<|END_TEXT|>")),
     Format(
         "command-r",
@@ -228,12 +223,7 @@ _TABLE = (
     Format(
         "solar",
         Calls(
-            (
-                (
-                    *("<|tool_call:begin|>", WORD, "<|tool_call:name|>", NAME),
-                    *("<|tool_call:args|>", ARGUMENTS, "<|tool_call:end|>"),
-                ),
-            ),
+            ((*_SOLAR_HEAD, ARGUMENTS, "<|tool_call:end|>"),),
             before=("<|tool_calls|>", SURE),
             between="",
         ),
@@ -243,30 +233,14 @@ _TABLE = (
     ),
     Format(
         "muse",
-        Calls(
-            (
-                (
-                    *(" to=", NAME, "<|message|>", SURE, "<atem:function_calls>\n"),
-                    *('<atem:invoke name="', NAME, '">', ARGUMENTS),
-                    "</atem:invoke>\n</atem:function_calls>",
-                ),
-            ),
-            Tags('<atem:parameter name="', ('">',), "</atem:parameter>"),
-        ),
+        Calls((_MUSE_CALL,), Tags('<atem:parameter name="', ('">',), "</atem:parameter>")),
         Span(" to=self<|message|>", "<|eom|>"),
         Span(" to=user<|message|>", "<|eom|>", variants=((" to=", WORD, "<|message|>"),)),
         resume="<|start|>assistant",
     ),
     Format(
         "inkling",
-        Calls(
-            (
-                (
-                    *(NAME, "<|content_invoke_tool_json|>", SURE, '{"name":"', NAME),
-                    *('","args":', ARGUMENTS, "}"),
-                ),
-            )
-        ),
+        Calls(((NAME, "<|content_invoke_tool_json|>", SURE, *_INKLING_JSON),)),
         Span("<|content_thinking|>", "<|end_message|>"),
         Span("<|content_text|>", "<|end_message|>"),
         resume="<|message_model|>",

@@ -12,17 +12,11 @@ from slotwise.core.messages import Json, ToolCall
 def write_calls(style: Calls, calls: Sequence[ToolCall]) -> str:
     if style.between is None and len(calls) > 1:
         return "\n".join(write_calls(style, [call]) for call in calls)
-    written = (
-        _fill(
-            style.frames[0],
-            {
-                Hole.NAME: call.name,
-                Hole.WORD: str(place),
-                Hole.ARGUMENTS: _arguments(style, arguments_of(call)),
-            },
-        )
-        for place, call in enumerate(calls)
-    )
+    written = []
+    for place, call in enumerate(calls):
+        arguments = _arguments(style, arguments_of(call))
+        holes = {Hole.NAME: call.name, Hole.WORD: str(place), Hole.ARGUMENTS: arguments}
+        written.append(_fill(style.frames[0], holes))
     return _fill(style.before, {}) + (style.between or "").join(written) + style.after
 
 

@@ -1,7 +1,5 @@
 """Grammars for the answer, and for the thought that may come first."""
 
-import json
-
 from slotwise.chat.families.frames import Format, Frame, Hole
 from slotwise.chat.grammars.faults import check, schema_fault
 from slotwise.chat.grammars.lark import (
@@ -15,10 +13,10 @@ from slotwise.chat.grammars.lark import (
     lexeme,
     markup,
 )
-from slotwise.chat.grammars.schemas import Schema, descendants, keyword, rewritten
+from slotwise.chat.grammars.schemas import Schema, compact, descendants, keyword, rewritten
 from slotwise.chat.grammars.values import Values
 from slotwise.chat.spec import Grammar
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError
 from slotwise.core.messages import Constraint, Json
 from slotwise.core.notices import log_once
 
@@ -40,9 +38,7 @@ def answer_grammar(
     if constraint.gbnf is not None:
         if not format:
             return Grammar(constraint.gbnf, root="root", prefill=prefill)
-        resume, opener = (
-            json.dumps(s, ensure_ascii=False) for s in (format.resume, format.text.open)
-        )
+        resume, opener = compact(format.resume), compact(format.text.open)
         rule = f'{_ROOT} ::= "\\n"{{0,2}} ({resume} | "") {opener} root'
         return Grammar(f"{rule}\n{constraint.gbnf}", root=_ROOT)
     schema = Schema(constraint.schema)
@@ -57,16 +53,14 @@ def answer_grammar(
         value = lark.rule(*(lark.rule(json_value(closed, space=space)) for space in spaces))
     text = lark.text(f"{lexeme(_entry(format))} {value}" if format else value)
     if cause := fault(text):
-        message = f"{constraint.param}: the schema cannot be enforced as a whole: {cause}"
-        raise RequestError(message, param=constraint.param)
+        raise FieldError(constraint.param, f"the schema cannot be enforced as a whole: {cause}")
     return Grammar(text, prefill=prefill)
 
 
 def prose_grammar(format: Format, entered: bool) -> Grammar:
     """Any answer that opens no call. `entered` says that the prompt holds its header."""
-    openers = either(
-        markup(_up_to_hole(frame)) for frame in format.calls.leading if _up_to_hole(frame)
-    )
+    starts = [_up_to_hole(frame) for frame in format.calls.leading]
+    openers = either(markup(start) for start in starts if start)
     entry = _entry(format) if format.resume and not entered else ""
     without = "" if openers == "()" else f" & ~{lexeme(ANY + openers + ANY)}"
     return Grammar(f"start: {lexeme(entry)} TEXT\nTEXT: {lexeme(ANY)}{without}")
@@ -103,9 +97,8 @@ def _closed(root: Json) -> Json:
 
     def close(node: Json) -> Json:
         declared = keyword(node, "properties", dict)
-        needs_more = "minProperties" in node or not {*keyword(node, "required", list)} <= {
-            *declared
-        }
+        undeclared = set(keyword(node, "required", list)) - declared.keys()
+        needs_more = undeclared or "minProperties" in node
         if not declared or needs_more or node.keys() & {"enum", "const"}:
             return node
         return {"type": "object", "additionalProperties": False} | node

@@ -11,7 +11,7 @@ from slotwise.chat.grammars.schemas import Schema
 from slotwise.chat.grammars.tagged import Tagged
 from slotwise.chat.grammars.values import Values
 from slotwise.chat.spec import ToolTypes
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError
 from slotwise.core.messages import Tool
 
 
@@ -34,7 +34,7 @@ def call_grammar(
     if fault(grammar.text):
         grammar = _Writer(format, relaxed=True).write(tools, several, whole, others)
     if cause := fault(grammar.text):
-        raise RequestError(f"tools: calls to them cannot be enforced: {cause}", param="tools")
+        raise FieldError("tools", f"calls to them cannot be enforced: {cause}")
     return grammar
 
 
@@ -109,15 +109,12 @@ class _Writer:
         else:
             values = Values(self._lark, schema, syntax, tool.strict)
             rule, types = values.arguments(), {}
-        if (
-            tool.strict
-            and syntax not in ("json", "gemma")
-            and not values.is_plain_object(schema.root)
-        ):
-            raise RequestError(
-                f"{_param(tool)}: in the {self._format.name} format, a strict schema must be an "
+        needs_plain_object = tool.strict and syntax not in ("json", "gemma")
+        if needs_plain_object and not values.is_plain_object(schema.root):
+            raise FieldError(
+                _param(tool),
+                f"in the {self._format.name} format, a strict schema must be an "
                 "object with properties, and have no combinator or size limit at its top",
-                param=_param(tool),
             )
         return rule, types
 

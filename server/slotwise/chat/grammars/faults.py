@@ -8,7 +8,7 @@ from typing import Any
 
 from slotwise.chat.grammars.lark import DEEPEST, fault, json_value
 from slotwise.chat.grammars.schemas import Schema, children, descendants, keyword, target
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError
 from slotwise.core.messages import Json
 
 PATIENCE = 1  # CPU seconds in which to find the part at fault, as each try is a compilation
@@ -25,7 +25,7 @@ def check(schema: Schema, param: str) -> None:
     if cause := schema_fault(schema.root):
         path = [] if cause == _TOO_DEEP else _locate(schema, cause)
         place = f"at {'.'.join(path)}" if path else "as a whole"
-        raise RequestError(f"{param}: the schema cannot be enforced {place}: {cause}", param=param)
+        raise FieldError(param, f"the schema cannot be enforced {place}: {cause}")
 
 
 def schema_fault(schema: Json) -> str:

@@ -137,9 +137,7 @@ class Schema:
         for part in self.parts(node):
             for name, child in keyword(part, "properties", dict).items():
                 found.setdefault(name, []).append(child)
-        return {
-            name: each[0] if len(each) == 1 else {"anyOf": each} for name, each in found.items()
-        }
+        return {name: it[0] if len(it) == 1 else {"anyOf": it} for name, it in found.items()}
 
     def property_types(self) -> dict[str, frozenset[str]]:
         return {name: self.types(node) for name, node in self.properties(self.root).items()}

@@ -41,7 +41,7 @@ class Tagged:
                 closer = lexeme(either([exactly(tags.pad), ""]) + exactly(tags.close) + GAP)
                 members.append((f"{lexeme(key + exactly(tags.pad))} {value} {closer}", more))
             else:
-                members.append((lexeme(key + exactly(tags.pad) * padded), raw))
+                members.append((lexeme(key + exactly(tags.pad if padded else "")), raw))
         if fields.others:
             members.append((lexeme(_ANY_KEY + markup(tags.middle)), raw))
         lark.define(f"{member}::_", fields.each_once(members))

@@ -10,15 +10,7 @@ from typing import Any, NamedTuple
 
 from slotwise.chat.families.frames import GEMMA_QUOTE, Syntax
 from slotwise.chat.grammars.faults import schema_fault
-from slotwise.chat.grammars.lark import (
-    ANY,
-    GAP,
-    Lark,
-    either,
-    exactly,
-    json_value,
-    lexeme,
-)
+from slotwise.chat.grammars.lark import ANY, GAP, Lark, either, exactly, json_value, lexeme
 from slotwise.chat.grammars.schemas import (
     TYPE_NAMES,
     Schema,
@@ -119,12 +111,9 @@ class Values:
         parts, declared = self._schema.parts(node), self._schema.properties(node)
         others: Any = not any("properties" in part for part in parts)
         for part in parts:
-            others = (
-                True if "patternProperties" in part else part.get("additionalProperties", others)
-            )
-        required = {
-            name: declared.get(name, others or True) for name in self._schema.required(node)
-        }
+            others = "patternProperties" in part or part.get("additionalProperties", others)
+        names = self._schema.required(node)
+        required = {name: declared.get(name, others or True) for name in names}
         optional = {name: each for name, each in declared.items() if each is not False}
         return Fields(required | optional, len(required), others)
 

@@ -7,7 +7,8 @@ not parse is passed on as text.
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from msgspec import Struct, structs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from slotwise.chat.families.frames import (
     Frame,
@@ -22,7 +23,7 @@ from slotwise.chat.families.writer import write_calls
 from slotwise.chat.parsing.arguments import checked_json, read_bare_calls, read_literal, read_tagged
 from slotwise.chat.parsing.scanner import SPACE, Markers, Mismatch, Scanner, Wait
 from slotwise.chat.spec import Region, ReplySpec
-from slotwise.core.events import CallArguments, CallEnd, CallStart, Reasoning, Text
+from slotwise.core.events import CallArguments, CallEnd, CallStart, Delta, Reasoning, Text
 
 _QUOTING = tuple(" `'\"(")  # a marker after one of these is probably being talked about
 
@@ -33,7 +34,7 @@ class Echo(Struct, frozen=True):
     text: str
 
 
-Parsed = Reasoning | Text | CallStart | CallArguments | CallEnd | Echo
+Parsed = Delta | Echo
 
 
 class Place(NamedTuple):
@@ -345,10 +346,8 @@ class _Trial:
     """A stretch of a thought, read on the side as if it were an answer made of calls."""
 
     def __init__(self, spec: ReplySpec) -> None:
-        answer = structs.replace(
-            spec, start=Region.LEAD, reasoning_format="deepseek", preceding="\n"
-        )
-        self.parser = Parser(answer)
+        as_answer = replace(spec, start=Region.LEAD, reasoning_format="deepseek", preceding="\n")
+        self.parser = Parser(as_answer)
         self.texts: list[str] = []
         self.failed = False
         self._pieces: list[Parsed] = []

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from slotwise.chat.families.frames import Span
 from slotwise.chat.templates import repairs
@@ -19,6 +20,7 @@ from slotwise.core.messages import Json, Tool
 
 Repair = Callable[[Messages], Messages]
 
+_ROUND = "user call result answer"
 _LATE_SYSTEM = (
     *("user answer user system", "system user answer user system"),
     *("system user answer system user", "system user call result system"),
@@ -62,7 +64,7 @@ class TemplateAdapter:
             self._repairs.insert(0, repair)
             if without == 0 or self._score(faults) >= without:
                 self._repairs.remove(repair)
-        round_ = self.probe("user call result answer")
+        round_ = self.probe(_ROUND)
         self.lists_tools = TOOL.description in round_
         self.shows_calls = "value10" in round_
         self.shows_results = "mark20" in round_
@@ -128,24 +130,16 @@ class TemplateAdapter:
     def _fit_shape(self) -> None:
         # Calls are rendered at their most acceptable, so that only the shape can be at fault.
         self._repairs = [repairs.name_results, repairs.nine_character_ids]
-        self._prefer([Shape(parts=True)], lambda: not self._score(["user"]))
-        self._prefer(
-            [self.shape._replace(reasoning_always=True)],
-            lambda: not self._score(["user answer user"]),
-        )
-        self._prefer(
-            [self.shape._replace(text_arguments=True)],
-            lambda: "value10" in self.probe("user call result answer"),
-        )
-        self._prefer(
-            (self.shape._replace(reasoning_key=key) for key in REASONING_KEYS), self._shows_thought
-        )
+        self._prefer("parts", [True], lambda: not self._score(["user"]))
+        self._prefer("reasoning_always", [True], lambda: not self._score(["user answer user"]))
+        self._prefer("text_arguments", [True], lambda: "value10" in self.probe(_ROUND))
+        self._prefer("reasoning_key", REASONING_KEYS, self._shows_thought)
         self._repairs = []
 
-    def _prefer(self, others: Iterable[Shape], works: Callable[[], bool]) -> None:
-        """Keeps the present shape unless it fails and one of the others works."""
+    def _prefer(self, field: str, values: Iterable[Any], works: Callable[[], bool]) -> None:
+        """Keeps the present shape unless it fails, and works with another value in this field."""
         present = self.shape
-        for shape in [present, *others]:
+        for shape in [present, *(present._replace(**{field: value}) for value in values)]:
             self.shape = shape
             if works():
                 return

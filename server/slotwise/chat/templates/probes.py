@@ -4,15 +4,8 @@ import json
 
 from slotwise.core.messages import Message, Tool, ToolCall
 
-TOOL = Tool(
-    "probe",
-    "Probes.",
-    {
-        "type": "object",
-        "properties": {"key": {"type": "string", "description": "A key."}},
-        "required": ["key"],
-    },
-)
+_PROPERTIES = {"key": {"type": "string", "description": "A key."}}
+TOOL = Tool("probe", "Probes.", {"type": "object", "properties": _PROPERTIES, "required": ["key"]})
 
 
 def sketch(outline: str) -> list[Message]:
@@ -38,7 +31,6 @@ def sketch(outline: str) -> list[Message]:
             )
             unanswered += [call.id for call in calls]
             reasoning = f"thought{place}" if "thought" in word else ""
-            messages.append(
-                Message("assistant", text if "answer" in word else "", reasoning, calls)
-            )
+            answer = text if "answer" in word else ""
+            messages.append(Message("assistant", answer, reasoning, calls))
     return messages

@@ -51,11 +51,8 @@ def arguments_of(call: ToolCall) -> Json:
 
 
 def declaration(tool: Tool) -> Json:
-    function = {
-        "name": tool.name,
-        "description": tool.description,
-        "parameters": tool.parameters or {},
-    }
+    parameters = tool.parameters or {}
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
 
 
@@ -67,17 +64,10 @@ def simplified(tool: Tool) -> Tool:
         name: {"type": _first_type(value), "description": ""}
         for name, value in (given.items() if isinstance(given, dict) else ())
     }
-    plain = {
-        "type": "object",
-        "properties": properties,
-        "required": [
-            name for name in properties if isinstance(required, list) and name in required
-        ],
-    }
-    note = (
-        f"\nParameters, as JSON Schema: {json.dumps(schema, ensure_ascii=False)}" if schema else ""
-    )
-    return Tool(tool.name, tool.description + note, plain)
+    needed = [name for name in properties if isinstance(required, list) and name in required]
+    plain = {"type": "object", "properties": properties, "required": needed}
+    note = f"\nParameters, as JSON Schema: {json.dumps(schema, ensure_ascii=False)}"
+    return Tool(tool.name, tool.description + note if schema else tool.description, plain)
 
 
 def _first_type(schema: Any) -> str:

@@ -24,7 +24,7 @@ SWITCHES: tuple[tuple[str, Any, Any], ...] = (
 EFFORT_NAMES = ("reasoning_effort", "reasoning_strength", "thinking_effort")
 
 
-class Wish(NamedTuple):
+class Preference(NamedTuple):
     """What one party, the request or the server's flags, says about reasoning."""
 
     enabled: bool | None
@@ -56,14 +56,11 @@ class Reasoner:
         def probe(variables: Json) -> str:
             return adapter.probe("user", variables)
 
-        self._switch = next(
-            (
-                {True: {name: on}, False: {name: off}}
-                for name, on, off in SWITCHES
-                if probe({name: on}) != probe({name: off}) != ""
-            ),
-            {},
-        )
+        self._switch: dict[bool, Json] = {}
+        for name, yes, no in SWITCHES:
+            if probe({name: yes}) != probe({name: no}) != "":
+                self._switch = {True: {name: yes}, False: {name: no}}
+                break
         # A switch that changes only the system prompt, in a template that has no place for
         # thoughts, is an option of a model that does not usually think. It keeps its default.
         on, off = (probe({"enable_thinking": value}).partition("mark00") for value in (True, False))
@@ -75,29 +72,30 @@ class Reasoner:
         self._preserve = settings.reasoning_preserve is not False
         self._defaults = settings.chat_template_kwargs
         enabled = {"on": True, "off": False}.get(settings.reasoning)
-        budget = settings.reasoning_budget
-        self._flags = self._wish(Wish(enabled, settings.reasoning_effort, budget), self._defaults)
+        stated = Preference(enabled, settings.reasoning_effort, settings.reasoning_budget)
+        self._flags = self._completed(stated, self._defaults)
 
     def decide(self, request: ChatRequest) -> Decision:
         asked = request.thinking
-        wish = self._wish(Wish(asked.enabled, asked.effort, asked.budget), request.template_kwargs)
+        stated = Preference(asked.enabled, asked.effort, asked.budget)
+        wanted = self._completed(stated, request.template_kwargs)
         flags = self._flags
-        if wish.budget is not None or (wish.thinks and flags.budget == 0):
+        if wanted.budget is not None or (wanted.thinks and flags.budget == 0):
             flags = flags._replace(budget=None)
-        if wish.thinks and flags.effort == "none":
+        if wanted.thinks and flags.effort == "none":
             flags = flags._replace(effort=None)
-        thinks = flags.thinks if wish.thinks is None else wish.thinks
-        effort = wish.effort or flags.effort
+        thinks = flags.thinks if wanted.thinks is None else wanted.thinks
+        effort = wanted.effort or flags.effort
         default = None if effort or thinks is False else self._checked(asked.default_effort)
         variables = self._variables(thinks, effort or default, request.template_kwargs)
         if thinks is False:
             return Decision(variables, budget=0)
-        if default and default not in self.levels and wish.budget is None:
+        if default and default not in self.levels and wanted.budget is None:
             limit = -1 if flags.budget is None else flags.budget
             return Decision(variables, limit, SHARES.get(default))
         # The request comes before the flags, and for each a budget comes before an effort.
-        for party in (wish, flags):
-            if party.budget is not None and (party is wish or party.budget >= 0):
+        for party in (wanted, flags):
+            if party.budget is not None and (party is wanted or party.budget >= 0):
                 return Decision(variables, party.budget)
             if party.effort and party.effort == effort and effort not in self.levels:
                 return Decision(variables, share=SHARES.get(effort))
@@ -107,22 +105,20 @@ class Reasoner:
         """A template that makes the same of a level as of nonsense does not know that level."""
         return self._adapter.probe("user", _effort(effort)) not in ("", self._nonsense)
 
-    def _wish(self, wish: Wish, kwargs: Json) -> Wish:
-        """Fills a wish in from the template variables that mean the same, and checks it."""
+    def _completed(self, wanted: Preference, kwargs: Json) -> Preference:
+        """Fills a preference in from the template variables that mean the same, and checks it."""
         enabled, effort = kwargs.get("enable_thinking"), kwargs.get("reasoning_effort")
         if not isinstance(enabled, bool | None):
-            raise RequestError(
-                "enable_thinking must be true or false", param="chat_template_kwargs"
-            )
-        effort = self._checked(wish.effort or (effort if isinstance(effort, str) else None))
-        return Wish(enabled if wish.enabled is None else wish.enabled, effort, wish.budget)
+            message = "enable_thinking must be true or false"
+            raise RequestError(message, param="chat_template_kwargs")
+        effort = self._checked(wanted.effort or (effort if isinstance(effort, str) else None))
+        enabled = enabled if wanted.enabled is None else wanted.enabled
+        return Preference(enabled, effort, wanted.budget)
 
     def _checked(self, effort: str | None) -> str | None:
         if effort and effort not in ("none", *SHARES) and not self._knows(effort):
-            raise RequestError(
-                f"reasoning_effort must be one of none, {', '.join(SHARES)}",
-                param="reasoning_effort",
-            )
+            message = f"reasoning_effort must be one of none, {', '.join(SHARES)}"
+            raise RequestError(message, param="reasoning_effort")
         return effort or None
 
     def _variables(self, thinks: bool | None, effort: str | None, kwargs: Json) -> Json:

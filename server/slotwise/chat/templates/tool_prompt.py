@@ -32,16 +32,11 @@ def with_tool_list(messages: Messages, tools: Sequence[Tool], style: Calls) -> M
 
 
 def calls_as_text(messages: Messages, style: Calls) -> Messages:
-    return [
-        Message(
-            message.role,
-            joined(message.content, write_calls(style, message.calls)),
-            message.reasoning,
-        )
-        if message.calls
-        else message
-        for message in messages
-    ]
+    def as_text(message: Message) -> Message:
+        text = joined(message.content, write_calls(style, message.calls))
+        return Message(message.role, text, message.reasoning)
+
+    return [as_text(message) if message.calls else message for message in messages]
 
 
 def results_as_text(messages: Messages) -> Messages:

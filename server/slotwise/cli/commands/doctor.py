@@ -15,7 +15,7 @@ from slotwise.core.settings import Settings, engine
 from slotwise.core.settings.loading import Devices, Source
 from slotwise.core.settings.serving import Logs
 from slotwise.models import checkup, plan
-from slotwise.models.checkup import Reading
+from slotwise.models.checkup import Predictions
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ def run(words: list[str]) -> int:
     return 1 if faults else 0
 
 
-def _judge(reading: Reading, reference: Reading | None) -> tuple[bool, str]:
+def _judge(reading: Predictions, reference: Predictions | None) -> tuple[bool, str]:
     if not reading.is_finite:
         return False, "its logits are NaN or infinite"
     if reading.is_noise:
@@ -97,7 +97,7 @@ def _inventory(settings: Settings) -> tuple[list[tuple[str, str]], list[str], st
     return facts, [device.name for device in tested], build.unused_gpu()
 
 
-def _run_on_device(settings: Settings, path: Path, name: str) -> Reading:
+def _run_on_device(settings: Settings, path: Path, name: str) -> Predictions:
     """On one device, with as much of the model on it as fits."""
     device = "none" if name == "CPU" else name
     placed = plan.fit_one(settings.model_copy(update={"device": (device,)}), path, SHAPE.n_ctx)

@@ -80,6 +80,5 @@ def _options(settings: ModelSettings, estimator: Estimator) -> Iterator[ContextO
                 continue
             chosen = usage.settings.model_copy(update={"ctx_size": None})
             kv_cache, total = usage.parts["KV cache"].total(), usage.total.total()
-            yield ContextOption(
-                length, kind, kv_cache, total, not usage.shortage, wording.flags(chosen)
-            )
+            fits, placement = not usage.shortage, wording.flags(chosen)
+            yield ContextOption(length, kind, kv_cache, total, fits, placement)

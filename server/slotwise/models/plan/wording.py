@@ -19,7 +19,7 @@ def flags(settings: ModelSettings) -> str:
         "--spec-type": None if settings.spec_type == ("auto",) else ",".join(settings.spec_type),
     }
     words = [f"{flag} {value}" for flag, value in given.items() if value is not None]
-    words += ["--cpu-moe"] * settings.cpu_moe
+    words += ["--cpu-moe"] if settings.cpu_moe else []
     return " ".join(words + [f"-ot '{p}={buffer}'" for p, buffer in settings.override_tensor])
 
 

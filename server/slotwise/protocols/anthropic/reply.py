@@ -92,11 +92,8 @@ class MessagesWriter(BlockWriter):
         return _event("content_block_start", index=self._index, content_block=content)
 
     def _grew(self, block: Block, piece: str) -> bytes:
-        return (
-            b""
-            if self._omits_reasoning and block.kind == "reasoning"
-            else self._delta(block, piece)
-        )
+        omitted = self._omits_reasoning and block.kind == "reasoning"
+        return b"" if omitted else self._delta(block, piece)
 
     def _delta(self, block: Block, piece: str) -> bytes:
         type, field = _DELTAS[block.kind]

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError
 from slotwise.core.messages import ChatRequest, Json, Message, Thinking, Tool, ToolCall, ToolChoice
 from slotwise.protocols import content, limits
 from slotwise.protocols.body import missing
@@ -76,7 +76,7 @@ class ChatTool(Struct):
         if self.custom:
             return self.custom.as_custom()
         if self.type in (None, "function", "custom"):
-            raise RequestError(f"{at}: a tool needs a 'function' or a 'custom'", param=at)
+            raise FieldError(at, "a tool needs a 'function' or a 'custom'")
         raise hosted_tool_error(self.type, at)
 
 
@@ -141,7 +141,7 @@ class ChatBody(ChoicesBody, kw_only=True):
         if self.logprobs:
             return self.top_logprobs or 0
         if self.top_logprobs:
-            raise RequestError("top_logprobs: needs logprobs to be true", param="top_logprobs")
+            raise FieldError("top_logprobs", "needs logprobs to be true")
         return self.n_probs or None
 
     def _offer(self) -> tuple[tuple[Tool, ...], ToolChoice]:

@@ -3,7 +3,7 @@
 from codecs import getincrementaldecoder
 from collections.abc import Sequence
 
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError, RequestError
 from slotwise.core.events import Event, Text, Token
 from slotwise.core.messages import Json, Prompt
 from slotwise.protocols import limits, reports
@@ -68,8 +68,8 @@ class CompletionWriter(ChoicesWriter):
         if (alternatives := self.generation.options.prompt_logprobs) is not None:
             values = sum(len(prompt.tokens) for prompt in prompts) * (1 + alternatives)
             if values > limits.HELD_LOGPROBS:
-                message = f"echo: the prompts have over {limits.HELD_LOGPROBS} log-probabilities"
-                raise RequestError(message, param="echo")
+                reason = f"the prompts have over {limits.HELD_LOGPROBS} log-probabilities"
+                raise FieldError("echo", reason)
         return super().begin(prompts)
 
     def _opening(self, index: int) -> Json | None:

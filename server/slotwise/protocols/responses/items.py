@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError
 from slotwise.core.messages import Json, Message
 from slotwise.protocols import content
 from slotwise.protocols.blocks import decode_reasoning
@@ -120,11 +120,10 @@ class ItemReader:
             case "configuration_update":
                 yield from self._configure(convert(item, ConfigurationItem, at), at)
             case "compaction" | "compaction_trigger" as type:
-                message = f"{at}: {type} items need the server that writes them, which is OpenAI's"
-                raise RequestError(message, param=at)
+                reason = f"{type} items need the server that writes them, which is OpenAI's"
+                raise FieldError(at, reason)
             case "input_text" | "input_image" | "input_file" | "output_text" | "text":
-                message = f"{at}: this part belongs in the content of a message"
-                raise RequestError(message, param=at)
+                raise FieldError(at, "this part belongs in the content of a message")
             case type:
                 yield from _other_item(str(type), item)
 

@@ -61,14 +61,12 @@ class ResponsesWriter(BlockWriter):
     ) -> None:
         request, self._tools, self._input, self._previous = body.read(store, owner)
         limit, progress = body.max_output_tokens, body.return_progress and body.stream
-        super().__init__(
-            body.generation(request, serving, max_tokens=limit, return_progress=progress)
-        )
+        generation = body.generation(request, serving, max_tokens=limit, return_progress=progress)
+        super().__init__(generation)
         self._store, self._owner = store, owner
         # A client that keeps its own history may keep nothing of the reasoning but this field.
-        self._sends_encrypted_content = body.store is False or "reasoning.encrypted_content" in (
-            body.include or ()
-        )
+        asked = "reasoning.encrypted_content" in (body.include or ())
+        self._sends_encrypted_content = asked or body.store is False
         # Some clients show only the summary, so one that is asked for holds all the reasoning.
         reasoning = body.reasoning or ThinkingOptions()
         self._summary = reasoning.summary or reasoning.generate_summary
@@ -117,9 +115,8 @@ class ResponsesWriter(BlockWriter):
 
     def fail(self, error: RequestError) -> bytes:
         problem = {"code": "server_error", "message": error.message}
-        return self._event(
-            "failed", response=self._response | {"status": "failed", "error": problem}
-        )
+        response = self._response | {"status": "failed", "error": problem}
+        return self._event("failed", response=response)
 
     def _opened(self, block: Block) -> bytes:
         item = self._item = self._new_item(block)
@@ -138,13 +135,9 @@ class ResponsesWriter(BlockWriter):
         tool = self._tools.find(block.name)
         if tool.type == TOOL_SEARCH:
             return _Item(*place, "tool_search_call", call_id=new_id("call_"), execution="client")
-        return _Item(
-            *place,
-            "custom_tool_call" if tool.type == "custom" else "function_call",
-            call_id=new_id("call_"),
-            name=tool.name,
-            **({"namespace": tool.namespace} if tool.namespace else {}),
-        )
+        type = "custom_tool_call" if tool.type == "custom" else "function_call"
+        namespace = {"namespace": tool.namespace} if tool.namespace else {}
+        return _Item(*place, type, call_id=new_id("call_"), name=tool.name, **namespace)
 
     def _grew(self, block: Block, piece: str) -> bytes:
         reader = self._item.reader
@@ -181,10 +174,8 @@ class ResponsesWriter(BlockWriter):
 
     def _document(self, finished: Finished) -> Json:
         if finished.reason == "length":
-            outcome: Json = {
-                "status": "incomplete",
-                "incomplete_details": {"reason": "max_output_tokens"},
-            }
+            details = {"reason": "max_output_tokens"}
+            outcome: Json = {"status": "incomplete", "incomplete_details": details}
         else:
             outcome = {"status": "completed", "completed_at": int(time.time())}
         costs = {"usage": _usage(finished.usage), "timings": reports.timings(finished.usage)}

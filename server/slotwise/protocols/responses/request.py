@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from msgspec import Meta
 
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError
 from slotwise.core.messages import ChatRequest, Json, Message, Thinking
 from slotwise.protocols import limits
 from slotwise.protocols.blocks import REASONING_FORMAT
@@ -73,7 +73,7 @@ class ResponsesBody(GenerationFields, kw_only=True):
         own = list(self._items(store, owner))
         located += own
         if len(located) > limits.MESSAGES:
-            raise RequestError(f"input: over {limits.MESSAGES} items", param="input")
+            raise FieldError("input", f"over {limits.MESSAGES} items")
         tools = ResponsesTools()
         tools.declare(self.tools or (), "tools")
         reader = ItemReader(tools)
@@ -81,7 +81,7 @@ class ResponsesBody(GenerationFields, kw_only=True):
         if self.instructions:
             messages.insert(0, Message("system", self.instructions))
         if not messages:
-            raise RequestError("input: there is no message in it", param="input")
+            raise FieldError("input", "there is no message in it")
 
         given = self.tool_choice or "auto"
         choice = given if isinstance(given, str) else convert(given, ResponsesChoice, "tool_choice")
@@ -114,7 +114,7 @@ class ResponsesBody(GenerationFields, kw_only=True):
             if item.get("type") == "item_reference" or item.keys() == {"id"}:
                 id = convert(item.get("id"), str, f"{at}.id")
                 if id in referred:  # or a small request could unfold into gigabytes
-                    raise RequestError(f"{at}: this item is already in the input", param=at)
+                    raise FieldError(at, "this item is already in the input")
                 referred.add(id)
                 item = store.item(owner, id, f"{at}.id")
             yield at, item

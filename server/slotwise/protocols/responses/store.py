@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import msgspec
 from cachetools import LRUCache
 
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError, RequestError
 from slotwise.core.messages import Json
 from slotwise.protocols import limits
 
@@ -50,9 +50,8 @@ class ResponseStore:
         self, owner: str, response: Json, input: list[Json], previous: StoredResponse | None = None
     ) -> None:
         items = msgspec.json.encode(input + response["output"])
-        new = StoredResponse(
-            (owner, response["id"]), msgspec.json.encode(response), items, previous
-        )
+        document = msgspec.json.encode(response)
+        new = StoredResponse((owner, response["id"]), document, items, previous)
         if sum(link.size() for link in new.chain()) <= self._cache.maxsize:
             with self._lock:
                 self._use(new)
@@ -79,7 +78,7 @@ class ResponseStore:
         for item in output:
             if item["id"] == id:
                 return item
-        raise RequestError(f"{param}: its response has no such item", param=param, status=404)
+        raise FieldError(param, "its response has no such item", status=404)
 
     def delete(self, owner: str, id: str) -> None:
         """Its items stay for the responses that build on it, until they are evicted."""

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError
 from slotwise.core.messages import Json, Tool, ToolChoice
 from slotwise.protocols import limits
 from slotwise.protocols.body import convert
@@ -124,7 +124,7 @@ class ResponsesTools:
         elif given.type not in ("function", "custom"):
             raise hosted_tool_error(given.type, "tool_choice")
         elif not given.name:
-            raise RequestError("tool_choice: the tool's name is missing", param="tool_choice")
+            raise FieldError("tool_choice", "the tool's name is missing")
         else:
             choice = ToolChoice("required", given.full_name, parallel)
         return self._toolset.offer(choice, allowed), choice
