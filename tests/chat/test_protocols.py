@@ -4,7 +4,7 @@ import pytest
 
 from slotwise.protocols.anthropic.request import MessagesBody
 from slotwise.protocols.body import convert
-from slotwise.protocols.openai.chat_request import ChatBody
+from slotwise.protocols.openai.chat import ChatBody
 from slotwise.protocols.responses.request import ResponsesBody
 from slotwise.protocols.responses.store import ResponseStore
 from tests.support.replies import QWEN, Said

@@ -9,8 +9,8 @@ from slotwise.cli.options import flags
 from slotwise.cli.parse import parse
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
+from slotwise.core.settings.engine import Devices
 from slotwise.core.settings.flag import flag
-from slotwise.core.settings.loading import Devices
 
 
 def parsed(line, **environment):

@@ -18,7 +18,7 @@ from slotwise.backend.vocabulary import Vocabulary
 from slotwise.chat.templates.shapes import Shape, declaration
 from slotwise.core.messages import Tool
 from slotwise.protocols.body import convert
-from slotwise.protocols.openai.chat_request import ChatBody
+from slotwise.protocols.openai.chat import ChatBody
 from tests.support.chats import (
     READ,
     Speaker,

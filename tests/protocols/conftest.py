@@ -1,6 +1,6 @@
 import pytest
 
-from slotwise.core import notices as module
+from slotwise.core import logs as module
 
 
 @pytest.fixture

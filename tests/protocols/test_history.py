@@ -6,7 +6,7 @@ from slotwise.core.errors import RequestError
 from slotwise.core.messages import Thinking
 from slotwise.protocols.anthropic.request import MessagesBody
 from slotwise.protocols.body import convert, decode
-from slotwise.protocols.openai.chat_request import ChatBody
+from slotwise.protocols.openai.chat import ChatBody
 from slotwise.protocols.responses.request import ResponsesBody
 from slotwise.protocols.responses.store import ResponseStore
 

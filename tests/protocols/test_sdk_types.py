@@ -20,8 +20,7 @@ from slotwise.core.vocabulary import Fim
 from slotwise.protocols.anthropic.reply import MessagesWriter
 from slotwise.protocols.anthropic.request import MessagesBody
 from slotwise.protocols.body import decode
-from slotwise.protocols.openai.chat import ChatWriter
-from slotwise.protocols.openai.chat_request import ChatBody
+from slotwise.protocols.openai.chat import ChatBody, ChatWriter
 from slotwise.protocols.openai.completions import CompletionBody, CompletionWriter
 from slotwise.protocols.responses.reply import ResponsesWriter
 from slotwise.protocols.responses.request import ResponsesBody

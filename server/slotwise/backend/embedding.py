@@ -15,32 +15,25 @@ from slotwise.core.settings import ModelSettings
 
 
 class EmbeddingContext:
-    """Takes `n_ctx` tokens of up to `sequences` inputs, and computes `n_ubatch` at a time."""
+    """Takes as many tokens and inputs as its shape has room for, and computes `ubatch` at once."""
 
     def __init__(
-        self,
-        model: Model,
-        settings: ModelSettings,
-        pooling: str,
-        *,
-        n_ctx: int,
-        n_ubatch: int,
-        sequences: int,
+        self, model: Model, settings: ModelSettings, pooling: str, shape: ContextShape, ubatch: int
     ) -> None:
         self._encodes = llama_cpp.llama_model_has_encoder(model.pointer)
         if self._encodes and llama_cpp.llama_model_has_decoder(model.pointer):
             raise StartupError("--embeddings does not work with an encoder-decoder model")
-        params = parameters(settings, ContextShape(n_ctx, sequences, outputs=n_ctx))
+        params = parameters(settings, shape)
         params.embeddings, params.pooling_type = True, POOLINGS.index(pooling)
-        params.n_batch, params.n_ubatch = n_ctx, n_ubatch
+        params.n_batch, params.n_ubatch = shape.n_ctx, ubatch
         with library.listening() as log:
             self._pointer: Any = llama_cpp.llama_init_from_model(model.pointer, params)
         if not self._pointer:
-            raise StartupError(f"cannot create a context of {n_ctx} tokens: {log.cause}")
+            raise StartupError(f"cannot create a context of {shape.n_ctx} tokens: {log.cause}")
         self._model = model
         self._pooled = pooling != "none"
-        self._n_ctx, self._sequences = n_ctx, sequences
-        self._batch = BatchBuffer(n_ctx)
+        self._n_ctx, self._sequences = shape.n_ctx, shape.sequences
+        self._batch = BatchBuffer(shape.n_ctx)
 
     def embed(self, inputs: Sequence[Sequence[int]]) -> list[Rows]:
         tokens = [token for each in inputs for token in each]

@@ -8,17 +8,19 @@ import ctypes
 import functools
 import logging
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import llama_cpp
 
 from slotwise.backend import ggml
-from slotwise.backend.hints import explain
 
 log = logging.getLogger("slotwise.llama")
 
 _ERROR, _CONTINUED = 4, 5  # ggml_log_level
+TQ3_TYPES = {44: "TQ3_1S", 46: "TQ3_4S"}
+IK_TYPES = range(133, 159)
 
 
 class Transcript:
@@ -31,7 +33,7 @@ class Transcript:
     @property
     def cause(self) -> str:
         """The first error names the cause; those after it only pass it up."""
-        return explain(self.errors[0].strip()) if self.errors else "llama.cpp gave no reason"
+        return _explain(self.errors[0].strip()) if self.errors else "llama.cpp gave no reason"
 
     def mentions(self, phrase: str) -> bool:
         return any(phrase in line for line in self.lines)
@@ -84,3 +86,30 @@ def listening() -> Iterator[Transcript]:
         yield transcript
     finally:
         _listening.remove(transcript)
+
+
+def _explain(error: str) -> str:
+    """llama.cpp's error, reworded where the user can do something about it."""
+    if match := re.search(r"tensor '(.*)' has invalid ggml type (-?\d+)", error):
+        return (
+            f"its tensor {match[1]} has type {match[2]} ({_origin(int(match[2]))}), which this "
+            "llama.cpp cannot read; choose another quantisation, or set LLAMA_CPP_LIB_PATH to the "
+            "folder of a libllama that can"
+        )
+    if re.search(r"out of memory|failed to allocate|OutOf\w+Memory", error, re.IGNORECASE):
+        return f"{error}; raise --fit-target, or see `slotwise plan` for what fits"
+    return error
+
+
+def _origin(ggml_type: int) -> str:
+    if ggml_type in TQ3_TYPES:
+        return f"{TQ3_TYPES[ggml_type]} in the fork llama.cpp-tq3"
+    if ggml_type in IK_TYPES:
+        return "from the fork ik_llama.cpp"
+    return "from a fork, or a later version"
+
+
+def release_heap() -> None:
+    """Give the pages that the tokenizer has freed back to the system. Only glibc needs asking."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))

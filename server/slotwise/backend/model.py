@@ -10,8 +10,7 @@ from typing import Any, Self
 import llama_cpp
 
 from slotwise.backend import devices, library, sizes
-from slotwise.backend.overrides import kv_overrides
-from slotwise.backend.placement import override_array, placements
+from slotwise.backend.overrides import kv_overrides, placements, tensor_overrides
 from slotwise.backend.vocabulary import Vocabulary
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import ModelSettings
@@ -130,7 +129,7 @@ def _parameters(settings: ModelSettings, gpus: list[devices.Device]) -> tuple[An
     if any(shares[len(gpus) :]):
         raise StartupError(f"--tensor-split has {len(shares)} shares for {len(gpus)} devices")
     handles = (ctypes.c_void_p * (len(gpus) + 1))(*(gpu.handle for gpu in gpus))
-    overrides = override_array(placements(settings), gpus)
+    overrides = tensor_overrides(placements(settings), gpus)
 
     params = llama_cpp.llama_model_default_params()
     params.devices = ctypes.addressof(handles)

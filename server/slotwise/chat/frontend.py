@@ -38,9 +38,8 @@ class ChatFrontend:
         self.format = detect(self._render_natively, self.template_source, settings.chat_format)
         self._opener = TurnOpener(self._adapter)
         self._inlines_thoughts = self._adapter.leaves_thoughts_in_text(self.format.thought)
-        self._encoder = Encoder(
-            vocabulary, self._adapter, literals((self.format, repairs.RESULT, THINK))
-        )
+        markup = literals((self.format, repairs.RESULT, THINK))
+        self._encoder = Encoder(vocabulary, self._adapter, markup)
 
     @property
     def capabilities(self) -> Json:
@@ -77,14 +76,9 @@ class ChatFrontend:
             budget=decision.tokens(max_tokens, n_ctx - len(prompt.tokens)),
             format=request.thinking.format or self._settings.reasoning_format,
         )
-        reply = plan_chat(
-            self.format,
-            replace(request, thinking=thinking),
-            prefill or Said("", None),
-            unquote(opening),
-            budget_message=self._settings.reasoning_budget_message,
-        )
-        return prompt, reply
+        request, prefill = replace(request, thinking=thinking), prefill or Said("", None)
+        message = self._settings.reasoning_budget_message
+        return prompt, plan_chat(self.format, request, prefill, unquote(opening), message)
 
     def _read(self, request: ChatRequest) -> tuple[ChatRequest, Said | None]:
         """The request with a tidy history, and apart from that, the start of the reply."""
@@ -136,7 +130,5 @@ class ChatFrontend:
         return messages, tools
 
     def _render_natively(self, request: ChatRequest) -> str:
-        variables = self._reasoner.decide(request).variables
-        return self._adapter.render(
-            request.messages, request.tools, variables, request.add_generation_prompt
-        )
+        variables, opened = self._reasoner.decide(request).variables, request.add_generation_prompt
+        return self._adapter.render(request.messages, request.tools, variables, opened)

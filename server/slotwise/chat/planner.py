@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from slotwise.chat.families.frames import Format
 from slotwise.chat.grammars.answers import answer_grammar, prose_grammar, thought_grammar
 from slotwise.chat.grammars.calls import call_grammar
-from slotwise.chat.grammars.lark import input_fault
+from slotwise.chat.grammars.faults import input_fault
 from slotwise.chat.memo import memoized
 from slotwise.chat.spec import Grammar, Region, ReplySpec
 from slotwise.chat.templates.tidying import Said
@@ -65,9 +65,8 @@ def _steered(
     grammars = {}
     if verbatim:
         lead = not entered and (thinks or spec.start is Region.THOUGHT or bool(format.text.open))
-        grammars[Region.ANSWER] = answer_grammar(
-            request.constraint, format if lead else None, prefill
-        )
+        lead_format = format if lead else None
+        grammars[Region.ANSWER] = answer_grammar(request.constraint, lead_format, prefill)
         spec = replace(spec, verbatim=True, thinks=thinks, trim=lead)
         tools = [] if prefill else tools
         if not lead and not tools:

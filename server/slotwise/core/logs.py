@@ -16,6 +16,11 @@ from slotwise.core.errors import StartupError
 
 # What can end a line, drive a terminal or reverse the text that follows.
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+log = logging.getLogger(__name__)
+
+_NAME_LENGTH = 80
+_MOST_NOTICES = 500  # clients choose the names, and must not be able to fill the log
+_logged: set[tuple[str, str]] = set()
 
 
 class _TextLines(logging.Formatter):
@@ -66,3 +71,14 @@ def configure(
     logging.basicConfig(level=logging.WARNING, handlers=handlers, force=True)
     logging.getLogger("slotwise").setLevel(logging.DEBUG if verbose else logging.INFO)
     logging.disable(logging.WARNING if quiet else logging.NOTSET)
+
+
+def log_once(message: str, name: str) -> None:
+    """Tell of something that clients send and this server does not use: `name`, as the `%r`."""
+    name = name[:_NAME_LENGTH]
+    if (message, name) in _logged or len(_logged) >= _MOST_NOTICES:
+        return
+    _logged.add((message, name))
+    log.warning(message, name)
+    if len(_logged) == _MOST_NOTICES:
+        log.warning("further unused parts of requests will not be logged")

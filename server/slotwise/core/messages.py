@@ -7,6 +7,15 @@ from msgspec import Struct
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 ReasoningFormat = Literal["none", "deepseek", "deepseek-legacy"]
 Json = dict[str, Any]
+TYPE_NAMES = {
+    dict: "object",
+    list: "array",
+    str: "string",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    type(None): "null",
+}
 
 
 class Parts(str):

@@ -4,25 +4,15 @@ from collections.abc import Iterable
 
 from msgspec import Struct, structs
 
-from slotwise.core.notices import log_once
+from slotwise.core.logs import log_once
 
-SAMPLERS = (
-    "penalties",
-    "dry",
-    "top_n_sigma",
-    "top_k",
-    "typ_p",
-    "top_p",
-    "min_p",
-    "xtc",
-    "temperature",
-)
-_SPELLINGS = (
-    {name.replace("_", ""): name for name in SAMPLERS}
-    | dict(zip("edskypmxt", SAMPLERS, strict=True))
-    | {"nucleus": "top_p", "temp": "temperature"}
-    | dict.fromkeys(("typ", "typical", "typicalp"), "typ_p")
-)
+# In their default order, under llama-server's letters.
+_LETTERS = {"e": "penalties", "d": "dry", "s": "top_n_sigma", "k": "top_k", "y": "typ_p"}
+_LETTERS |= {"p": "top_p", "m": "min_p", "x": "xtc", "t": "temperature"}
+SAMPLERS = tuple(_LETTERS.values())
+_SPELLINGS = _LETTERS | {name.replace("_", ""): name for name in SAMPLERS}
+_SPELLINGS |= {"nucleus": "top_p", "temp": "temperature"}
+_SPELLINGS |= dict.fromkeys(("typ", "typical", "typicalp"), "typ_p")
 # Front ends and old guides list these whether or not they are in use.
 _ABSENT = {"infill", "i", "adaptivep", "a", "tfsz", "tfs", "f", "topa"}
 

@@ -1,6 +1,8 @@
-"""Text that UTF-8 can hold."""
+"""Small operations on text."""
 
+import json
 import re
+from os.path import commonprefix
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -8,3 +10,11 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 def well_formed(text: str) -> str:
     """JSON can spell half of a surrogate pair, which no encoder takes. It becomes U+FFFD."""
     return _SURROGATE.sub("\ufffd", text)
+
+
+def compact_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def common_start(*texts: str) -> str:
+    return commonprefix(texts)  # noqa: RUF071 (these are not paths)

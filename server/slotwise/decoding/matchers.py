@@ -1,7 +1,6 @@
-"""Grammars compiled for one vocabulary, away from the engine's thread."""
+"""Grammars compiled for one vocabulary."""
 
-import functools
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -10,10 +9,13 @@ from numpy.typing import NDArray
 
 from slotwise.backend.grammar import Gbnf
 from slotwise.backend.vocabulary import Vocabulary
-from slotwise.chat.grammars.lark import LIMITS, fault
+from slotwise.chat.grammars.faults import fault
+from slotwise.chat.grammars.lark import LIMITS
 from slotwise.chat.spec import Grammar, Region, ReplySpec
 from slotwise.core.errors import FieldError, RequestError
 from slotwise.decoding.token_text import TokenText
+
+TokenizerOf = Callable[[TokenText], LLTokenizer]
 
 _SPECIAL = b"\xff"  # llguidance's mark on tokens that match no text
 
@@ -66,37 +68,17 @@ class LarkMatcher:
         return not self._matcher.is_error() and self._matcher.is_accepting()
 
 
-class GrammarCompiler:
-    """Each result is a matcher at its start, to be copied."""
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._thread = ThreadPoolExecutor(1, "grammars")
-        self._tokenizer = functools.cache(_tokenizer)
-        self.compile = functools.lru_cache(32)(self._submit)
-
-    def prepare(self, token_text: TokenText) -> None:
-        self._thread.submit(self._tokenizer, token_text)
-
-    def wait(self) -> None:
-        self._thread.submit(lambda: None).result()
-
-    def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
-
-    def _submit(self, grammar: Grammar, token_text: TokenText) -> Future[Matcher]:
-        return self._thread.submit(self._compile, grammar, token_text)
-
-    def _compile(self, grammar: Grammar, token_text: TokenText) -> Matcher:
-        matcher: Matcher
-        if grammar.root:
-            matcher = Gbnf.parse(self._vocabulary, grammar.text, grammar.root)
-        else:
-            made = LLMatcher(self._tokenizer(token_text), grammar.text, log_level=0, limits=LIMITS)
-            matcher = LarkMatcher(made, token_text)
-        for token in token_text.tokens(grammar.prefill):
-            matcher.accept(token)
-        return matcher
+def new_matcher(grammar: Grammar, token_text: TokenText, tokenizer: TokenizerOf) -> Matcher:
+    """A matcher at its start, to be copied."""
+    matcher: Matcher
+    if grammar.root:
+        matcher = Gbnf.parse(token_text.vocabulary, grammar.text, grammar.root)
+    else:
+        made = LLMatcher(tokenizer(token_text), grammar.text, log_level=0, limits=LIMITS)
+        matcher = LarkMatcher(made, token_text)
+    for token in token_text.tokens(grammar.prefill):
+        matcher.accept(token)
+    return matcher
 
 
 def validate_grammar(spec: ReplySpec, vocabulary: Vocabulary) -> None:
@@ -142,7 +124,7 @@ class _GuidanceVocabulary:
         return self._token_text.tokens(data.decode())
 
 
-def _tokenizer(token_text: TokenText) -> LLTokenizer:
+def new_tokenizer(token_text: TokenText) -> LLTokenizer:
     return LLTokenizer(
         TokenizerWrapper(_GuidanceVocabulary(token_text)), eos_token=_ends(token_text)
     )

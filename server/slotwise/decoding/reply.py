@@ -8,19 +8,18 @@ ever taken back.
 import codecs
 import functools
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 from numpy.typing import NDArray
 
 from slotwise.backend.vocabulary import Vocabulary
-from slotwise.chat.families.frames import Format
 from slotwise.chat.parsing.parser import Echo, Parsed, Parser
-from slotwise.chat.spec import ReplySpec
+from slotwise.chat.spec import Grammar, ReplySpec
 from slotwise.core.events import CallStart, Event, FinishReason, Text
 from slotwise.decoding.grammar_state import GrammarState
-from slotwise.decoding.lines import LineLimits
-from slotwise.decoding.matchers import GrammarCompiler
-from slotwise.decoding.stops import Stops
+from slotwise.decoding.matchers import Matcher, new_matcher, new_tokenizer
+from slotwise.decoding.stops import LineLimits, Stops
 from slotwise.decoding.thought import ThoughtBudget
 from slotwise.decoding.token_text import TokenText, markers_of
 
@@ -31,29 +30,29 @@ class ReplyDecoderFactory:
     """What the replies of one model share. Close it before the model."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
+        # Most formats have no control tokens, and so share one `TokenText`.
         shared = functools.cache(functools.partial(TokenText, vocabulary))
-
-        @functools.cache
-        def token_text(format: Format | None) -> TokenText:
-            return shared(markers_of(vocabulary, format))
-
-        self._token_text = token_text
-        self._compiler = GrammarCompiler(vocabulary)
-        # Most formats have no control tokens, and share this one.
-        self._compiler.prepare(token_text(None))
+        self._token_text = functools.cache(lambda format: shared(markers_of(vocabulary, format)))
+        self._thread = ThreadPoolExecutor(1, "grammars")  # so that compiling holds up no step
+        self._tokenizer = functools.cache(new_tokenizer)
+        self._indexing = self._thread.submit(self._tokenizer, self._token_text(None))
+        self._compile = functools.lru_cache(32)(self._submit)
 
     def start(self, spec: ReplySpec) -> "ReplyDecoder":
         token_text = self._token_text(spec.format)
-        compiled = {r: self._compiler.compile(it, token_text) for r, it in spec.grammars.items()}
+        compiled = {region: self._compile(it, token_text) for region, it in spec.grammars.items()}
         grammar = GrammarState(spec, token_text, compiled) if compiled else None
         return ReplyDecoder(spec, token_text, grammar)
 
     def wait(self) -> None:
         """Until the vocabulary is indexed for grammars, which would slow the first replies."""
-        self._compiler.wait()
+        wait([self._indexing])
 
     def close(self) -> None:
-        self._compiler.close()
+        self._thread.shutdown(cancel_futures=True)
+
+    def _submit(self, grammar: Grammar, token_text: TokenText) -> Future[Matcher]:
+        return self._thread.submit(new_matcher, grammar, token_text, self._tokenizer)
 
 
 class ReplyDecoder:

@@ -1,6 +1,6 @@
 """What the worker runs with --embeddings: short inputs share a pass of the model."""
 
-from slotwise.backend.context import Rows
+from slotwise.backend.context import ContextShape, Rows
 from slotwise.backend.embedding import EmbeddingContext
 from slotwise.backend.model import Model
 from slotwise.core.embedding import packed, pooling
@@ -28,14 +28,9 @@ class Embedder:
         self._pass_tokens = min(settings.ubatch_size, self.n_ctx)
         # llama.cpp would read a recurrent model's inputs side by side, and so in parts.
         self._sequences = 1 if model.is_recurrent else min(_SEQUENCES, self._pass_tokens)
-        self._context = EmbeddingContext(
-            model,
-            settings,
-            kind,
-            n_ctx=self.n_ctx,
-            n_ubatch=self._pass_tokens if divisible else self.n_ctx,
-            sequences=self._sequences,
-        )
+        shape = ContextShape(self.n_ctx, self._sequences, outputs=self.n_ctx)
+        ubatch = self._pass_tokens if divisible else self.n_ctx
+        self._context = EmbeddingContext(model, settings, kind, shape, ubatch)
 
     def embed(self, inputs: list[list[int]]) -> list[Rows]:
         """For each input one row, or without pooling one for each token. Not normalised."""

@@ -14,8 +14,8 @@ import msgspec
 
 from slotwise.core.errors import FieldError
 from slotwise.core.events import Event, Finished
+from slotwise.core.logs import log_once
 from slotwise.core.messages import Json
-from slotwise.core.notices import log_once
 from slotwise.protocols.turn import Block, Turn
 from slotwise.protocols.writer import GenerationRequest
 

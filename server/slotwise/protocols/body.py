@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 
 from slotwise.core.errors import FieldError, RequestError
-from slotwise.core.notices import log_once
+from slotwise.core.logs import log_once
 from slotwise.core.text import well_formed
 from slotwise.protocols import limits
 

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from slotwise.core.logs import log_once
 from slotwise.core.messages import Json, Parts
-from slotwise.core.notices import log_once
 from slotwise.protocols.fields import first_given
 
 _MEDIA = ("image", "audio", "video")

@@ -113,14 +113,8 @@ class GenerationFields(RequestBody, kw_only=True):
         if len(sampling.logit_bias) * replies > limits.JSON_VALUES:  # each reply gets a copy
             reason = f"over {limits.JSON_VALUES} biases in all replies together"
             raise FieldError("logit_bias", reason)
-        return GenerationRequest(
-            request,
-            sampling,
-            self._options(serving.options, options),
-            stream=bool(self.stream),
-            n=n,
-            ping_seconds=self.sse_ping_interval,
-        )
+        merged, stream = self._options(serving.options, options), bool(self.stream)
+        return GenerationRequest(request, sampling, merged, stream, n, self.sse_ping_interval)
 
     def _constraint(self, own: Constraint) -> Constraint | None:
         asked = [own] if own.schema is not None or own.gbnf else []

@@ -17,6 +17,8 @@ from slotwise.protocols import fields, limits, reports
 from slotwise.protocols.turn import AnyToken, Turn
 from slotwise.protocols.writer import RawPrompt, RawRequest, ServingConfig, frame
 
+FieldPaths = Annotated[list[fields.ShortText], Meta(max_length=limits.RESPONSE_FIELDS)]
+
 _REPLY_ROOM = 256  # tokens of the context that /infill's other files must leave free
 
 
@@ -28,9 +30,7 @@ class NativeFields(reports.ReportFields, kw_only=True):
     logprobs: fields.TopLogprobs | bool | None = None  # another name for n_probs
     n_indent: fields.NonNegative | None = None
     t_max_predict_ms: fields.CountOrNoLimit | None = None
-    response_fields: (
-        Annotated[list[fields.ShortText], Meta(max_length=limits.RESPONSE_FIELDS)] | None
-    ) = None
+    response_fields: FieldPaths | None = None
 
     def lines(self) -> Lines | None:
         seconds = max(self.t_max_predict_ms or 0, 0) / 1000
@@ -121,13 +121,10 @@ class NativeWriter(reports.ReportingWriter):
     _body: NativeFields
 
     def __init__(self, body: NativeBody | InfillBody, serving: ServingConfig) -> None:
-        super().__init__(
-            body,
-            serving,
-            RawRequest(body.prompts(serving), lines=body.lines()),
-            logprobs=body.n_probs or int(body.logprobs or 0) or None,
-            return_tokens=bool(body.return_tokens or body.stream),
-        )
+        request = RawRequest(body.prompts(serving), lines=body.lines())
+        logprobs = body.n_probs or int(body.logprobs or 0) or None
+        needs_tokens = bool(body.return_tokens or body.stream)
+        super().__init__(body, serving, request, logprobs=logprobs, return_tokens=needs_tokens)
 
     def frames(self, index: int, event: Event) -> bytes:
         self._track(index, event)

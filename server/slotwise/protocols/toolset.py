@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from slotwise.core.errors import FieldError, RequestError
+from slotwise.core.logs import log_once
 from slotwise.core.messages import Tool, ToolChoice
-from slotwise.core.notices import log_once
 from slotwise.protocols import limits
 from slotwise.protocols.content import json_text
 
@@ -88,8 +88,5 @@ class Toolset:
 
 
 def hosted_tool_error(type: str, param: str) -> RequestError:
-    return FieldError(
-        param,
-        f"this request needs {type[:80]!r}, which only its vendor's servers provide; "
-        "declare a tool with a schema, and run it in the client",
-    )
+    need = f"this request needs {type[:80]!r}, which only its vendor's servers provide"
+    return FieldError(param, f"{need}; declare a tool with a schema, and run it in the client")

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar, get_type_hints
 from fastapi import APIRouter, Depends, Request, Response
 from starlette.requests import ClientDisconnect
 
-from slotwise.backend import heap
+from slotwise.backend import library
 from slotwise.core.errors import RequestError
 from slotwise.protocols import limits
 from slotwise.protocols.body import decode
@@ -99,7 +99,7 @@ async def _decoded_body(request: Request) -> AsyncIterator[Any]:
             try:
                 yield await in_thread(decode, raw, shape)
             finally:
-                await in_thread(heap.release)
+                await in_thread(library.release_heap)
 
 
 Body = Annotated[T, Depends(_decoded_body, scope="function")]

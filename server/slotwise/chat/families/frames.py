@@ -82,7 +82,7 @@ class Calls(Struct, frozen=True):
     @property
     def end(self) -> str:
         """The marker that follows tagged arguments. Other syntaxes show where they end."""
-        tail = around_arguments(self.frames[0])[1]
+        tail = head_and_tail(self.frames[0])[1]
         return first_word(tail) if isinstance(self.syntax, Tags) else ""
 
 
@@ -121,6 +121,6 @@ def first_word(frame: Frame) -> str:
     return words(frame[0])[0][0] if frame and isinstance(frame[0], str) else ""
 
 
-def around_arguments(frame: Frame) -> tuple[Frame, Frame]:
+def head_and_tail(frame: Frame) -> tuple[Frame, Frame]:
     at = frame.index(Hole.ARGUMENTS)
     return frame[:at], frame[at + 1 :]

@@ -1,24 +1,15 @@
 """Grammars for the answer, and for the thought that may come first."""
 
 from slotwise.chat.families.frames import Format, Frame, Hole
-from slotwise.chat.grammars.faults import check, schema_fault
-from slotwise.chat.grammars.lark import (
-    ANY,
-    GAP,
-    Lark,
-    either,
-    exactly,
-    fault,
-    json_value,
-    lexeme,
-    markup,
-)
-from slotwise.chat.grammars.schemas import Schema, compact, descendants, keyword, rewritten
+from slotwise.chat.grammars.faults import check, fault, schema_fault
+from slotwise.chat.grammars.lark import ANY, GAP, Lark, either, exactly, json_value, lexeme, markup
+from slotwise.chat.grammars.schemas import Schema, descendants, keyword, rewritten
 from slotwise.chat.grammars.values import Values
 from slotwise.chat.spec import Grammar
 from slotwise.core.errors import FieldError
+from slotwise.core.logs import log_once
 from slotwise.core.messages import Constraint, Json
-from slotwise.core.notices import log_once
+from slotwise.core.text import compact_json
 
 _BLANK_LINES = r"\n{0,2}"
 _ROOT = "slotwise-root"
@@ -38,7 +29,7 @@ def answer_grammar(
     if constraint.gbnf is not None:
         if not format:
             return Grammar(constraint.gbnf, root="root", prefill=prefill)
-        resume, opener = compact(format.resume), compact(format.text.open)
+        resume, opener = compact_json(format.resume), compact_json(format.text.open)
         rule = f'{_ROOT} ::= "\\n"{{0,2}} ({resume} | "") {opener} root'
         return Grammar(f"{rule}\n{constraint.gbnf}", root=_ROOT)
     schema = Schema(constraint.schema)

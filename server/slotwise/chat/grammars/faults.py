@@ -1,12 +1,16 @@
-"""Whether llguidance can enforce a schema, and if not, which part is at fault."""
+"""Whether llguidance can enforce a grammar or a schema, and if not, which part is at fault."""
 
 import contextlib
+import functools
 import graphlib
+import re
 import time
 from decimal import Decimal
 from typing import Any
 
-from slotwise.chat.grammars.lark import DEEPEST, fault, json_value
+from llguidance import LLMatcher
+
+from slotwise.chat.grammars.lark import BYTES, DEEPEST, LIMITS, json_value
 from slotwise.chat.grammars.schemas import Schema, children, descendants, keyword, target
 from slotwise.core.errors import FieldError
 from slotwise.core.messages import Json
@@ -18,6 +22,38 @@ _LONGEST_PATH = 16
 # Beyond these, compiling takes half a minute and more.
 _MOST_PATTERNS = 600
 _LARGEST_STEP = 5_000_000
+
+
+def fault(grammar: str, prefix: str = "") -> str:
+    """Why nothing that starts with `prefix` can follow the grammar. Empty if something can."""
+    return (_few_faults if len(grammar) + len(prefix) > 2000 else _many_faults)(grammar, prefix)
+
+
+def input_fault(grammar: str) -> str:
+    """The same for a client's own Lark text."""
+    if sum(map(grammar.count, ":([{")) > DEEPEST:
+        return f"it has more than {DEEPEST} rules and brackets"
+    return fault(grammar)
+
+
+def _fault(grammar: str, prefix: str) -> str:
+    matcher = LLMatcher(BYTES, grammar, log_level=0, limits=LIMITS)
+    if matcher.consume_tokens(list(prefix.encode(errors="replace"))):
+        matcher.compute_bitmask()
+    if matcher.is_error():
+        return _cause(matcher.get_error())
+    return "nothing fits it" if matcher.is_stopped() and not matcher.is_accepting() else ""
+
+
+# An agent sends the same tools with every request.
+_many_faults = functools.lru_cache(4096)(_fault)
+_few_faults = functools.lru_cache(32)(_fault)
+
+
+def _cause(error: str) -> str:
+    """Drops the position and the excerpt, which speak of a grammar that the client never saw."""
+    error = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", error)
+    return " ".join(re.split(r"\n +\d+ \||\.? Enable '", error)[0].split())[:300]
 
 
 def check(schema: Schema, param: str) -> None:

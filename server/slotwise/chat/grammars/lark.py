@@ -1,15 +1,14 @@
-"""Writing and checking grammars in llguidance's dialect of Lark.
+"""Writing grammars in llguidance's dialect of Lark.
 
 Its lexer is greedy and never goes back. So a run of markup is one lexeme, and whitespace belongs
 to the lexeme before it: two lexemes that both began with whitespace would shadow each other.
 """
 
-import functools
 import json
 import re
 from collections.abc import Iterable
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLParserLimits, LLTokenizer
 
 from slotwise.chat.families.frames import NAME_CHARACTER, Frame, FramePart, Hole, words
 from slotwise.core.messages import Json
@@ -109,35 +108,3 @@ def json_value(schema: Json, *, space: str = GAP) -> str:
         "json_allow_general_unicode_escapes": True,
     }
     return "%json " + json.dumps(schema | {"x-guidance": options})
-
-
-def fault(grammar: str, prefix: str = "") -> str:
-    """Why nothing that starts with `prefix` can follow the grammar. Empty if something can."""
-    return (_few_faults if len(grammar) + len(prefix) > 2000 else _many_faults)(grammar, prefix)
-
-
-def input_fault(grammar: str) -> str:
-    """The same for a client's own Lark text."""
-    if sum(map(grammar.count, ":([{")) > DEEPEST:
-        return f"it has more than {DEEPEST} rules and brackets"
-    return fault(grammar)
-
-
-def _fault(grammar: str, prefix: str) -> str:
-    matcher = LLMatcher(BYTES, grammar, log_level=0, limits=LIMITS)
-    if matcher.consume_tokens(list(prefix.encode(errors="replace"))):
-        matcher.compute_bitmask()
-    if matcher.is_error():
-        return _cause(matcher.get_error())
-    return "nothing fits it" if matcher.is_stopped() and not matcher.is_accepting() else ""
-
-
-# An agent sends the same tools with every request.
-_many_faults = functools.lru_cache(4096)(_fault)
-_few_faults = functools.lru_cache(32)(_fault)
-
-
-def _cause(error: str) -> str:
-    """Drops the position and the excerpt, which speak of a grammar that the client never saw."""
-    error = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", error)
-    return " ".join(re.split(r"\n +\d+ \||\.? Enable '", error)[0].split())[:300]

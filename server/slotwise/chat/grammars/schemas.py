@@ -1,21 +1,11 @@
 """Reading JSON Schemas as clients send them: any value may stand anywhere."""
 
-import json
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from slotwise.core.messages import Json
+from slotwise.core.messages import TYPE_NAMES, Json
 
-TYPE_NAMES = {
-    dict: "object",
-    list: "array",
-    str: "string",
-    bool: "boolean",
-    int: "number",
-    float: "number",
-    type(None): "null",
-}
 MOST_PARTS = 64  # that one schema is taken to be made of, through references and combinators
 
 _NAMED = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
@@ -163,7 +153,3 @@ class Schema:
         whole: Json = rewritten(node, renamed)
         whole["$defs"] = {names[each]: rewritten(self.target(each), renamed) for each in waiting}
         return whole
-
-
-def compact(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

@@ -11,16 +11,9 @@ from typing import Any, NamedTuple
 from slotwise.chat.families.frames import GEMMA_QUOTE, Syntax
 from slotwise.chat.grammars.faults import schema_fault
 from slotwise.chat.grammars.lark import ANY, GAP, Lark, either, exactly, json_value, lexeme
-from slotwise.chat.grammars.schemas import (
-    TYPE_NAMES,
-    Schema,
-    compact,
-    constants,
-    descendants,
-    keyword,
-    own_types,
-)
-from slotwise.core.messages import Json
+from slotwise.chat.grammars.schemas import Schema, constants, descendants, keyword, own_types
+from slotwise.core.messages import TYPE_NAMES, Json
+from slotwise.core.text import compact_json
 
 TRACKED = 63  # keys of one object: a rule's parameter has 64 bits, and the first is always set
 _DEEPEST = 24
@@ -248,7 +241,7 @@ class Values:
         return lexeme(_JSON_STRING if self._syntax == "json" else _PYTHON_STRING)
 
     def _constant(self, value: Any) -> str:
-        spellings = {compact(value)}
+        spellings = {compact_json(value)}
         if self._syntax == "python" and (not isinstance(value, str) or value.isprintable()):
             spellings.add(repr(value))
         elif self._syntax == "gemma" and isinstance(value, str):

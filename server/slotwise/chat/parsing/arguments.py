@@ -5,9 +5,8 @@ import re
 from collections.abc import Callable, Collection, Mapping
 
 from slotwise.chat.families.frames import GEMMA_QUOTE, QUOTED, Frame, Hole, Tags, first_word
-from slotwise.chat.grammars.schemas import TYPE_NAMES
 from slotwise.chat.parsing.scanner import SPACE, Markers, Mismatch, Scanner, Wait
-from slotwise.core.messages import ToolCall
+from slotwise.core.messages import TYPE_NAMES, ToolCall
 
 Sink = Callable[[str], None]
 Types = frozenset[str]  # JSON Schema's names, with "number" for integers too; empty: any

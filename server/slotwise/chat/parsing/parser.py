@@ -10,15 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from slotwise.chat.families.frames import (
-    Frame,
-    Hole,
-    Span,
-    Tags,
-    around_arguments,
-    first_word,
-    words,
-)
+from slotwise.chat.families.frames import Frame, Hole, Span, Tags, first_word, head_and_tail, words
 from slotwise.chat.families.writer import write_calls
 from slotwise.chat.parsing.arguments import checked_json, read_bare_calls, read_literal, read_tagged
 from slotwise.chat.parsing.scanner import SPACE, Markers, Mismatch, Scanner, Wait
@@ -283,7 +275,7 @@ class Parser:
 
     def _head(self, frame: Frame, start: int | None) -> Wait[str]:
         """Read a call up to its arguments, and return its name."""
-        scan, calls, head = self._scan, self._format.calls, around_arguments(frame)[0]
+        scan, calls, head = self._scan, self._format.calls, head_and_tail(frame)[0]
         name = ""
         if Hole.SURE in head:
             at = head.index(Hole.SURE)
@@ -305,7 +297,7 @@ class Parser:
 
     def _call(self, name: str, frame: Frame) -> Wait[bool]:
         """Read the rest of a call, and say whether it was whole."""
-        scan, syntax, tail = self._scan, self._format.calls.syntax, around_arguments(frame)[1]
+        scan, syntax, tail = self._scan, self._format.calls.syntax, head_and_tail(frame)[1]
         index = self.calls_started
         self.calls_started += 1
         self._out.append(CallStart(index, name))

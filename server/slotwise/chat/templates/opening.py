@@ -7,8 +7,8 @@ from slotwise.chat.memo import memoized
 from slotwise.chat.templates.adapter import TemplateAdapter
 from slotwise.chat.templates.repairs import Messages
 from slotwise.chat.templates.tidying import Said
-from slotwise.chat.tokens.boundaries import common_start
 from slotwise.core.messages import Json, Tool
+from slotwise.core.text import common_start
 
 
 class Rendered(NamedTuple):

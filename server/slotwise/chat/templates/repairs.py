@@ -166,14 +166,12 @@ def nine_character_ids(messages: Messages) -> Messages:
         fits = len(id) == 9 and id.isalnum()
         return id if fits else hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9]
 
-    return [
-        replace(
-            message,
-            calls=tuple(replace(call, id=short(call.id)) for call in message.calls),
-            call_id=short(message.call_id or "") if message.role == "tool" else None,
-        )
-        for message in messages
-    ]
+    repaired = []
+    for message in messages:
+        calls = tuple(replace(call, id=short(call.id)) for call in message.calls)
+        call_id = short(message.call_id or "") if message.role == "tool" else None
+        repaired.append(replace(message, calls=calls, call_id=call_id))
+    return repaired
 
 
 def system_into_user(messages: Messages) -> Messages:

@@ -57,16 +57,14 @@ class Quoter:
 
     def request(self, request: ChatRequest) -> ChatRequest:
         """The request, with all that can reach a template quoted."""
+        asked = request.thinking
+        effort, default = self.value(asked.effort), self.value(asked.default_effort)
         try:
             return replace(
                 request,
                 messages=tuple(map(self._message, request.messages)),
                 tools=tuple(map(self._tool, request.tools)),
-                thinking=replace(
-                    request.thinking,
-                    effort=self.value(request.thinking.effort),
-                    default_effort=self.value(request.thinking.default_effort),
-                ),
+                thinking=replace(asked, effort=effort, default_effort=default),
                 template_kwargs={k: self.value(v) for k, v in request.template_kwargs.items()},
             )
         except RecursionError:

@@ -17,8 +17,8 @@ from slotwise.cli import arguments, precedence
 from slotwise.core.errors import StartupError
 from slotwise.core.messages import Json
 from slotwise.core.settings import ModelSettings, Settings, engine
+from slotwise.core.settings.engine import Devices, Source
 from slotwise.core.settings.flag import Count, Listed, Positive, flag, meaning
-from slotwise.core.settings.loading import Devices, Source
 from slotwise.core.settings.serving import Logs
 from slotwise.models import speed
 from slotwise.models.plan import fit_one

@@ -12,7 +12,7 @@ from slotwise.cli import arguments, precedence
 from slotwise.core import child
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings, engine
-from slotwise.core.settings.loading import Devices, Source
+from slotwise.core.settings.engine import Devices, Source
 from slotwise.core.settings.serving import Logs
 from slotwise.models import checkup, plan
 from slotwise.models.checkup import Predictions

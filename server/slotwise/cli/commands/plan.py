@@ -15,13 +15,17 @@ from slotwise import models
 from slotwise.cli import arguments
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
-from slotwise.core.settings.engine import ContextSettings, Rope, SpeculationSettings
+from slotwise.core.settings.engine import (
+    ContextSettings,
+    Devices,
+    Rope,
+    Source,
+    SpeculationSettings,
+)
 from slotwise.core.settings.flag import Listed, flag
-from slotwise.core.settings.loading import Devices, Source
 from slotwise.core.settings.serving import Logs
-from slotwise.models.plan import wording
 from slotwise.models.plan.machine import Machine, imagined_gpus
-from slotwise.models.plan.report import PlanReport, report
+from slotwise.models.plan.report import PlanReport, amount, report
 
 
 def _size(text: Any) -> int:
@@ -73,9 +77,9 @@ def _show(plan: PlanReport, console: Console) -> None:
     console.print(_memory_table(plan))
     for name in plan.shared_with_ram:
         console.print(f"{name} takes its memory out of the RAM.")
-    cache = f"{wording.amount(plan.spare_ram)} of RAM is left for the prompt cache"
+    cache = f"{amount(plan.spare_ram)} of RAM is left for the prompt cache"
     if plan.checkpoint:
-        cache += f", whose checkpoints take {wording.amount(plan.checkpoint)} each"
+        cache += f", whose checkpoints take {amount(plan.checkpoint)} each"
     console.print(f"{cache}.")
     console.print("\nAll memory by context and KV cache type (-ctk and -ctv):")
     console.print(_context_table(plan))
@@ -87,7 +91,7 @@ def _show(plan: PlanReport, console: Console) -> None:
 def _memory_table(plan: PlanReport) -> Table:
     table = _table("", *plan.free)
     for name, row in {**plan.memory, "total": plan.total, "free": plan.free}.items():
-        cells = (wording.amount(size) if size else "-" for size in row.values())
+        cells = (amount(size) if size else "-" for size in row.values())
         table.add_row(name, *cells, style="bold" if name == "total" else "")
     return table
 
@@ -96,7 +100,7 @@ def _context_table(plan: PlanReport) -> Table:
     table = _table("context", *dict.fromkeys(option.cache_type for option in plan.options))
     for context, row in itertools.groupby(plan.options, lambda option: option.context):
         cells = (
-            f"{wording.amount(option.total)}\n{option.placement if option.fits else 'too large'}"
+            f"{amount(option.total)}\n{option.placement if option.fits else 'too large'}"
             for option in row
         )
         table.add_row(f"{context // 1024}K", *map(str.strip, cells))

@@ -6,9 +6,15 @@ A field is named after its long flag. None means "not given: decide for me".
 from collections.abc import Set
 from typing import Self
 
-from slotwise.core.settings.engine import CacheSettings, ContextSettings, Rope, SpeculationSettings
+from slotwise.core.settings.engine import (
+    CacheSettings,
+    ContextSettings,
+    Devices,
+    Rope,
+    Source,
+    SpeculationSettings,
+)
 from slotwise.core.settings.flag import Section
-from slotwise.core.settings.loading import Devices, Source
 from slotwise.core.settings.replies import Chat, Samplers
 from slotwise.core.settings.serving import Access, Http, Logs
 

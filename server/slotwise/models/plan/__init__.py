@@ -6,7 +6,7 @@ from pathlib import Path
 from slotwise.backend import build, devices
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import ModelSettings
-from slotwise.models.plan import search, wording
+from slotwise.models.plan import report, search
 from slotwise.models.plan.estimate import Estimator
 from slotwise.models.plan.machine import Machine
 from slotwise.models.plan.usage import MemoryUsage
@@ -23,7 +23,7 @@ def fit(settings: ModelSettings, path: Path) -> ModelSettings:
             return settings.model_copy(update={"ctx_size": natural})
         usage = search.fitted(settings, estimator)
         if usage.shortage:
-            refusal = wording.refusal(usage, search.nearest(settings, estimator))
+            refusal = report.refusal(usage, search.nearest(settings, estimator))
             raise StartupError(f"{refusal} (--fit off skips this check)")
     _report(settings.model_copy(update={"ctx_size": natural}), usage)
     return usage.settings
@@ -50,8 +50,8 @@ def _report(ideal: ModelSettings, usage: MemoryUsage) -> None:
     changes = search.changes_of(usage.settings, ideal)
     if changes.keys() & {"n_gpu_layers", "device"}:
         message = "the GPU is too full for all layers, so this is slow: running with %s"
-        log.warning(message, wording.flags(usage.settings))
+        log.warning(message, report.flags(usage.settings))
     elif changes:
-        log.info("fitted to the free memory: %s", wording.flags(usage.settings))
-    for caution in wording.cautions(usage):
+        log.info("fitted to the free memory: %s", report.flags(usage.settings))
+    for caution in report.cautions(usage):
         log.warning("%s", caution)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from slotwise.backend import devices
 from slotwise.backend.devices import Device
-from slotwise.backend.placement import owner, placements
+from slotwise.backend.overrides import owner, placements
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import ModelSettings
 from slotwise.models.plan.machine import RAM

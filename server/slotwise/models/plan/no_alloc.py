@@ -8,7 +8,7 @@ from slotwise.backend import sizes
 from slotwise.backend.context import Context, ContextShape
 from slotwise.backend.model import Model
 from slotwise.core.settings import ModelSettings
-from slotwise.core.settings.loading import Devices
+from slotwise.core.settings.engine import Devices
 from slotwise.models.header import parts, read_header
 
 # The settings that choose where weights go. A change in one takes another load.

@@ -1,4 +1,4 @@
-"""Everything that `slotwise plan` says, as plain data. Sizes are in bytes."""
+"""What is said of a plan: in words and flags, and as plain data with sizes in bytes."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,9 +7,10 @@ import msgspec
 
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import ModelSettings
-from slotwise.models.plan import search, wording
+from slotwise.models.plan import search
 from slotwise.models.plan.estimate import Estimator
 from slotwise.models.plan.machine import RAM, Machine
+from slotwise.models.plan.usage import MemoryUsage
 
 CONTEXTS = [4096 << doublings for doublings in range(7)]
 CACHE_TYPES = ["f16", "q8_0", "q4_0"]
@@ -48,18 +49,18 @@ def report(settings: ModelSettings, path: Path, machine: Machine) -> PlanReport:
             usage = estimator.measure(settings.model_copy(update={"ctx_size": length}))
         else:
             usage = search.fitted(settings, estimator)
-        refusal = None
+        refused = None
         if usage.shortage:
-            refusal = wording.refusal(usage, search.nearest(settings, estimator))
+            refused = refusal(usage, search.nearest(settings, estimator))
         estimator.rough = True
         options = list(_options(settings, estimator))
     free = {gpu.name: gpu.free for gpu in usage.gpus} | {RAM: machine.ram_free}
     return PlanReport(
         model=str(path),
-        flags=wording.flags(usage.settings),
+        flags=flags(usage.settings),
         fits=not usage.shortage,
-        refusal=refusal,
-        cautions=wording.cautions(usage),
+        refusal=refused,
+        cautions=cautions(usage),
         memory={name: {at: part[at] for at in free} for name, part in usage.parts.items() if part},
         total={where: usage.total[where] for where in free},
         free=free,
@@ -80,5 +81,48 @@ def _options(settings: ModelSettings, estimator: Estimator) -> Iterator[ContextO
                 continue
             chosen = usage.settings.model_copy(update={"ctx_size": None})
             kv_cache, total = usage.parts["KV cache"].total(), usage.total.total()
-            fits, placement = not usage.shortage, wording.flags(chosen)
+            fits, placement = not usage.shortage, flags(chosen)
             yield ContextOption(length, kind, kv_cache, total, fits, placement)
+
+
+def amount(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def flags(settings: ModelSettings) -> str:
+    """Those that the planner chooses."""
+    given = {
+        "-c": settings.ctx_size,
+        "-dev": ",".join(settings.device or ()) or None,
+        "-ngl": "all" if settings.n_gpu_layers == -1 else settings.n_gpu_layers,
+        "--n-cpu-moe": settings.n_cpu_moe or None,
+        "-ts": ",".join(f"{share:g}" for share in settings.tensor_split) or None,
+        "--spec-type": None if settings.spec_type == ("auto",) else ",".join(settings.spec_type),
+    }
+    words = [f"{flag} {value}" for flag, value in given.items() if value is not None]
+    words += ["--cpu-moe"] if settings.cpu_moe else []
+    return " ".join(words + [f"-ot '{p}={buffer}'" for p, buffer in settings.override_tensor])
+
+
+def cautions(usage: MemoryUsage) -> list[str]:
+    """What may go wrong with settings that do fit."""
+    found = [
+        f"only {amount(gpu.free - usage.total[gpu.name])} stays free on {gpu.name}, less than "
+        "--fit-target, so it may run out of memory; lower -c or leave -ngl unset"
+        for gpu in usage.tight
+    ]
+    if usage.pooled > usage.machine.ram_free:
+        need, have = amount(usage.pooled), amount(usage.machine.ram_free)
+        found.append(f"the model needs {need} of RAM and {have} is free, so it will be slow")
+    return [] if usage.shortage else found
+
+
+def refusal(usage: MemoryUsage, nearest: MemoryUsage | None) -> str:
+    lacks = " and ".join(
+        f"{amount(need)} in {where}, which has {amount(have)}"
+        for where, need, have in usage.shortage
+    )
+    advice = "take a smaller quantisation"
+    if nearest:
+        advice = f"the nearest that fits is `{flags(nearest.settings)}`"
+    return f"`{flags(usage.settings)}` does not fit: it needs {lacks}; {advice}"

@@ -46,15 +46,10 @@ class ChoicesWriter(reports.ReportingWriter, ABC):
     ) -> None:
         counts_tokens = body.timings_per_token and body.stream
         lists_tokens = body.return_token_ids or (body.verbose and body.return_tokens)
-        super().__init__(
-            body,
-            serving,
-            request,
-            logprobs=logprobs,
-            prompt_logprobs=prompt_logprobs,
-            return_tokens=bool(counts_tokens or lists_tokens),
-        )
-        self._plain = not (counts_tokens or lists_tokens or body.verbose) and logprobs is None
+        scores = {"logprobs": logprobs, "prompt_logprobs": prompt_logprobs}
+        needs_tokens = bool(counts_tokens or lists_tokens)
+        super().__init__(body, serving, request, **scores, return_tokens=needs_tokens)
+        self._plain = not (needs_tokens or body.verbose) and logprobs is None
         self._envelope = {
             "id": new_id(self.id_prefix),
             "object": self.chunk_object if body.stream else self.whole_object,

@@ -7,17 +7,10 @@ from msgspec import Meta
 
 from slotwise.core.errors import FieldError
 from slotwise.core.messages import ChatRequest, Json, Message, Thinking
-from slotwise.protocols import limits
+from slotwise.protocols import fields, limits
 from slotwise.protocols.blocks import REASONING_FORMAT
 from slotwise.protocols.body import convert, unsupported
-from slotwise.protocols.fields import (
-    AnswerFormat,
-    CountOrNoLimit,
-    GenerationFields,
-    NonNegative,
-    ThinkingOptions,
-    first_given,
-)
+from slotwise.protocols.fields import AnswerFormat, GenerationFields, ThinkingOptions, first_given
 from slotwise.protocols.responses.items import ItemReader, TextOptions
 from slotwise.protocols.responses.store import ResponseStore, StoredResponse
 from slotwise.protocols.responses.tools import ResponsesChoice, ResponsesTools
@@ -49,14 +42,14 @@ class ResponsesBody(GenerationFields, kw_only=True):
     include: list[str] | None = None
 
     return_progress: bool | None = None
-    max_output_tokens: NonNegative | None = None
+    max_output_tokens: fields.NonNegative | None = None
     tools: Annotated[list[Json], Meta(max_length=limits.TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     reasoning: ThinkingOptions | None = None
     enable_thinking: bool | None = None
-    reasoning_budget_tokens: CountOrNoLimit | None = None
+    reasoning_budget_tokens: fields.CountOrNoLimit | None = None
     chat_template_kwargs: Json | None = None
 
     @property

@@ -8,8 +8,7 @@ from slotwise.protocols.anthropic.reply import MessagesWriter
 from slotwise.protocols.anthropic.request import MessagesBody
 from slotwise.protocols.errors import anthropic_error
 from slotwise.protocols.native import InfillBody, NativeBody, NativeWriter
-from slotwise.protocols.openai.chat import ChatWriter
-from slotwise.protocols.openai.chat_request import ChatBody
+from slotwise.protocols.openai.chat import ChatBody, ChatWriter
 from slotwise.protocols.openai.completions import CompletionBody, CompletionWriter
 from slotwise.web.generation import generate
 from slotwise.web.replies import JsonResponse

@@ -6,7 +6,7 @@ from msgspec import Struct
 from slotwise.core.errors import RequestError
 from slotwise.protocols import limits
 from slotwise.protocols.fields import check_token
-from slotwise.protocols.openai.chat_request import ChatBody
+from slotwise.protocols.openai.chat import ChatBody
 from slotwise.web.replies import JsonResponse
 from slotwise.web.routing import Body, ModelDep, Router
 from slotwise.web.state import in_thread
