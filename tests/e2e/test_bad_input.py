@@ -43,7 +43,7 @@ WRONG = [
     ({"repeat_penalty": 0}, "repeat_penalty"),
     ({"logit_bias": {"999999": 1}}, "logit_bias"),
     ({"samplers": ["top_q"]}, "samplers"),
-    ({"samplers": "d" * 1024}, "samplers"),
+    ({"samplers": "d" * 1024, "dry_multiplier": 1}, "samplers"),
     ({"guided_regex": "a+"}, "guided_regex"),
     ({"web_search_options": {}}, "web_search_options"),
     ({"tools": [{"type": "web_search"}]}, "tools[0]"),

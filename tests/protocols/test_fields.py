@@ -48,6 +48,7 @@ def test_a_request_is_laid_over_the_flags():
         ("dry_base", 0, 1.75),
         ("samplers", ["Top-K", "infill", "nucleus"], ("top_k", "top_p")),
         ("samplers", ["tfs_z", "typical", "temp", "temp"], ("typ_p", "temperature", "temperature")),
+        ("samplers", "kkkddd", ("top_k",) * 3 + ("dry",) * 3),
         ("logit_bias", [[3, 1], [3, 2]], ((3, 1), (3, 2))),
         ("samplers", "kpt", ("top_k", "top_p", "temperature")),
         ("logit_bias", {"3": -100, "4": False, "5": True}, ((3, -100), (4, -math.inf))),
@@ -75,6 +76,24 @@ def test_other_servers_names_work_where_ours_are_not_given(notices):
 )
 def test_a_thinking_field_is_a_switch_or_an_effort(field, meant):
     assert read_thinking(field) == meant
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"lora": [], "guided_regex": None, "guided_choice": [], "structured_outputs": {}},
+        {"repetition_penalty": 0, "num_predict": -2, "mirostat_mode": False, "guided_json": []},
+    ],
+)
+def test_a_foreign_field_that_asks_for_nothing_changes_nothing(fields):
+    assert ask(**fields) == ask()
+
+
+@pytest.mark.parametrize("fields", [{"samplers": "k" * 21}, {"samplers": "ddd"}])
+def test_only_samplers_that_are_switched_on_count_towards_the_limit(fields):
+    assert ask(**fields, top_k=0).sampling.stages == []
+    with pytest.raises(RequestError, match="samplers: 20 may be in use"):
+        ask(**fields, dry_multiplier=1)
 
 
 def test_biases_are_counted_for_every_reply():

@@ -24,12 +24,10 @@ def sampler_order(spellings: Iterable[str]) -> tuple[str, ...]:
         key = spelling.lower().replace("_", "").replace("-", "")
         if key in _ABSENT:
             log_once("there is no sampler %r here, so it is left out", spelling)
-            continue
-        if key not in _SPELLINGS:
+        elif key in _SPELLINGS:
+            names.append(_SPELLINGS[key])
+        else:
             raise ValueError(f"{spelling!r} is not one of {', '.join(SAMPLERS)}")
-        names.append(_SPELLINGS[key])
-        if names.count(names[-1]) > 2:  # setting one up can take a scan of the vocabulary
-            raise ValueError(f"{names[-1]} is named more than twice")
     return tuple(names)
 
 

@@ -3,7 +3,7 @@
 import json
 import re
 from itertools import accumulate
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, get_type_hints
 
 import msgspec
 
@@ -45,11 +45,22 @@ def decode(body: bytes, shape: type[T]) -> T:
 
 def _rename_and_refuse(fields: dict[str, Any], shape: type[RequestBody]) -> None:
     for alias, name in shape.aliases.items():
-        if fields.get(alias) not in (None, "", {}) and fields.get(name) is None:
+        if fields.get(name) is None and _has_meaning(fields.get(alias), shape, name):
             fields[name] = fields.pop(alias)
     for name, advice in shape.unsupported.items():
-        if fields.get(name) not in (None, False, "", []):
+        # OpenAI's search is switched on by an empty object.
+        if fields.get(name) or (name == "web_search_options" and fields.get(name) == {}):
             raise unsupported(name, advice)
+
+
+def _has_meaning(value: Any, shape: type[RequestBody], name: str) -> bool:
+    """Other servers say "off" with numbers that a field here has no room for, such as -2."""
+    if isinstance(value, int | float):
+        try:
+            msgspec.convert(value, get_type_hints(shape, include_extras=True)[name], strict=False)
+        except msgspec.ValidationError:
+            return False
+    return value not in (None, "", [], {})
 
 
 def _log_unused(given: Any, read: Any, at: str = "") -> None:

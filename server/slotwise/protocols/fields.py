@@ -158,7 +158,11 @@ class GenerationFields(RequestBody, kw_only=True):
                 raise FieldError("samplers", str(error)) from None
         if self.logit_bias is not None:
             values["logit_bias"] = tuple(_biases(self.logit_bias, serving.vocabulary))
-        return structs.replace(serving.sampling, **values)
+        sampling = structs.replace(serving.sampling, **values)
+        # Each stage takes time for every token, and setting up DRY takes a scan of the vocabulary.
+        if len(sampling.stages) > limits.SAMPLERS or sampling.stages.count("dry") > 2:
+            raise FieldError("samplers", f"{limits.SAMPLERS} may be in use at most, and dry twice")
+        return sampling
 
 
 def first_given(*values: T | None) -> T | None:

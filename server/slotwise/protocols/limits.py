@@ -13,6 +13,7 @@ STOP_STRINGS = 256
 STOP_LENGTH = 1_024
 CHOICES = 128  # `n` times the number of prompts
 TOP_LOGPROBS = 100
+SAMPLERS = 20  # that are switched on, repeats included
 DRY_BREAKERS = 64
 RESPONSE_FIELDS = 256
 EMBEDDING_INPUTS = 2_048
