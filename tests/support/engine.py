@@ -21,7 +21,7 @@ from slotwise.decoding.reply import ReplyDecoderFactory
 from slotwise.engine.core import EngineCore
 from slotwise.engine.loading import load
 from slotwise.engine.messages import Job, SlotAction
-from slotwise.engine.slots import SlotFiles
+from slotwise.engine.slots import SlotActions
 
 DEFAULTS = {"threads": 1, "ctx_size": 2048, "cache_disk": 0, "fit": "off", "warmup": False}
 # Without rounding in the cache, the shape of a batch cannot tip a near tie.
@@ -132,6 +132,7 @@ class Rig:
         self._stack = ExitStack()
         self.loaded = load(Settings(**DEFAULTS | settings), model, self._stack)
         self.core, self.cache = EngineCore(self.loaded), self.loaded.cache
+        self.slots = SlotActions(self.loaded, self.core.scheduler, {})
         self.outcomes = defaultdict(Outcome)
         self._ids = count(1)
 
@@ -171,9 +172,7 @@ class Rig:
         return self.together([job])[0]
 
     def slot(self, action, slot, path=b""):
-        task = SlotFiles(self.loaded, self.core.scheduler).perform(
-            SlotAction(next(self._ids), action, slot, bytes(path))
-        )
+        task = self.slots.perform(SlotAction(next(self._ids), action, slot, bytes(path)))
         try:
             while True:
                 next(task)

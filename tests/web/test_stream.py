@@ -1,7 +1,5 @@
 import asyncio
 
-from msgspec.msgpack import Decoder
-
 from slotwise.core.events import PromptToken, Text
 from slotwise.core.stats import Stats
 from slotwise.engine import messages
@@ -15,7 +13,7 @@ def test_a_long_prompts_tokens_reach_the_reader_and_are_no_backlog():
         Text("a"),
     ]
     frame = messages.frame(messages.Update([(1, event) for event in events], Stats()))
-    (update,) = messages.FrameReader(Decoder(messages.WorkerReport)).feed(frame)
+    (update,) = messages.FrameReader(messages.WorkerReport).feed(frame)
     stream = EventStream(1, cancel=lambda: None)
     for _, event in update.events:
         stream.put(0, event)

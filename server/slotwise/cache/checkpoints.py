@@ -11,12 +11,12 @@ from slotwise.core.messages import Prompt
 Checkpoints = dict[int, bool]  # position: whether it is pinned
 
 NEAR = 16  # tokens; computing these again is cheaper than a checkpoint
-_LOOSE_END = 4  # tokens at the end of raw text, which may merge with what is appended
+LOOSE_END = 4  # tokens at the end of raw text, which may merge with what is appended
 
 
 def choose(prompt: Prompt, spacing: int, most: int | None) -> Checkpoints:
     length = len(prompt.tokens)
-    end = prompt.reply_at if prompt.reply_at and prompt.reply_at < length else length - _LOOSE_END
+    end = prompt.reply_at if prompt.reply_at and prompt.reply_at < length else length - LOOSE_END
     starts = [offset for offset, _ in prompt.messages]
     after_system = [at for at, role in prompt.messages if role not in ("system", "developer")][:1]
     users = [index for index, (_, role) in enumerate(prompt.messages) if role == "user"]

@@ -32,6 +32,13 @@ class FileLabel(msgspec.Struct, frozen=True):
     tokens: bytes
     end: int
     is_state: bool
+    id: bytes = b""  # only of a block that has been cut, whose tokens no longer give it
+
+    @property
+    def name(self) -> str:
+        """It vouches for a label that has not been checked against its checksum."""
+        digest = block_id(self.parent + self.id, self.start, pack(self.tokens)).hex()
+        return f"{digest}-{'state' if self.is_state else 'cells'}-{self.end}.v{VERSION}"
 
 
 @dataclass(eq=False, slots=True)
@@ -56,13 +63,11 @@ class Disk:
         self._writer = ThreadPoolExecutor(1, "cache-writer")
 
     def file(self, entry: CacheEntry) -> CacheFile:
-        name = f"{entry.block.id.hex()}-{'state' if entry.is_state else 'cells'}-{entry.end}"
-        return CacheFile(
-            self.folder / f"{name}.v{VERSION}", entry.size + OVERHEAD, entry.last_used, entry
-        )
+        path = self.folder / self._label(entry).name
+        return CacheFile(path, entry.size + OVERHEAD, entry.last_used, entry)
 
     def write(self, file: CacheFile, entry: CacheEntry, blob: Blob) -> Future[None]:
-        label, used = self._label(entry), entry.last_used
+        label, used = msgspec.json.encode(self._label(entry)), entry.last_used
 
         def work() -> None:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -72,13 +77,11 @@ class Disk:
 
         return self._writer.submit(work)
 
-    def read(self, file: CacheFile, entry: CacheEntry) -> Future[Blob]:
-        expected = self._label(entry)
-
+    def read(self, file: CacheFile) -> Future[Blob]:
         def work() -> Blob:
             with file.path.open("rb") as stream:
                 label, blob = records.read(stream)
-            if label != expected:
+            if not self._parse(label, file.path):
                 raise records.Damaged("it belongs to another prompt or model")
             with contextlib.suppress(OSError):  # at once, since a crash would skip `stamp`
                 os.utime(file.path)
@@ -93,12 +96,17 @@ class Disk:
     def remove(self, file: CacheFile) -> None:
         self._writer.submit(file.path.unlink, missing_ok=True)
 
+    def barrier(self) -> Future[None]:
+        """Done when all earlier writes and removals are."""
+        return self._writer.submit(lambda: None)
+
     def close(self) -> None:
         self._writer.shutdown()
         self._reader.shutdown(cancel_futures=True)
 
     def scan(self, tree: PrefixTree) -> list[CacheFile]:
         """Put this model's files into the tree. Returns every file that slotwise has written."""
+        records.remove_leftovers(self.folder)
         files, ours = [], []
         for path in filter(lambda path: _NAME.fullmatch(path.name), self.folder.iterdir()):
             with contextlib.suppress(OSError):
@@ -106,18 +114,14 @@ class Disk:
                 files.append(
                     file := CacheFile(path, status.st_size, min(status.st_mtime, time.time()))
                 )
-                with (
-                    path.open("rb") as stream,
-                    contextlib.suppress(ValueError, msgspec.DecodeError),
-                ):
-                    label = msgspec.json.decode(records.peek(stream), type=FileLabel)
-                    if label.identity == self._identity and _is_sound(label, path):
+                with path.open("rb") as stream, contextlib.suppress(records.Damaged):
+                    if label := self._parse(records.peek(stream), path):
                         ours.append((label, file))
         blocks: dict[bytes, KvBlock] = {}
         for label, file in sorted(ours, key=lambda pair: (pair[0].start, -pair[0].end)):
             parent = blocks.get(label.parent) if label.start else tree.root(label.parent)
             if parent is not None:
-                block = tree.attach(parent, label.start, pack(label.tokens))
+                block = tree.attach(parent, label.start, pack(label.tokens), label.id)
                 blocks[block.id] = block
                 file.entry = _adopt(block, label, file)
             if file.entry is None:
@@ -129,19 +133,21 @@ class Disk:
                     each.cells.last_used = max(each.cells.last_used, newest)
         return files
 
-    def _label(self, entry: CacheEntry) -> bytes:
+    def _label(self, entry: CacheEntry) -> FileLabel:
         block = entry.block
         assert block.parent is not None
+        is_cut = block.id != block_id(block.parent.id, block.start, block.tokens)
         where = block.parent.id, block.start, block.tokens.tobytes(), entry.end
-        return msgspec.json.encode(FileLabel(self._identity, *where, entry.is_state))
+        return FileLabel(self._identity, *where, entry.is_state, block.id if is_cut else b"")
 
-
-def _is_sound(label: FileLabel, path: Path) -> bool:
-    """The label has not been checked against its checksum, but the name vouches for it."""
-    tokens = pack(label.tokens)
-    kind = "state" if label.is_state else "cells"
-    name = f"{block_id(label.parent, label.start, tokens).hex()}-{kind}-{label.end}.v{VERSION}"
-    return path.name == name and label.start < label.end <= label.start + len(tokens)
+    def _parse(self, text: bytes, path: Path) -> FileLabel | None:
+        """The label, if it is this model's and belongs under this name."""
+        with contextlib.suppress(ValueError, msgspec.DecodeError):
+            label = msgspec.json.decode(text, type=FileLabel)
+            fits = 0 < label.end - label.start <= len(pack(label.tokens))
+            if label.identity == self._identity and label.name == path.name and fits:
+                return label
+        return None
 
 
 def _adopt(block: KvBlock, label: FileLabel, file: CacheFile) -> CacheEntry | None:

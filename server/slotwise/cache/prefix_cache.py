@@ -8,20 +8,22 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Protocol
 
 from slotwise.cache import match
 from slotwise.cache.checkpoints import NEAR, Checkpoints, covered
+from slotwise.cache.conversation import Conversation
 from slotwise.cache.match import Match
 from slotwise.cache.pool import KvPool, KvSequence
 from slotwise.cache.slot_file import SlotPart
 from slotwise.cache.store import OffloadStore
 from slotwise.cache.tasks import Task, result
 from slotwise.cache.tokens import Tokens, common
-from slotwise.cache.tree import Blob, CacheEntry, PrefixTree, ReadBlob, states_on
+from slotwise.cache.tree import Blob, CacheEntry, KvBlock, PrefixTree, ReadBlob, states_on
 from slotwise.core.stats import Stats, Tier
 
 log = logging.getLogger(__name__)
@@ -183,16 +185,36 @@ class PrefixCache:
             for seq in self._pool.idle():
                 seq.leaving = seq.n_computed > 0
 
-    def forget(self, tokens: Tokens, salt: str) -> None:
-        """Drop a prompt, except for the part that it shares with others."""
-        for seq in self._pool.idle():
-            if seq.salt == salt and 0 < seq.n_computed == common(seq.tokens, tokens):
+    def forget(self, conversation: Conversation, kept: Sequence[Tokens] = ()) -> list[KvBlock]:
+        """Drop it and its branches, but for what others share. Returns the blocks that were cut."""
+        salt, needed = conversation.salt, list(kept)
+        for seq in (it for it in self._pool.sequences if it.salt == salt and it.n_computed):
+            is_prefix = conversation.shares(seq.tokens, salt) == seq.n_computed
+            is_kept = seq.locked or any(common(it, seq.tokens) == seq.n_computed for it in kept)
+            if not is_kept and (is_prefix or conversation.includes(seq.tokens, salt)):
                 self._clear(seq)
-        for block, end in reversed(self._store.tree.find(tokens, salt)):
-            if block.children or end < block.end:
-                break
+            else:
+                needed.append(seq.tokens)
+        shortened = []
+        for block, cut in self._store.tree.unshared(conversation, needed).items():
             for entry in block.entries:
+                if cut == block.start or (entry.is_state and entry.end > cut):
+                    self._store.drop(entry)
+            if cut > block.start:
+                block.tokens = block.tokens[: cut - block.start]
+                shortened.append(block)
+        return shortened
+
+    def erase(self, conversation: Conversation, kept: Sequence[Tokens]) -> Task[None]:
+        """Forget it, and leave no trace in the cells and files of the blocks that it shared."""
+        shortened = self.forget(conversation, kept)
+        for entry in [entry for block in shortened for entry in block.entries]:
+            try:
+                with suppress(ValueError):  # cells that llama.cpp refuses are of no use anyway
+                    yield from self._rewrite(entry)
+            finally:
                 self._store.drop(entry)
+        yield from self._store.removed()
 
     def write_back(self) -> bool:
         """Do a little of the copying to RAM that is due. Returns whether anything was done."""
@@ -247,16 +269,24 @@ class PrefixCache:
         if self._store.make_room(sum(map(len, state)), now := time.time()):
             self._store.put(tokens, salt, state, now, is_state=True).pinned = pinned
 
-    def export_checkpoints(self, tokens: Tokens, salt: str) -> Task[dict[int, tuple[Blob, bool]]]:
-        """By position, each state before the end that is not superseded, and if it is pinned."""
-        found = {}
-        for entry in sorted(states_on(self._store.tree.find(tokens, salt)), key=lambda it: it.end):
-            try:
-                if entry.last_used and entry.end < len(tokens):
-                    found[entry.end] = (yield from result(self._store.fetch(entry))), entry.pinned
-            except (OSError, ValueError):
-                self._store.drop(entry)
-        return found
+    def checkpoints_of(self, tokens: Tokens, salt: str) -> list[CacheEntry]:
+        """In order, those before the end that are not superseded."""
+        entries = sorted(states_on(self._store.tree.find(tokens, salt)), key=lambda it: it.end)
+        return [entry for entry in entries if entry.last_used and entry.end < len(tokens)]
+
+    def read(self, entry: CacheEntry) -> Task[Blob | None]:
+        """None if it has been evicted, or is damaged."""
+        if entry.blob is None:
+            self.reserve(entry.size)
+        try:
+            return (yield from result(self._store.fetch(entry)))
+        except (OSError, ValueError):
+            self._store.drop(entry)
+            return None
+
+    def reserve(self, size: int) -> None:
+        """Free RAM for a blob that only passes through, as far as the disk can take the rest."""
+        self._store.make_room(size, used=1.0)  # only superseded checkpoints are older
 
     def report(self, stats: Stats) -> None:
         stats.pool_used_tokens, stats.pool_active_tokens = self._pool.used, self._pool.active
@@ -316,6 +346,27 @@ class PrefixCache:
         path = self._store.tree.find(tokens, salt)
         for entry in [*states_on(path), *(block.cells for block, _ in path if block.cells)]:
             self._store.drop(entry)
+
+    def _rewrite(self, entry: CacheEntry) -> Task[None]:
+        """Replace an entry of a block that was cut with one that ends in time, and has no file."""
+        block, blob = entry.block, (yield from self.read(entry))
+        if blob and entry.end > block.end:
+            blob = self._first_cells(blob, block.start, block.end, entry.end)
+        size = sum(map(len, blob or ()))
+        if blob and self._store.make_room(size, time.time()) and entry in block.entries:
+            self._store.add(replace(entry, end=min(entry.end, block.end), size=size, blob=blob))
+
+    def _first_cells(self, blob: Blob, start: int, cut: int, end: int) -> Blob | None:
+        """Saved cells are opaque, so they are cut by passing them through the pool."""
+        seq = self._pool.idle()[0]
+        self._evict(seq)
+        if not self.make_room(end - start):
+            return None
+        try:
+            self._memory.add_cells(seq.id, blob, start, cut)
+            return self._memory.cells(seq.id, start, cut)
+        finally:
+            self._clear(seq)
 
     def _clear(self, seq: KvSequence) -> None:
         self._memory.clear(seq.id)

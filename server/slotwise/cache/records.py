@@ -6,6 +6,7 @@ The first part is JSON that describes the others. Reading, writing and checksums
 """
 
 import contextlib
+import fcntl
 import os
 import struct
 import tempfile
@@ -17,8 +18,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from slotwise.cache.tree import Blob
+from slotwise.core.files import remove_leftover
 
 _MOST_PARTS = 16
+_TEMPORARY = ".slotwise-"  # no saved slot has a name that starts with a dot
 
 
 class Damaged(ValueError):
@@ -72,10 +75,19 @@ def _head(file: BinaryIO) -> tuple[bytes, tuple[int, ...]]:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file for its owner alone, which takes its name only once it is complete."""
-    descriptor, temporary = tempfile.mkstemp(".part", f"{path.name}.", path.parent)
+    descriptor, temporary = tempfile.mkstemp(".part", _TEMPORARY, path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
+            with contextlib.suppress(OSError):  # without locks, no leftover is removed either
+                fcntl.flock(file, fcntl.LOCK_EX)
             yield file
-        Path(temporary).replace(path)
+            file.flush()
+            Path(temporary).replace(path)
     finally:
         Path(temporary).unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Those of `replacing` in a process that was killed."""
+    for path in folder.glob(f"{_TEMPORARY}*.part"):
+        remove_leftover(path, lock=path)

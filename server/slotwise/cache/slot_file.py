@@ -7,6 +7,7 @@ the same `identity`, so a slot outlives a change of library, quantization or KV 
 
 import hashlib
 from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO, Literal
 
 import msgspec
@@ -33,6 +34,7 @@ class SlotHeader(msgspec.Struct, frozen=True):
     tokens: list[int]
     checkpoints: dict[int, bool] = msgspec.field(default_factory=dict, name="marks")  # if pinned
     parts: list[SlotPart] = []  # the cells in order, then the states; the last state is at the end
+    opening: int = 0  # as in `Conversation`
 
 
 class _Versioned(msgspec.Struct):
@@ -46,9 +48,13 @@ def fingerprint(vocabulary: Vocabulary) -> str:
     return hashlib.sha256(b"\0".join([b"%d" % vocabulary.size, *pieces])).hexdigest()[:32]
 
 
-def write_header(file: BinaryIO, header: SlotHeader) -> None:
+def write_header(file: BinaryIO, header: SlotHeader, size: int = 0) -> int:
+    """Returns its size. Given that size, a header with fewer parts can be written over it."""
+    text = msgspec.json.encode(header).ljust(size)
+    file.seek(0)
     file.write(MAGIC)
-    records.write(file, msgspec.json.encode(header))
+    records.write(file, text)
+    return len(text)
 
 
 def read_header(file: BinaryIO) -> SlotHeader:
@@ -61,6 +67,17 @@ def read_header(file: BinaryIO) -> SlotHeader:
         return msgspec.json.decode(text, type=SlotHeader)
     except msgspec.DecodeError as error:
         raise records.Damaged(f"its header is invalid: {error}") from None
+
+
+def is_empty(path: Path) -> bool:
+    """Whether replacing it would lose nothing."""
+    try:
+        with path.open("rb") as file:
+            return not read_header(file).tokens
+    except FileNotFoundError:
+        return True
+    except records.Damaged:
+        return not path.stat().st_size
 
 
 def locate_parts(file: BinaryIO, header: SlotHeader) -> dict[SlotPart, int]:

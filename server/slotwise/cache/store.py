@@ -14,6 +14,7 @@ from concurrent.futures import Future, wait
 from typing import Generic, TypeVar
 
 from slotwise.cache.disk import EXPIRY, CacheFile, Disk
+from slotwise.cache.tasks import Task, result
 from slotwise.cache.tokens import Tokens
 from slotwise.cache.tree import Blob, CacheEntry, KvBlock, PrefixTree, TreePath
 
@@ -123,9 +124,13 @@ class OffloadStore:
     ) -> CacheEntry:
         """Keep the state at the end of these tokens, or the cells of their last block."""
         block, end = self.tree.insert(tokens, salt, after)[-1]
-        entry = CacheEntry(block, end, is_state, sum(map(len, blob)), used, blob)
-        if is_state:
-            replaced, block.states[end] = block.states.get(end), entry
+        return self.add(CacheEntry(block, end, is_state, sum(map(len, blob)), used, blob))
+
+    def add(self, entry: CacheEntry) -> CacheEntry:
+        """Keep an entry in RAM, in place of the one that its block had there."""
+        block = entry.block
+        if entry.is_state:
+            replaced, block.states[entry.end] = block.states.get(entry.end), entry
         else:
             replaced, block.cells = block.cells, entry
         if replaced:
@@ -140,7 +145,7 @@ class OffloadStore:
         if entry.read:
             return entry.read()
         if entry.blob is None and self._disk and entry in self._file_of:
-            return self._disk.read(self._file_of[entry], entry)
+            return self._disk.read(self._file_of[entry])
         future: Future[Blob] = Future()
         if entry.blob is None:
             future.set_exception(ValueError("it has just been evicted"))
@@ -207,6 +212,11 @@ class OffloadStore:
         wait([future for _, future in self._writing], deadline - time.monotonic())
         self.poll()
         return time.monotonic() < deadline
+
+    def removed(self) -> Task[None]:
+        """Until the files of all that was dropped are gone."""
+        if self._disk:
+            yield from result(self._disk.barrier())
 
     def check_integrity(self) -> None:
         writing = {entry for entry, _ in self._writing}

@@ -1,17 +1,18 @@
 """The index of what RAM and disk hold: one prefix tree over token ids for each salt.
 
 A node is a block of tokens, and its saved cells cannot be cut in two. So nodes are never split:
-a child may branch off anywhere inside its parent.
+a child may branch off anywhere inside its parent. Erasing may cut off a node's end.
 """
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from slotwise.cache.conversation import Conversation
 from slotwise.cache.tokens import Tokens, common, pack
 
 BLOCK_TOKENS = 1024  # copying one is quick, and a long prompt is not too many files
@@ -22,7 +23,7 @@ ReadBlob = Callable[[], Future[Blob]]
 
 @dataclass(eq=False, slots=True)
 class KvBlock:
-    id: bytes  # stands for the model, the salt and every token up to the block's end
+    id: bytes  # stands for the model, the salt and every token up to its end before any cut
     parent: "KvBlock | None"
     start: int
     tokens: Tokens
@@ -100,10 +101,30 @@ class PrefixTree:
     def root(self, id: bytes) -> KvBlock:
         return self._roots.setdefault(id, KvBlock(id, None, 0, pack()))
 
-    def attach(self, parent: KvBlock, start: int, tokens: Tokens) -> KvBlock:
+    def attach(self, parent: KvBlock, start: int, tokens: Tokens, id: bytes = b"") -> KvBlock:
         """The child that starts so, which has other tokens if there was one already."""
-        child = KvBlock(block_id(parent.id, start, tokens), parent, start, tokens)
+        child = KvBlock(id or block_id(parent.id, start, tokens), parent, start, tokens)
         return parent.children.setdefault((start, tokens[0]), child)
+
+    def unshared(self, conversation: Conversation, kept: Iterable[Tokens]) -> dict[KvBlock, int]:
+        """A conversation's blocks, children first, and in each where nothing else needs the rest.
+
+        Prompts are needed if they are `kept`, or leave the conversation before its opening ends.
+        """
+        salt, opening = conversation.salt, conversation.opening
+        path = self.find(conversation.tokens[: opening or None], salt)
+        own = [block for block, end in path if end in (block.end, opening)]
+        if path and path[-1][1] == opening:
+            branches = [it for it in path[-1][0].children.values() if it.start >= opening]
+            own += _with_descendants(branches)
+        needed: dict[KvBlock, int] = {}
+        for block, end in (step for tokens in kept for step in self.find(tokens, salt)):
+            needed[block] = max(end, needed.get(block, 0))
+        cuts: dict[KvBlock, int] = {}
+        for block in sorted(own, key=lambda block: -block.start):
+            forks = [it.start for it in block.children.values() if cuts.get(it) != it.start]
+            cuts[block] = max([needed.get(block, block.start), *forks])
+        return {block: cut for block, cut in cuts.items() if cut < block.end}
 
     def prune(self, block: KvBlock | None) -> None:
         """Remove a block that holds nothing, and the ancestors that were there for it alone."""
@@ -115,10 +136,14 @@ class PrefixTree:
             block = block.parent
 
     def blocks(self) -> Iterator[KvBlock]:
-        unseen = list(self._roots.values())
-        while unseen:
-            yield (block := unseen.pop())
-            unseen += block.children.values()
+        return _with_descendants(self._roots.values())
 
     def _root_id(self, salt: str) -> bytes:
         return hashlib.sha256(f"{self._identity}:{salt}".encode()).digest()[:16]
+
+
+def _with_descendants(blocks: Iterable[KvBlock]) -> Iterator[KvBlock]:
+    unseen = list(blocks)
+    while unseen:
+        yield (block := unseen.pop())
+        unseen += block.children.values()

@@ -1,7 +1,8 @@
 """The engine, as the web side sees it: a worker to start, watch, replace and put to sleep.
 
-A job is kept here until it ends. One that a dead worker had not yet started goes to the next,
-unless the model's file has been replaced: its tokens mean nothing to another model.
+Whatever must outlive a worker is kept here: what each slot holds, and each job and call until it
+ends. The next worker gets the slots, the calls and the jobs that had not started, unless the
+model's file has been replaced: their tokens mean nothing to another model.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from slotwise.cache.conversation import Conversation
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.events import Failed, Started
 from slotwise.core.settings import Settings
@@ -35,7 +37,7 @@ MODEL_REPLACED = "the model's file has been replaced; send the request again"
 _MOST_CRASHES = 5  # in a row, of workers that neither lasted nor had a request to blame
 _STABLE_SECONDS = 60
 _FIRST_DELAY = 0.25  # seconds before a restart, doubled for each crash in a row
-_MOST_TRIES = 3  # for a job, which may itself be what kills the workers
+_MOST_TRIES = 3  # for a job or a call, which may itself be what kills the workers
 _WATCH_SECONDS = 0.25  # seconds between looks at the worker
 _RETRY_SECONDS = 60  # after a failed wake: a balancer that saw /health fail sends no request
 
@@ -46,6 +48,13 @@ class _PendingJob:
     stream: EventStream
     index: int
     started: bool = False
+    tries: int = 0
+
+
+@dataclass(slots=True)
+class _PendingCall:
+    frame: bytes
+    answer: asyncio.Future[m.Answer]
     tries: int = 0
 
 
@@ -64,7 +73,8 @@ class EngineClient:
         self._wakers: set[asyncio.Future[None]] = set()
         self._ids = count(1)
         self._jobs: dict[int, _PendingJob] = {}
-        self._calls: dict[int, tuple[bytes, asyncio.Future[m.Answer]]] = {}
+        self._calls: dict[int, _PendingCall] = {}
+        self._slots: dict[int, Conversation] = {}
         self._process: WorkerProcess | None = None
         self._wanted = asyncio.Event()
         self._before, self._latest = Stats(), Stats()  # of earlier workers, and of this one
@@ -138,7 +148,7 @@ class EngineClient:
 
     async def _call(self, command: m.SlotAction | m.Embed) -> m.Answer:
         frame, future = m.frame(command), asyncio.get_running_loop().create_future()
-        self._calls[command.id] = frame, future
+        self._calls[command.id] = _PendingCall(frame, future)
         self._send(frame)
         answer: m.Answer = await asyncio.shield(future)
         if answer.failure:
@@ -169,6 +179,7 @@ class EngineClient:
     def _on_report(self, report: m.WorkerReport) -> None:
         if isinstance(report, m.Update):
             self._latest = report.stats
+            self._slots |= report.slots
             for id, event in report.events:
                 if pending := self._jobs.get(id):
                     pending.started |= type(event) is Started
@@ -177,7 +188,7 @@ class EngineClient:
                         del self._jobs[id]
         elif isinstance(report, m.Answer) and report.id in self._calls:
             self._last_busy = time.monotonic()
-            self._calls.pop(report.id)[1].set_result(report)
+            self._calls.pop(report.id).answer.set_result(report)
 
     async def _launch(self) -> str | None:
         """Start a worker and hand it what is pending. If that fails, returns the cause."""
@@ -198,18 +209,20 @@ class EngineClient:
         while self._wakers:
             self._wakers.pop().set_result(None)
         if file != self._file:
-            self._fail(list(self._jobs), MODEL_REPLACED)
+            self._fail_all(MODEL_REPLACED)
+            self._slots = {}
         self.state, self._file, self._last_busy = "ready", file, time.monotonic()
         self._send(
             *(pending.frame for pending in self._jobs.values()),
-            *(frame for frame, _ in self._calls.values()),
+            *(pending.frame for pending in self._calls.values()),
         )
         return None
 
     async def _load(self, is_new: bool) -> None:
         """The worker loads the weights while this process reads the vocabulary."""
         self._process = process = await WorkerProcess.start(self._on_report)
-        process.send(m.frame(m.Load(self._settings.model_dump_json(), os.fsencode(self._path))))
+        settings, path = self._settings.model_dump_json(), os.fsencode(self._path)
+        process.send(m.frame(m.Load(settings, path, {} if is_new else self._slots)))
         if is_new:
             await self._read_model()
         self.served = await process.loaded()
@@ -270,7 +283,7 @@ class EngineClient:
             if not self.wake_failure:
                 return
             log.error("%s", self.wake_failure)
-            self._fail(list(self._jobs), self.wake_failure)
+            self._fail_all(self.wake_failure)
 
     async def _stop_worker(self) -> None:
         if process := self._process:
@@ -284,9 +297,11 @@ class EngineClient:
         self.state = "restarting"
         self._roll_stats()
         self._before.restarts_total += 1
-        for pending in self._jobs.values():
+        lost = {id for id, job in self._jobs.items() if job.started}
+        for id, pending in (self._jobs | self._calls).items():
             pending.tries += 1
-        lost = [id for id, it in self._jobs.items() if it.started or it.tries >= _MOST_TRIES]
+            if pending.tries >= _MOST_TRIES:
+                lost.add(id)
         self._fail(lost, f"the engine failed and is restarting: {cause}")
 
     def _roll_stats(self) -> None:
@@ -299,14 +314,18 @@ class EngineClient:
         ):
             self._supervisor.cancel()
         self.state = "stopped"
-        self._fail(list(self._jobs), reason)
+        self._fail_all(reason)
 
-    def _fail(self, ids: list[int], reason: str) -> None:
+    def _fail_all(self, reason: str) -> None:
+        self._fail({*self._jobs, *self._calls}, reason)
+
+    def _fail(self, ids: set[int], reason: str) -> None:
         failure = Failed(reason, 503)
-        for pending in map(self._jobs.pop, ids):
-            pending.stream.put(pending.index, failure)
-        for id in list(self._calls):
-            self._on_report(m.Answer(id, failure))
+        for id in ids:
+            if job := self._jobs.pop(id, None):
+                job.stream.put(job.index, failure)
+            else:
+                self._on_report(m.Answer(id, failure))
         while self._wakers:
             self._wakers.pop().set_exception(RequestError(reason, status=503))
 

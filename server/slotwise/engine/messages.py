@@ -1,10 +1,12 @@
 """What passes between the web process and the worker: MessagePack, each after its length."""
 
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
 
+from slotwise.cache.conversation import Conversation
+from slotwise.cache.tokens import Tokens, pack
 from slotwise.chat.spec import ReplySpec
 from slotwise.core.events import Event, Failed
 from slotwise.core.messages import Prompt
@@ -33,6 +35,7 @@ class _MessageBase(Struct, tag=True, array_like=True):
 class Load(_MessageBase):
     settings: str  # JSON
     path: bytes
+    slots: dict[int, Conversation] = {}  # as earlier workers left them
 
 
 class Submit(_MessageBase):
@@ -76,6 +79,7 @@ class Fatal(_MessageBase):
 class Update(_MessageBase):
     events: list[tuple[int, Event]]
     stats: Stats
+    slots: dict[int, Conversation] = {}  # those that have changed
 
 
 class Answer(_MessageBase):
@@ -87,7 +91,7 @@ class Answer(_MessageBase):
 
 WorkerReport = Loaded | Fatal | Update | Answer
 
-_encode = msgspec.msgpack.Encoder().encode
+_encode = msgspec.msgpack.Encoder(enc_hook=Tokens.tobytes).encode
 
 
 def frame(message: Command | WorkerReport) -> bytes:
@@ -96,8 +100,8 @@ def frame(message: Command | WorkerReport) -> bytes:
 
 
 class FrameReader(Generic[T]):
-    def __init__(self, decoder: msgspec.msgpack.Decoder[T]) -> None:
-        self._decode = decoder.decode
+    def __init__(self, union: Any) -> None:
+        self._decode = msgspec.msgpack.Decoder(union, dec_hook=lambda _, data: pack(data)).decode
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[T]:

@@ -9,8 +9,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Self
 
-import msgspec
-
 from slotwise.core import child
 from slotwise.core.errors import StartupError
 from slotwise.core.stats import Served
@@ -33,9 +31,7 @@ class WorkerProcess(asyncio.Protocol):
         self, popen: subprocess.Popen[bytes], on_report: Callable[[m.WorkerReport], None]
     ) -> None:
         self._popen, self._on_report = popen, on_report
-        self._reader: m.FrameReader[m.WorkerReport] = m.FrameReader(
-            msgspec.msgpack.Decoder(m.WorkerReport)
-        )
+        self._reader: m.FrameReader[m.WorkerReport] = m.FrameReader(m.WorkerReport)
         self._cause: str | None = None
         self._served: Served | None = None
         self._loading_over = asyncio.Event()

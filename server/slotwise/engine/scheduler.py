@@ -18,10 +18,11 @@ from typing import Any, NamedTuple
 
 from slotwise.backend.context import BatchItem
 from slotwise.cache import checkpoints
+from slotwise.cache.conversation import Conversation
 from slotwise.cache.match import Match
 from slotwise.cache.prefix_cache import PrefixCache
 from slotwise.cache.tasks import Task, advance
-from slotwise.cache.tokens import Tokens, common, pack
+from slotwise.cache.tokens import common
 from slotwise.core.events import Failed
 from slotwise.core.settings import ModelSettings
 from slotwise.core.stats import Tier
@@ -62,10 +63,7 @@ class Output(NamedTuple):
 class Slot:
     id: int
     request: Request | None = None
-    # What it ran last, which is what saving it saves.
-    tokens: Tokens = field(default_factory=pack)
-    salt: str = ""
-    last_used: float = 0.0
+    conversation: Conversation = field(default_factory=Conversation)
 
 
 class Scheduler:
@@ -192,7 +190,7 @@ class Scheduler:
         if ran:
             self._release(request, discard, returns)
         if not request.job.options.cache_prompt:
-            self._cache.forget(request.tokens, request.salt)
+            self._cache.forget(Conversation(request.tokens, request.salt))
         if any(each.urgency > SMALL for each in self.running):
             self._cache.expect_prefill()
 
@@ -228,8 +226,10 @@ class Scheduler:
         salt = request.job.options.cache_salt
 
         def claim(slot: Slot) -> tuple[int, float]:
-            shared = common(slot.tokens, request.tokens) if slot.salt == salt else 0
-            return shared if 2 * shared > len(slot.tokens) else 0, -slot.last_used
+            held = slot.conversation
+            shared = held.shares(request.tokens, salt)
+            goes_on = 0 < held.opening <= shared or 2 * shared > len(held.tokens)
+            return shared if goes_on else 0, -held.last_used
 
         return max(self._free_slots(request), key=claim)
 
@@ -284,9 +284,11 @@ class Scheduler:
 
     def _release(self, request: Request, discard: bool = False, returns: bool = False) -> None:
         self._cache.release(request.sequence, discard, returns)
-        slot = self.slots[request.slot]
-        slot.request, slot.last_used = None, time.monotonic()
-        slot.tokens, slot.salt = request.sequence.tokens, request.job.options.cache_salt
+        slot, job = self.slots[request.slot], request.job
+        slot.request = None
+        slot.conversation = slot.conversation.followed_by(
+            job.prompt, request.sequence.tokens, job.options.cache_salt, time.monotonic()
+        )
 
     def _checkpoint(self, request: Request, pinned: bool) -> None:
         if self._settings.ctx_checkpoints != 0:

@@ -1,23 +1,26 @@
 """Saving, restoring and erasing a slot, as tasks.
 
-Both directions go through an ordinary request that generates nothing. So whatever the cache or the
-file cannot supply is computed, and neither can fail for lack of it.
+Saving and restoring go through an ordinary request that generates nothing. So whatever the cache
+or the file cannot supply is computed, and neither can fail for lack of it.
 """
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+from msgspec import structs
+
 from slotwise.cache import records, slot_file
+from slotwise.cache.conversation import Conversation
 from slotwise.cache.slot_file import SlotHeader, SlotPart
 from slotwise.cache.tasks import Task, result
 from slotwise.cache.tokens import pack
-from slotwise.cache.tree import BLOCK_TOKENS, Blob
+from slotwise.cache.tree import BLOCK_TOKENS, Blob, CacheEntry
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Prompt
 from slotwise.core.sampling import Options
@@ -25,67 +28,115 @@ from slotwise.core.stats import SlotReport
 from slotwise.engine.loading import LoadedModel
 from slotwise.engine.messages import Job, SlotAction
 from slotwise.engine.request import Request
-from slotwise.engine.scheduler import Scheduler
+from slotwise.engine.scheduler import Scheduler, Slot
 
 T = TypeVar("T")
 
 
-class SlotFiles:
-    def __init__(self, loaded: LoadedModel, scheduler: Scheduler) -> None:
+class SlotActions:
+    def __init__(
+        self, loaded: LoadedModel, scheduler: Scheduler, inherited: Mapping[int, Conversation]
+    ) -> None:
         self._loaded, self._cache, self._scheduler = loaded, loaded.cache, scheduler
         self._vocabulary = loaded.context.model.vocabulary
         self._thread = ThreadPoolExecutor(1, "slot-files")
+        self._acting: set[Slot] = set()
+        for slot in scheduler.slots:
+            slot.conversation = inherited.get(slot.id, slot.conversation)
+        self._reported = {slot: slot.conversation for slot in scheduler.slots}
+        if folder := loaded.settings.slot_save_path:
+            records.remove_leftovers(folder)
+
+    def changes(self) -> dict[int, Conversation]:
+        """Since the last call. An action shows only at its end, so a crash lets it start again."""
+        changed = {}
+        for slot, reported in self._reported.items():
+            if slot.conversation is not reported and slot not in self._acting:
+                changed[slot.id] = self._reported[slot] = slot.conversation
+        return changed
 
     def perform(self, order: SlotAction) -> Task[SlotReport]:
         started, slot = time.monotonic(), self._scheduler.slots[order.slot]
-        while slot.request:
+        while slot.request or slot in self._acting:
             yield False
-        if order.action == "erase":
-            erased, slot.tokens = slot.tokens, pack()
-            self._cache.forget(erased, slot.salt)
-            return SlotReport(len(erased), 0, time.monotonic() - started)
+        self._acting.add(slot)
+        try:
+            if order.action == "erase":
+                tokens, size = (yield from self._erase(slot)), 0
+            else:
+                tokens, size = yield from self._transfer(order)
+        finally:
+            self._acting.remove(slot)
+        return SlotReport(tokens, size, time.monotonic() - started)
+
+    def _erase(self, slot: Slot) -> Task[int]:
+        erased, slot.conversation = slot.conversation, Conversation()
+        others = [each.conversation for each in self._scheduler.slots]
+        kept = [other.tokens for other in others if other.salt == erased.salt]
+        yield from self._cache.erase(erased, kept)
+        return len(erased.tokens)
+
+    def _transfer(self, order: SlotAction) -> Task[tuple[int, int]]:
+        """Returns the tokens and the bytes in the file."""
         path, saves = Path(os.fsdecode(order.path)), order.action == "save"
         try:
             with ExitStack() as stack:
                 tokens = yield from (self._save if saves else self._restore)(order, path, stack)
-            return SlotReport(tokens, path.stat().st_size, time.monotonic() - started)
+            return tokens, path.stat().st_size
         except (OSError, records.Damaged) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             message = f"filename: cannot {order.action} {path.name}: {cause}"
             raise RequestError(message, status=507 if saves else 400) from None
 
     def _save(self, order: SlotAction, path: Path, stack: ExitStack) -> Task[int]:
-        slot, loaded = self._scheduler.slots[order.slot], self._loaded
-        tokens, salt, end = slot.tokens, slot.salt, len(slot.tokens)
-        fingerprint = slot_file.fingerprint(self._vocabulary)
-        header = SlotHeader(slot_file.VERSION, fingerprint, loaded.identity, salt, tokens.tolist())
-        seq_id = (yield from self._prefill(order, header, stack)) if tokens else 0
-        checkpoints = yield from self._cache.export_checkpoints(tokens, salt)
-        states = {at: state for at, (state, _) in checkpoints.items()}
-        header.checkpoints.update({at: pinned for at, (_, pinned) in checkpoints.items()})
-        if tokens and self._cache.stateful:
-            states[end] = loaded.memory.state(seq_id)
+        held = self._scheduler.slots[order.slot].conversation
+        end = len(held.tokens)
+        if not end and not (yield from self._in_thread(slot_file.is_empty, path)):
+            raise RequestError(f"slot {order.slot} is empty, and would overwrite {path.name}")
+        model = slot_file.fingerprint(self._vocabulary), self._loaded.identity
+        header = SlotHeader(
+            slot_file.VERSION, *model, held.salt, held.tokens.tolist(), opening=held.opening
+        )
+        seq_id = (yield from self._prefill(order, header, stack)) if end else 0
+        checkpoints = {it.end: it for it in self._cache.checkpoints_of(held.tokens, held.salt)}
+        header.checkpoints.update({at: entry.pinned for at, entry in checkpoints.items()})
         for start in range(0, end, BLOCK_TOKENS):
             header.parts.append(SlotPart("cells", start, min(start + BLOCK_TOKENS, end)))
-        header.parts.extend(SlotPart("state", at, at) for at in states)
+        if end and self._cache.stateful:
+            header.parts.extend(SlotPart("state", at, at) for at in [*checkpoints, end])
         path.parent.mkdir(parents=True, exist_ok=True)
         file = stack.enter_context(records.replacing(path))
-        yield from self._in_thread(slot_file.write_header, file, header)
-        for part in header.parts:
-            if part.kind == "state":
-                blob = states[part.end]
-            else:
-                blob = loaded.memory.cells(seq_id, part.start, part.end)
-            yield from self._in_thread(records.write, file, b"{}", blob)
+        size = yield from self._in_thread(slot_file.write_header, file, header)
+        for part in list(header.parts):
+            if not (yield from self._save_part(file, part, seq_id, checkpoints)):
+                header.parts.remove(part)
+        yield from self._in_thread(slot_file.write_header, file, header, size)
         yield from self._in_thread(_make_durable, file)
         return end
+
+    def _save_part(
+        self, file: BinaryIO, part: SlotPart, seq_id: int, checkpoints: Mapping[int, CacheEntry]
+    ) -> Task[bool]:
+        """One part is in memory at a time. False for a checkpoint that has been lost meanwhile."""
+        memory, blob = self._loaded.memory, None
+        if part.kind == "cells":
+            self._cache.reserve(memory.cells_size(seq_id, part.start, part.end))
+            blob = memory.cells(seq_id, part.start, part.end)
+        elif part.end in checkpoints:
+            blob = yield from self._cache.read(checkpoints[part.end])
+        else:
+            self._cache.reserve(memory.state_size(seq_id))
+            blob = memory.state(seq_id)
+        if blob:
+            yield from self._in_thread(records.write, file, b"{}", blob)
+        return blob is not None
 
     def _restore(self, order: SlotAction, path: Path, stack: ExitStack) -> Task[int]:
         file = stack.enter_context(path.open("rb"))
         header = yield from self._in_thread(slot_file.read_header, file)
         self._check(header)
         if not (tokens := pack(header.tokens)):
-            self._scheduler.slots[order.slot].tokens = tokens
+            self._scheduler.slots[order.slot].conversation = Conversation()
             return 0
         offsets = {}
         if header.identity == self._loaded.identity:
@@ -96,12 +147,14 @@ class SlotFiles:
 
         parts = {part: partial(read, offset) for part, offset in offsets.items()}
         stack.enter_context(self._cache.mount(tokens, header.salt, parts))
-        yield from self._prefill(order, header, stack)
+        seq_id = yield from self._prefill(order, header, stack)
         for at, pinned in header.checkpoints.items():
             if read_state := parts.get(SlotPart("state", at, at)):
+                self._cache.reserve(self._loaded.memory.state_size(seq_id))
                 with suppress(OSError, ValueError):  # a checkpoint only ever saves work
                     state = yield from result(read_state())
                     self._cache.import_checkpoint(tokens[:at], header.salt, state, pinned)
+                    del state
         return len(tokens)
 
     def _check(self, header: SlotHeader) -> None:
@@ -123,10 +176,17 @@ class SlotFiles:
             due = sorted(header.checkpoints.items())
             request.checkpoints = {at: pinned for at, pinned in due if at < request.n_prompt}
         self._scheduler.add(request)
-        stack.callback(self._scheduler.finish, request)
+        stack.callback(self._release, request, header.opening)
         while not request.is_done:
             yield False
         return request.seq_id
+
+    def _release(self, request: Request, opening: int) -> None:
+        is_done = request.is_done
+        self._scheduler.finish(request)
+        if is_done:  # its prompt was bare tokens, which show no turns
+            slot = self._scheduler.slots[request.slot]
+            slot.conversation = structs.replace(slot.conversation, opening=opening)
 
     def _in_thread(self, function: Callable[..., T], *arguments: Any) -> Task[T]:
         yield True

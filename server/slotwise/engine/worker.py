@@ -12,9 +12,8 @@ from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
 
-import msgspec
-
 from slotwise.backend.model import Model
+from slotwise.cache.conversation import Conversation
 from slotwise.cache.prefix_cache import TOOL_SECONDS
 from slotwise.cache.tasks import Task
 from slotwise.core import child
@@ -27,7 +26,7 @@ from slotwise.engine import loading
 from slotwise.engine import messages as m
 from slotwise.engine.core import EngineCore
 from slotwise.engine.embedding import Embedder
-from slotwise.engine.slots import SlotFiles
+from slotwise.engine.slots import SlotActions
 from slotwise.models.plan import warn_of_devices
 
 log = logging.getLogger("slotwise.engine.worker")
@@ -45,7 +44,7 @@ class Channel:
         self._socket.setblocking(True)
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
-        self._reader: m.FrameReader[m.Command] = m.FrameReader(msgspec.msgpack.Decoder(m.Command))
+        self._reader: m.FrameReader[m.Command] = m.FrameReader(m.Command)
         self._commands: deque[m.Command] = deque()
 
     def send(self, report: m.WorkerReport) -> None:
@@ -59,10 +58,12 @@ class Channel:
 
 
 class Worker:
-    def __init__(self, channel: Channel, loaded: loading.LoadedModel) -> None:
+    def __init__(
+        self, channel: Channel, loaded: loading.LoadedModel, slots: dict[int, Conversation]
+    ) -> None:
         self._channel, self._cache = channel, loaded.cache
         self._core = EngineCore(loaded, self._before_wait)
-        self._slots = SlotFiles(loaded, self._core.scheduler)
+        self._slots = SlotActions(loaded, self._core.scheduler, slots)
         self._tasks: dict[int, Task[SlotReport]] = {}
         self._saving: Task[None] | None = None
         busy = "CPU" in loaded.served.devices and loaded.settings.n_threads >= physical_cores()
@@ -133,7 +134,7 @@ class Worker:
             self._report()
 
     def _report(self) -> None:
-        self._channel.send(m.Update(self._core.events, self._core.stats()))
+        self._channel.send(m.Update(self._core.events, self._core.stats(), self._slots.changes()))
         self._core.events.clear()
         self._core.urgent = False
         self._sent = time.monotonic()
@@ -162,7 +163,7 @@ def serve(channel: Channel, stack: ExitStack) -> None:
         embed(channel, embedder)
     else:
         loaded = loading.load(settings, path, stack)
-        worker = Worker(channel, loaded)
+        worker = Worker(channel, loaded, order.slots)
         gc.freeze()  # what was loaded stays: the collector need not walk it between two tokens
         channel.send(m.Loaded(loaded.served))
         worker.run()
