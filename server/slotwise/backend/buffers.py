@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 
 _LARGE = 2**23  # bytes; the allocator reuses smaller blocks by itself
 _thread = ThreadPoolExecutor(1, "buffers")
-_spares: LRUCache[int, Future[NDArray[np.uint8]] | None] = LRUCache(
-    3
-)  # a state, a full block, and an odd one
+# Three sizes recur: a state, a full block, and an odd one.
+_spares: LRUCache[int, Future[NDArray[np.uint8]] | None] = LRUCache(3)
 
 
 def allocate(size: int) -> NDArray[np.uint8]:

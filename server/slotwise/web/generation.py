@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError, RequestError
 from slotwise.core.events import Event, Failed, Finished, Progress, PromptToken, Started
 from slotwise.engine.client import MODEL_REPLACED
 from slotwise.engine.messages import Job
@@ -134,15 +134,14 @@ class _GenerationResponse(Response):
             for index, event in events:
                 turns[index].add(event)
             if sum(len(turn.tokens) for turn in turns) > self._most_tokens:
-                message = f"stream: needed for more than {limits.HELD_LOGPROBS} log-probabilities"
-                raise RequestError(message, param="stream")
+                reason = f"needed for more than {limits.HELD_LOGPROBS} log-probabilities"
+                raise FieldError("stream", reason)
 
         def write() -> Response:
             return JsonResponse(self._writer.whole(turns))
 
-        slow = (
-            any(turn.tokens for turn in turns) or self._jobs[0].options.prompt_logprobs is not None
-        )
+        scores_prompt = self._jobs[0].options.prompt_logprobs is not None
+        slow = scores_prompt or any(turn.tokens for turn in turns)
         reply = await in_thread(write) if slow else write()
         await reply(scope, receive, send)
 

@@ -15,7 +15,7 @@ from slotwise.chat.frontend import ChatFrontend
 from slotwise.chat.planner import plan_completion
 from slotwise.chat.spec import ReplySpec
 from slotwise.chat.tokens.encoding import refuse_hopeless
-from slotwise.core.errors import ContextOverflow, RequestError, StartupError
+from slotwise.core.errors import ContextOverflow, FieldError, RequestError, StartupError
 from slotwise.core.messages import ChatRequest, Prompt
 from slotwise.core.sampling import Options
 from slotwise.core.settings import Settings
@@ -52,8 +52,8 @@ class Preprocessor:
         """One job for each reply. `owner` keeps one API key's cache from another's."""
         sampling, options = generation.sampling, generation.options
         if options.id_slot is not None and options.id_slot >= served.slots:
-            message = f"id_slot: slots run from 0 to {served.slots - 1}, got {options.id_slot}"
-            raise RequestError(message, param="id_slot")
+            reason = f"slots run from 0 to {served.slots - 1}, got {options.id_slot}"
+            raise FieldError("id_slot", reason)
         if owner or options.cache_salt:
             salt = hashlib.sha256(json.dumps([owner, options.cache_salt]).encode()).hexdigest()
             options = structs.replace(options, cache_salt=salt)
@@ -70,8 +70,7 @@ class Preprocessor:
             )
             return [prompt], reply
         if len(request.prompts) * generation.n > limits.CHOICES:
-            message = f"prompt: a request may ask for {limits.CHOICES} replies at most"
-            raise RequestError(message, param="prompt")
+            raise FieldError("prompt", f"a request may ask for {limits.CHOICES} replies at most")
         prompts = [Prompt(self.tokens(prompt, n_ctx)) for prompt in request.prompts]
         reply = plan_completion(request.constraint, request.stop)
         return prompts, structs.replace(reply, lines=request.lines)
@@ -93,7 +92,7 @@ class Preprocessor:
         if len(tokens) >= n_ctx:
             raise ContextOverflow(len(tokens), n_ctx)
         if not tokens:
-            raise RequestError(f"{param}: there is no token to start from", param=param)
+            raise FieldError(param, "there is no token to start from")
         return tokens
 
     def tokenize(

@@ -28,8 +28,6 @@ from slotwise.web.connection import Connection, allow_connections
 from slotwise.web.sockets import address, cannot_listen, listen
 from slotwise.web.state import AppState
 
-__all__ = ["listen", "serve"]
-
 log = logging.getLogger("slotwise")
 
 _LAST_WORDS_SECONDS = 1  # for replies that were cut short to say so

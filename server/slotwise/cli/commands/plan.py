@@ -14,14 +14,8 @@ from rich.table import Table
 from slotwise import models
 from slotwise.cli import arguments
 from slotwise.core.errors import StartupError
-from slotwise.core.settings import Settings
-from slotwise.core.settings.engine import (
-    ContextSettings,
-    Devices,
-    Rope,
-    Source,
-    SpeculationSettings,
-)
+from slotwise.core.settings import Settings, engine
+from slotwise.core.settings.engine import Devices, Source
 from slotwise.core.settings.flag import Listed, flag
 from slotwise.core.settings.serving import Logs
 from slotwise.models.plan.machine import Machine, imagined_gpus
@@ -37,7 +31,7 @@ def _size(text: Any) -> int:
 Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
 
 
-class Flags(Source, Devices, ContextSettings, Rope, SpeculationSettings, Logs):
+class Flags(Source, Devices, engine.ContextSettings, engine.Rope, engine.SpeculationSettings, Logs):
     """Planning"""
 
     vram: Listed[Size] = flag(

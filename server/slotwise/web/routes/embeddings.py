@@ -6,7 +6,7 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
 from slotwise.core.embedding import packed, pooling
-from slotwise.core.errors import ContextOverflow, RequestError
+from slotwise.core.errors import ContextOverflow, FieldError, RequestError
 from slotwise.protocols import limits
 from slotwise.protocols.embeddings import EmbeddingsBody, Vectors
 from slotwise.web.replies import DeferredResponse, JsonResponse
@@ -76,5 +76,5 @@ def _tokenize(model: ServedModel, body: EmbeddingsBody) -> list[list[int]]:
             raise error from None
         total += len(inputs[-1])
         if total > most:
-            raise RequestError(f"input: over {most} tokens in one request", param="input")
+            raise FieldError("input", f"over {most} tokens in one request")
     return inputs

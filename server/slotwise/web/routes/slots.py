@@ -6,7 +6,7 @@ from pathlib import Path
 from fastapi import Request, Response
 from msgspec import Struct
 
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError, RequestError
 from slotwise.core.messages import Json
 from slotwise.core.stats import Served, SlotStats
 from slotwise.web.replies import JsonResponse
@@ -66,8 +66,7 @@ async def act(model: ModelDep, body: Body[SlotBody], id_slot: str, action: str =
     """Save, restore or erase"""
     engine = model.engine
     if id_slot not in map(str, range(engine.served.slots)):
-        message = f"id_slot: slots run from 0 to {engine.served.slots - 1}"
-        raise RequestError(message, param="id_slot")
+        raise FieldError("id_slot", f"slots run from 0 to {engine.served.slots - 1}")
     id = int(id_slot)
     match action:
         case "erase":
@@ -80,7 +79,7 @@ async def act(model: ModelDep, body: Body[SlotBody], id_slot: str, action: str =
             report = await engine.slot_action("restore", id, _file(model, body))
             counts = {"n_restored": report.tokens, "n_read": report.bytes}
         case _:
-            raise RequestError("action: expected save, restore or erase", param="action")
+            raise FieldError("action", "expected save, restore or erase")
     timings = {f"{action}_ms": report.seconds * 1000}
     return JsonResponse({"id_slot": id, "filename": body.filename, **counts, "timings": timings})
 
@@ -90,5 +89,5 @@ def _file(model: ServedModel, body: SlotBody) -> Path:
     if folder is None:
         raise RequestError("start the server with --slot-save-path to use slot files", status=501)
     if not _FILE_NAME.fullmatch(name) or len(name.encode()) > _LONGEST_NAME:
-        raise RequestError("filename: expected a plain file name, with no folder", param="filename")
+        raise FieldError("filename", "expected a plain file name, with no folder")
     return folder / name

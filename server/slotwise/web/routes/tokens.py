@@ -3,7 +3,7 @@
 from fastapi import Response
 from msgspec import Struct
 
-from slotwise.core.errors import RequestError
+from slotwise.core.errors import FieldError
 from slotwise.protocols import limits
 from slotwise.protocols.fields import check_token
 from slotwise.protocols.openai.chat import ChatBody
@@ -44,8 +44,8 @@ async def tokenize(model: ModelDep, body: Body[TokenizeBody]) -> Response:
     def run() -> JsonResponse:
         content = [body.content] if isinstance(body.content, str) else body.content or []
         if sum(len(x.encode()) for x in content if isinstance(x, str)) > limits.TOKENIZE_BYTES:
-            message = f"content: over {limits.TOKENIZE_BYTES >> 20} MiB of text"
-            raise RequestError(message, param="content", status=413)
+            reason = f"over {limits.TOKENIZE_BYTES >> 20} MiB of text"
+            raise FieldError("content", reason, status=413)
         tokens = model.preprocessor.tokenize(
             content,
             "content",
