@@ -1,4 +1,4 @@
-"""A hollow Qwen3.6-35B-A3B, and recorded turns in its tokens."""
+"""A weightless Qwen3.6-35B-A3B, and recorded turns in its tokens."""
 
 import json
 from functools import cache
@@ -23,16 +23,20 @@ END = "<|im_end|>"
 
 
 @cache
-def hollow() -> Path:
+def weightless() -> Path:
     """Qwen3.6-35B-A3B's layers, state and size of vocabulary, without weights"""
     version = inputs.digest(Path(__file__).read_text(encoding="utf-8"), inputs.qwen_template())
-    return inputs.cached(f"hollow-{version}.gguf", _write)
+    return inputs.cached(f"weightless-{version}.gguf", _write)
 
 
 def _write(path: Path) -> None:
     sizes = {**ATTENTION, **DELTA_NET, "embd": 32, "ff": 32, "vocab": VOCABULARY}
     plain = write_hybrid(
-        path.with_stem("plain"), **sizes, dtype="f16", hollow=True, template=inputs.qwen_template()
+        path.with_stem("plain"),
+        **sizes,
+        dtype="f16",
+        weightless=True,
+        template=inputs.qwen_template(),
     )
     writer = gguf.GGUFWriter(path, "qwen35")
     copy_with_new_metadata(gguf.GGUFReader(plain), writer, _vocabulary(), [])

@@ -30,7 +30,7 @@ BEST_MOE = f"{BEST} -ub 2048"
 @dataclass(frozen=True)
 class Options:
     recordings: Path | None = None  # or agentperf-local's
-    model: Path | None = None  # or the hollow model on the simulated GPU
+    model: Path | None = None  # or the weightless model on the simulated GPU
     speed: float | None = None  # or each profile's own
     turns: int | None = None  # or each job's own
 
@@ -147,7 +147,7 @@ def workloads(options: Options) -> Iterator[Workload]:
             yield real(job, options, options.model)
 
 
-def simulated(job: Job, options: Options, model: Callable[[], Path] = qwen.hollow) -> Workload:
+def simulated(job: Job, options: Options, model: Callable[[], Path] = qwen.weightless) -> Workload:
     profile = replace(job.profile, speed=options.speed or job.profile.speed)
     team = cache(lambda: gather(job, options, model()))
 
@@ -180,7 +180,7 @@ def real(job: Job, options: Options, file: Path) -> Workload:
         """the one given with --model"""
         return file
 
-    team = cache(lambda: gather(job, options, qwen.hollow()))  # the same turns as in simulation
+    team = cache(lambda: gather(job, options, qwen.weightless()))  # the same turns as in simulation
 
     def run(server: Server) -> list[float]:
         team().play(server, FREE_REPLY)

@@ -63,8 +63,8 @@ def file(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """Its vocabulary has room for the simulated head's wrong guesses."""
-    path = tmp_path_factory.mktemp("replay") / "hollow.gguf"
-    return write_hybrid(path, vocab=4096, hollow=True, template=inputs.qwen_template())
+    path = tmp_path_factory.mktemp("replay") / "weightless.gguf"
+    return write_hybrid(path, vocab=4096, weightless=True, template=inputs.qwen_template())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the device is preloaded")
@@ -83,7 +83,7 @@ def test_slotwise_says_what_was_recorded_on_the_simulated_gpu(file, model):
 
 
 def test_a_real_model_answers_freely_and_is_not_labelled_simulated(file, model, monkeypatch):
-    monkeypatch.setattr(qwen, "hollow", lambda: model)
+    monkeypatch.setattr(qwen, "weightless", lambda: model)
     monkeypatch.setattr(recorded, "FREE_REPLY", 8)
     options = ["--recordings", file, "--model", inputs.agent_hybrid(), "--turns", 2]
     _, (workload,) = parse(["recorded-offload", "--flags=-t 1", *map(str, options)])

@@ -116,6 +116,6 @@ def test_without_pooling_only_the_native_route_answers(dense_model):
         body = {"input": [[1, 2, 3], [4]]}
         assert "--pooling" in server.http.post("/v1/embeddings", json=body).text
         reply = server.http.post("/embeddings", json=body).json()
-        crowded = server.http.post("/embeddings", json={"input": ["a" * 250] * 1000})
-        assert "tokens in one request" in crowded.json()["error"]["message"]
+        too_many = server.http.post("/embeddings", json={"input": ["a" * 250] * 1000})
+        assert "tokens in one request" in too_many.json()["error"]["message"]
     assert [len(each["embedding"]) for each in reply] == [3, 1]

@@ -25,10 +25,10 @@ SHAPES = {  # the vocabulary is cut to save time; it changes no cache
 
 
 @pytest.fixture(scope="module")
-def hollow(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hollow")
+def weightless(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("weightless")
     return {
-        name: write_hybrid(folder / f"{name}.gguf", hollow=True, dtype="q4_0", **QWEN, **shape)
+        name: write_hybrid(folder / f"{name}.gguf", weightless=True, dtype="q4_0", **QWEN, **shape)
         for name, shape in SHAPES.items()
     }
 
@@ -59,10 +59,10 @@ def test_plan_is_what_gets_allocated(request, model, flags):
     ("name", "checkpoint", "f16", "q8_0", "mtp"),
     [("9b", 52_690_944, 32, 17, 4), ("35b", 65_863_680, 20, 10.625, 2)],
 )
-def test_sizes_of_the_real_architectures(hollow, name, checkpoint, f16, q8_0, mtp):
-    plain = fitted(hollow[name], machine(), ctx_size=32768)
+def test_sizes_of_the_real_architectures(weightless, name, checkpoint, f16, q8_0, mtp):
+    plain = fitted(weightless[name], machine(), ctx_size=32768)
     small = fitted(
-        hollow[name], machine(), ctx_size=32768, cache_type_k="q8_0", cache_type_v="q8_0"
+        weightless[name], machine(), ctx_size=32768, cache_type_k="q8_0", cache_type_v="q8_0"
     )
     assert plain.checkpoint == pytest.approx(checkpoint, rel=1e-4)
     assert plain.parts["KV cache"].total() == 32768 * f16 * KIB
@@ -72,9 +72,9 @@ def test_sizes_of_the_real_architectures(hollow, name, checkpoint, f16, q8_0, mt
     assert states == pytest.approx(6 * (1 + 3), rel=1e-4)  # ids, times one and three rollbacks
 
 
-def test_context_shrinks_then_experts_move_then_layers(hollow):
+def test_context_shrinks_then_experts_move_then_layers(weightless):
     def choice(vram):
-        usage = fitted(hollow["35b"], machine(vram))
+        usage = fitted(weightless["35b"], machine(vram))
         assert usage.total["GPU0"] <= (vram - 1) * GIB
         return usage.n_ctx, usage.settings.n_cpu_moe, usage.settings.n_gpu_layers
 
@@ -87,21 +87,21 @@ def test_context_shrinks_then_experts_move_then_layers(hollow):
     assert context == 8192 and experts == 41 and 0 < layers < 41
 
 
-def test_no_more_experts_move_than_must(hollow):
-    chosen = fitted(hollow["35b"], machine(16), ctx_size=131072).settings.n_cpu_moe
+def test_no_more_experts_move_than_must(weightless):
+    chosen = fitted(weightless["35b"], machine(16), ctx_size=131072).settings.n_cpu_moe
     fewer = fitted(
-        hollow["35b"], machine(16), ctx_size=131072, n_cpu_moe=chosen - 1, n_gpu_layers=-1
+        weightless["35b"], machine(16), ctx_size=131072, n_cpu_moe=chosen - 1, n_gpu_layers=-1
     )
     assert fewer.total["GPU0"] > 15 * GIB
 
 
-def test_a_dense_model_gives_up_its_draft_head_before_layers(hollow):
-    settings = fitted(hollow["9b"], machine(6)).settings
+def test_a_dense_model_gives_up_its_draft_head_before_layers(weightless):
+    settings = fitted(weightless["9b"], machine(6)).settings
     assert (settings.spec_type, settings.n_gpu_layers) == (search.WITHOUT_MTP, None)
 
 
-def test_several_gpus_are_filled_by_bytes(hollow):
-    usage = fitted(hollow["35b"], machine(8, 6))
+def test_several_gpus_are_filled_by_bytes(weightless):
+    usage = fitted(weightless["35b"], machine(8, 6))
     assert usage.settings.n_cpu_moe and usage.settings.n_gpu_layers is None
     assert 6 * GIB < usage.total["GPU0"] <= 7 * GIB
     assert 4 * GIB < usage.total["GPU1"] <= 5 * GIB
@@ -117,46 +117,46 @@ def test_balance_is_within_one_layer_of_fair(sizes, room):
         assert abs(held - sum(sizes) * room[index] / sum(room)) <= max(sizes, default=0)
 
 
-def test_shared_memory_is_counted_once(hollow):
-    assert fitted(hollow["35b"], machine(26, ram=26)).n_ctx > 200_000
-    shared = fitted(hollow["35b"], machine(26, ram=26, integrated=True))
+def test_shared_memory_is_counted_once(weightless):
+    assert fitted(weightless["35b"], machine(26, ram=26)).n_ctx > 200_000
+    shared = fitted(weightless["35b"], machine(26, ram=26, integrated=True))
     assert shared.n_ctx < 150_000 and shared.settings.n_cpu_moe == 0
     assert shared.total.total() + shared.spare_ram == 26 * GIB
 
 
-def test_a_full_gpu_is_given_up_with_a_warning(hollow, pretend, caplog):
+def test_a_full_gpu_is_given_up_with_a_warning(weightless, pretend, caplog):
     pretend(machine(0.5))
     with caplog.at_level(logging.WARNING):
-        assert fit(Settings(), hollow["9b"]).device == ("none",)
+        assert fit(Settings(), weightless["9b"]).device == ("none",)
     assert "-dev none" in caplog.text
 
 
-def test_a_margin_out_of_reach_costs_a_warning_and_not_the_context(hollow, pretend, caplog):
+def test_a_margin_out_of_reach_costs_a_warning_and_not_the_context(weightless, pretend, caplog):
     pretend(machine(16))
-    fit(Settings(n_gpu_layers=99), hollow["9b"])
+    fit(Settings(n_gpu_layers=99), weightless["9b"])
     assert "stays free" not in caplog.text
     pretend(machine(4.75))
-    assert fit(Settings(n_gpu_layers=99), hollow["9b"]).ctx_size == 4096
+    assert fit(Settings(n_gpu_layers=99), weightless["9b"]).ctx_size == 4096
     assert "MiB stays free on GPU0, less than --fit-target" in caplog.text
 
 
-def test_refusal_has_the_numbers_and_flags_that_fit(hollow, pretend):
+def test_refusal_has_the_numbers_and_flags_that_fit(weightless, pretend):
     pretend(machine(8))
     impossible = Settings(ctx_size=262144, n_gpu_layers=-1)
     reason = r"needs 1\d\.\d\d GiB in GPU0, which has 8.00 GiB.*fits is `-c (\d+) -ngl all`"
     with pytest.raises(StartupError, match=reason) as refusal:
-        fit(impossible, hollow["9b"])
+        fit(impossible, weightless["9b"])
     offered = int(str(refusal.value).split("`-c ")[2].split()[0])
-    assert fit(Settings(ctx_size=offered, n_gpu_layers=-1), hollow["9b"]).ctx_size == offered
-    assert fit(impossible.model_copy(update={"fit": "off"}), hollow["9b"]).ctx_size == 262144
+    assert fit(Settings(ctx_size=offered, n_gpu_layers=-1), weightless["9b"]).ctx_size == offered
+    assert fit(impossible.model_copy(update={"fit": "off"}), weightless["9b"]).ctx_size == 262144
 
 
-def test_mapped_weights_may_exceed_ram_and_others_may_not(hollow, pretend, caplog):
+def test_mapped_weights_may_exceed_ram_and_others_may_not(weightless, pretend, caplog):
     pretend(machine(ram=12))
-    assert fit(Settings(), hollow["35b"]).ctx_size >= 8192
+    assert fit(Settings(), weightless["35b"]).ctx_size >= 8192
     assert "will be slow" in caplog.text
     with pytest.raises(StartupError, match=r"in RAM, which has 12\.00 GiB"):
-        fit(Settings(mmap=False), hollow["35b"])
+        fit(Settings(mmap=False), weightless["35b"])
 
 
 def test_a_draft_model_is_counted(dense_model, draft_model):

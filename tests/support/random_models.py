@@ -47,7 +47,7 @@ class FileOptions:
     emit_all: bool = False  # let special tokens and lone high bytes win too
     template: str | None = CHATML
     dtype: str = "f32"  # or f16, q8_0, q4_0
-    hollow: bool = False  # a sparse file without weights, for memory planning at real sizes
+    weightless: bool = False  # a sparse file without weights, for memory planning at real sizes
     metadata: Metadata = field(default_factory=dict)  # further GGUF keys
 
 
@@ -166,7 +166,7 @@ def _write(
     tensors = weights.ends(len(vocabulary), emitted)
     for index, block in enumerate(blocks):
         tensors |= {f"blk.{index}.{name}": tensor for name, tensor in block.items()}
-    (_write_hole if file.hollow else _write_values)(out, tensors, file.dtype)
+    (_write_hole if file.weightless else _write_values)(out, tensors, file.dtype)
     return path
 
 

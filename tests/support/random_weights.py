@@ -46,7 +46,7 @@ class HybridDesign(Design):
 
 
 class Tensor(NamedTuple):
-    """Values are made on demand, in file order, so that a hollow model costs nothing."""
+    """Values are made on demand, in file order, so that a weightless model costs nothing."""
 
     shape: tuple[int, ...]  # numpy's order: (out, in) for a matrix
     make: Callable[[], np.ndarray]

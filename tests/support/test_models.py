@@ -93,9 +93,9 @@ def test_the_mtp_block_is_optional_and_readable(hybrid_model, tmp_path):
     assert not read_weights(write_hybrid(tmp_path / "plain.gguf", mtp=False), "blk.4.")
 
 
-def test_a_hollow_model_has_the_size_of_a_full_one(hybrid_model, tmp_path):
-    hollow = write_hybrid(tmp_path / "hollow.gguf", hollow=True)
-    assert hollow.stat().st_size == hybrid_model.stat().st_size
+def test_a_weightless_model_has_the_size_of_a_full_one(hybrid_model, tmp_path):
+    weightless = write_hybrid(tmp_path / "weightless.gguf", weightless=True)
+    assert weightless.stat().st_size == hybrid_model.stat().st_size
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,7 @@ class _EngineSeries(Collector):
             ("kv_used_tokens", "Pool held by running replies and idle prefixes.", used),
             ("kv_active_tokens", "Pool held by running replies.", active),
             ("kv_usage_ratio", "Their share of the pool.", _ratio(active, served.pool_tokens)),
-            ("pauses_total", "Times a reply gave way for lack of pool.", stats.preemptions_total),
+            ("pauses_total", "Preemptions, for lack of KV cache.", stats.preemptions_total),
             ("cache_reused_tokens_total", "Prompt tokens reused, by source.", ("tier", reused)),
             ("cache_bytes", "The size of the prompt cache.", ("tier", held)),
             ("cache_budget_bytes", "The size it may grow to.", ("tier", budgets)),
