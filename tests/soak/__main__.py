@@ -1,17 +1,20 @@
 """Many clients on one small server, whose pool and caches are too small for them.
 
 The right replies come from a second server that takes one request at a time, with no cache and
-no drafts. So batching, pausing, every cache tier and speculation must all leave no trace.
+no drafts. So batching, preemption, every cache tier, speculation and slot actions must all leave
+no trace. One worker serves the first rounds, so that a leak would show. In the last, workers are
+killed under load, and the server sleeps in between.
 """
 
 import argparse
 import random
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -20,7 +23,8 @@ import httpx
 import psutil
 
 from tests.soak.catalogue import catalogue
-from tests.soak.client import send
+from tests.soak.client import Restarting, send
+from tests.soak.slots import SlotUser
 from tests.support.random_models import write_dense, write_hybrid, write_sliding
 from tests.support.server import Server, wait_for
 
@@ -34,10 +38,12 @@ MODELS = {
 # With an F16 cache, the shape of a batch now and then tips a near tie between two tokens.
 EXACT = ("-c", N_CTX, "-ctk", "f32", "-ctv", "f32", "-fa", "off")
 ALONE = ("-np", 1, "--no-cache-prompt", "--spec-type", "none")
-CROWDED = ("-np", SLOTS, "--cache-ram", 8, "--cache-disk", 16)
+UNDER_TEST = ("-np", SLOTS, "--cache-ram", 8, "--cache-disk", 16, "--sleep-idle-seconds", 3)
 ENDLESS = {"max_tokens": 1000, "max_output_tokens": 1000}  # still running when its client leaves
 GROWTH = 1.05  # allowed from the end of the warm-up on, by when the caches are full
-WARM_UP = 0.3
+WARM_UP, STEADY, ROUNDS = 6, 14, 20  # the round with which each phase ends
+RESTARTS = "slotwise:engine_restarts_total"
+HELD = ("llamacpp:requests_processing", "llamacpp:requests_deferred", "slotwise:kv_active_tokens")
 FIGURES = {
     "tokens generated": "llamacpp:tokens_predicted_total",
     "prompt tokens computed": "llamacpp:prompt_tokens_total",
@@ -46,7 +52,8 @@ FIGURES = {
     "reused from disk": "slotwise:cache_reused_tokens_total{tier=disk}",
     "drafted": "llamacpp:spec_decode_num_draft_tokens_total",
     "accepted": "llamacpp:spec_decode_num_accepted_tokens_total",
-    "pauses": "slotwise:pauses_total",
+    "preemptions": "slotwise:pauses_total",
+    "worker restarts": RESTARTS,
 }
 
 
@@ -55,7 +62,7 @@ def options():
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--model", choices=MODELS, default="hybrid")
-    parser.add_argument("--longest", type=int, default=32, help="reply; 400 makes many pause")
+    parser.add_argument("--longest", type=int, default=32, help="reply; 400 preempts many")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--minutes", type=float, default=60, help="give up after this long")
     parser.add_argument("flags", nargs="*", help="for the server, after --")
@@ -83,31 +90,81 @@ def attempt(http, case, right, rng, hang_up):
             pass
 
 
-def load(server, cases, rights, args):
-    """Yields each request's outcome, in order."""
-    deadline = time.monotonic() + 60 * args.minutes
-    generating = [index for index, case in enumerate(cases) if case.generates]
-    connections = SimpleQueue()
-    for _ in range(args.clients):
-        connections.put(httpx.Client(base_url=server.url, trust_env=False, verify=False))
+class Clients:
+    def __init__(self, server, cases, rights, args):
+        self._cases, self._rights, self._args = cases, rights, args
+        self._generating = [index for index, case in enumerate(cases) if case.generates]
+        self._deadline = time.monotonic() + 60 * args.minutes
+        self._threads, self._connections = ThreadPoolExecutor(args.clients), SimpleQueue()
+        for _ in range(args.clients):
+            self._connections.put(httpx.Client(base_url=server.url, trust_env=False, verify=False))
 
-    def one(number):
-        if time.monotonic() > deadline:
+    def run(self, numbers, may_restart):
+        """Returns the outcome of each attempt."""
+        outcomes = self._threads.map(partial(self._request, may_restart), numbers)
+        return [outcome for each in outcomes for outcome in each]
+
+    def _request(self, may_restart, number):
+        outcomes = [self._attempt(number, may_restart)]
+        while outcomes[-1] == "sent again after a 503":
+            time.sleep(0.5)
+            outcomes.append(self._attempt(number, may_restart))
+        return outcomes
+
+    def _attempt(self, number, may_restart):
+        if time.monotonic() > self._deadline:
             return "not sent in time"
-        rng, hang_up = random.Random(f"{args.seed} {number}"), number % 5 == 0
-        index = rng.choice(generating if hang_up else range(len(cases)))
-        http = connections.get()
+        rng, hang_up = random.Random(f"{self._args.seed} {number}"), number % 5 == 0
+        index = rng.choice(self._generating if hang_up else range(len(self._cases)))
+        case, http = self._cases[index], self._connections.get()
         try:
-            attempt(http, cases[index], rights[index], rng, hang_up)
-        except (AssertionError, httpx.TransportError) as error:
-            print(f"request {number}, case {index}, {cases[index].path}: {error!r:.1500}")
+            attempt(http, case, self._rights[index], rng, hang_up)
+        except (AssertionError, Restarting, httpx.TransportError) as error:
+            if may_restart and isinstance(error, Restarting):
+                return "sent again after a 503"
+            print(f"request {number}, case {index}, {case.path}: {error!r:.1500}")
             return "wrong"
         finally:
-            connections.put(http)
+            self._connections.put(http)
         return "hung up" if hang_up else "right"
 
-    with ThreadPoolExecutor(args.clients) as clients:
-        yield from clients.map(one, range(args.requests))
+
+@contextmanager
+def repeating(action, seconds):
+    """Call it again and again in a thread. What it raises is raised when the block ends."""
+    done = threading.Event()
+
+    def repeat():
+        while not done.wait(seconds):
+            action()
+
+    with ThreadPoolExecutor(1) as thread:
+        repeated = thread.submit(repeat)
+        try:
+            yield
+        finally:
+            done.set()
+    repeated.result()
+
+
+def kill_under_load(server, rng):
+    """Once, after a random number of further tokens."""
+    metrics, generated = server.metrics(), FIGURES["tokens generated"]
+    due = metrics[generated] + rng.randrange(1, 500)
+    wait_for(lambda: (now := server.metrics())[generated] > due or is_idle(now))
+    server.worker.kill()
+    wait_for(lambda: server.metrics()[RESTARTS] > metrics[RESTARTS])
+
+
+def is_idle(metrics):
+    return not any(metrics[name] for name in HELD)
+
+
+def sleep_and_wake(server, slots):
+    held, worker = slots.contents(), server.worker
+    wait_for(lambda: not worker.is_running())
+    assert server.http.get("/health").status_code == 200
+    assert slots.contents() == held, "a slot changed during sleep"
 
 
 def resident(server):
@@ -116,17 +173,11 @@ def resident(server):
 
 
 def leaks(server):
-    """What is still held, or has gone wrong, once every client has left."""
-    held = (
-        "llamacpp:requests_processing",
-        "llamacpp:requests_deferred",
-        "slotwise:kv_active_tokens",
-    )
+    """What is still held once every client has left."""
     with suppress(AssertionError):  # reported below
-        wait_for(lambda: not any(map(server.metrics().get, held)), 30)
+        wait_for(lambda: is_idle(server.metrics()), 30)
     metrics = server.metrics()
-    zero = (*held, "slotwise:engine_restarts_total", *(n for n in metrics if "outcome=error" in n))
-    yield from (f"{name} is {metrics[name]:.0f}" for name in zero if metrics[name])
+    yield from (f"{name} is {metrics[name]:.0f}" for name in HELD if metrics[name])
     yield from use_everything(server)  # the counters might lie
 
 
@@ -139,36 +190,59 @@ def use_everything(server):
             yield f"the idle server answered {response.text}"
 
 
-def soak(model, args):
-    cases = catalogue(args.seed, max(args.requests // 250, 4), N_CTX, args.longest)
+def right_replies(model, cases):
     print(f"Asking a quiet server for {len(cases)} right replies.")
     with Server(model, *EXACT, *ALONE) as server:
         rights = [send(server.http, case) for case in cases]
     for case, right in zip(cases, rights, strict=True):
         assert (right.status, bool(right.errors)) == (case.status, case.status != 200), right
+    return rights
 
-    outcomes, memory = Counter(), []
-    with Server(model, *EXACT, *CROWDED, *args.flags) as server:
+
+def run_round(number, server, clients, slots, args):
+    """Returns the outcomes."""
+    numbers = range((number - 1) * args.requests // ROUNDS, number * args.requests // ROUNDS)
+    with repeating(slots.act, 0.1), ThreadPoolExecutor(1) as thread:
+        outcomes = thread.submit(clients.run, numbers, may_restart=number > STEADY)
+        if number > STEADY:
+            kill_under_load(server, random.Random(f"{args.seed} {number}"))
+        return outcomes.result()
+
+
+def soak(model, args):
+    cases = catalogue(args.seed, max(args.requests // 250, 4), N_CTX, args.longest)
+    rights, saved = right_replies(model, cases), model.with_name("slots")
+    outcomes, memory, faults = Counter(), [], []
+    with Server(model, *EXACT, *UNDER_TEST, "--slot-save-path", saved, *args.flags) as server:
         # Buffers are not resident until first used, which would look like growth.
         assert not list(use_everything(server))
-        print("requests  seconds  web MiB  worker MiB")
-        start = time.monotonic()
-        for done, outcome in enumerate(load(server, cases, rights, args), 1):
-            outcomes[outcome] += 1
-            if done % max(args.requests // 10, 1) == 0:
-                memory.append(resident(server))
-                row = (done, time.monotonic() - start, *memory[-1])
-                print("{:8}  {:7.0f}  {:7.1f}  {:10.1f}".format(*row), flush=True)
+        clients = Clients(server, cases, rights, args)
+        slots = SlotUser(server, saved, SLOTS, args.seed)
+        print("round  seconds  web MiB  worker MiB")
+        start, first_worker = time.monotonic(), server.worker
+        for number in range(1, ROUNDS + 1):
+            outcomes.update(run_round(number, server, clients, slots, args))
+            faults += leaks(server)
+            memory.append(resident(server))
+            row = (number, time.monotonic() - start, *memory[-1])
+            print("{:5}  {:7.0f}  {:7.1f}  {:10.1f}".format(*row), flush=True)
+            if number == STEADY and server.worker != first_worker:
+                faults.append("the first worker did not last")
+            if number >= STEADY:
+                sleep_and_wake(server, slots)
+                slots.check_files()
+                outcomes["sleeps"] += 1
         metrics = server.metrics()
-        faults = list(leaks(server))
         faults += [line for line in server.log.splitlines() if "Traceback" in line][:1]
 
-    figures = {**outcomes, **{label: metrics[name] for label, name in FIGURES.items()}}
+    figures = {**outcomes, **slots.counts, **{label: metrics[it] for label, it in FIGURES.items()}}
     print(*(f"{value:12,.0f}  {label}" for label, value in figures.items()), sep="\n")
-    faults += [f"{outcomes[bad]} {bad}" for bad in outcomes.keys() - {"right", "hung up"}]
-    warm = memory[: max(round(WARM_UP * len(memory)), 1)]
+    faults += [f"{outcomes[bad]} {bad}" for bad in ("wrong", "not sent in time") if outcomes[bad]]
+    if metrics[RESTARTS] != ROUNDS - STEADY:
+        faults.append("a worker died that was not killed")
     for column, name in enumerate(("web process", "worker")):
-        if memory[-1][column] > GROWTH * max(row[column] for row in warm):
+        sizes = [row[column] for row in memory]
+        if max(sizes[STEADY - 1], sizes[-1]) > GROWTH * max(sizes[:WARM_UP]):
             faults.append(f"the {name} kept growing")
     return faults
 

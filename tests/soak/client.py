@@ -11,6 +11,10 @@ _SAID = {"content", "text", "delta", "reasoning_content", "thinking", "name", "a
 _ENDED = {"finish_reason", "stop_reason", "stop_type", "status"}
 
 
+class Restarting(Exception):
+    """The request was refused or cut short because the worker had died."""
+
+
 @dataclass
 class Reply:
     status: int
@@ -48,4 +52,6 @@ def send(http: httpx.Client, case: Case, extra=None, *, characters=None, seconds
                     break
         elif response.read() and body:
             reply.absorb(response.json())
+    if reply.status == 503 or "is restarting" in str(reply.errors):
+        raise Restarting(reply)
     return reply
