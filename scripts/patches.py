@@ -1,4 +1,4 @@
-"""Changes to llama.cpp's source. They only add speed, so slotwise also runs without them."""
+"""Changes to llama.cpp's source. None changes its results, and slotwise does not rely on them."""
 
 import sys
 from pathlib import Path
@@ -50,5 +50,12 @@ ALL = [
             return;
         }
 """,
+    ),
+    # GCC 12.2 believes that this reads eight bytes, and drops the rest of the tiles' configuration.
+    # On a CPU with AMX, any batch on a quantized model then ends in an illegal instruction.
+    Patch(
+        "ggml/src/ggml-cpu/amx/mmq.cpp",
+        "    _tile_loadconfig(&tc);",
+        '    __asm__ volatile("" : : "r"(&tc) : "memory");\n    _tile_loadconfig(&tc);',
     ),
 ]
