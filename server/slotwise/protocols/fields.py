@@ -160,7 +160,8 @@ class GenerationFields(RequestBody, kw_only=True):
             values["logit_bias"] = tuple(_biases(self.logit_bias, serving.vocabulary))
         sampling = structs.replace(serving.sampling, **values)
         # Each stage takes time for every token, and setting up DRY takes a scan of the vocabulary.
-        if len(sampling.stages) > limits.SAMPLERS or sampling.stages.count("dry") > 2:
+        asked = sampling.stages if self.samplers else []
+        if len(asked) > limits.SAMPLERS or asked.count("dry") > 2:
             raise FieldError("samplers", f"{limits.SAMPLERS} may be in use at most, and dry twice")
         return sampling
 
