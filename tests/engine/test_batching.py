@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slotwise.engine.batching import SMALL, BatchLimits, Demand, split, token_budget
+from slotwise.engine.batching import SMALL, Batcher, BatchLimits, Demand, split, token_budget
 
 LIMITS = BatchLimits(batch=2048, ubatch=512, outputs=52, recurrent=False)
 
@@ -37,6 +38,33 @@ def test_chunks_beside_a_stream_follow_the_measured_time():
     assert token_budget(LIMITS, cpu, paced=True) == 64
     assert token_budget(LIMITS, experts_over_the_bus, paced=True) == 512
     assert token_budget(LIMITS, lambda tokens: tokens / 10, paced=True) == 16
+
+
+def experts_on_the_cpu(tokens):
+    return np.interp(tokens, [1, 16, 32, 512, 2048], [0.034, 0.3, 0.98, 1.64, 1.93])
+
+
+def test_a_large_micro_batch_is_used_only_where_it_is_faster_and_short_or_much_faster():
+    def best_at_512(tokens):
+        return np.interp(tokens, [1, 512, 2048], [0.01, 0.05, 0.23])
+
+    limits = LIMITS._replace(ubatch=2048)
+    machines = gpu, cpu, best_at_512, experts_on_the_cpu
+    assert [token_budget(limits, it, paced=True) for it in machines] == [1024, 64, 512, 2048]
+    assert [token_budget(limits, it, paced=False) for it in machines] == [2048, 512, 512, 2048]
+
+
+def test_a_fast_time_from_a_shallow_prompt_does_not_lengthen_the_chunks_of_a_deep_one():
+    assert token_budget(LIMITS, lambda n: cpu(n) * (3 if 64 <= n < 512 else 1), paced=True) <= 64
+
+
+def test_streams_get_several_steps_after_a_chunk_that_must_be_long():
+    def served(costs):
+        batcher, demands = Batcher(LIMITS, costs), [demand(1, 9728), demand(2, 1, 5)]
+        return [[it[0][1] for it in shape(batcher.batches(demands, False))] for _ in range(7)]
+
+    assert served(experts_on_the_cpu) == [[1, 512], *[[1]] * 5, [1, 512]]
+    assert served(cpu) == [[1, 64]] * 7
 
 
 def test_streams_go_first_and_share_a_pass():

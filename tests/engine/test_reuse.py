@@ -55,7 +55,7 @@ def test_a_running_request_shares_its_cells(rig):
         rig.step()
     assert rig.outcomes[first].end is None
     assert rig.outcomes[second].started.cached_tokens >= 200
-    assert rig.stats.pool_used_tokens < 400
+    assert rig.stats.pool_used_tokens - rig.stats.generated_tokens_total < 400
 
 
 def test_a_conversation_goes_on_from_its_reply(rig):

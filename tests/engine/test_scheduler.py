@@ -16,6 +16,7 @@ from slotwise.cache.tree import PrefixTree
 from slotwise.core.messages import Prompt
 from slotwise.core.sampling import Options
 from slotwise.core.settings import Settings
+from slotwise.decoding.speculation import Draft
 from slotwise.engine.batching import BatchLimits
 from slotwise.engine.messages import Job
 from slotwise.engine.request import Request, Status
@@ -139,7 +140,7 @@ def test_a_full_pool_costs_the_drafts_and_then_preempts_the_youngest():
     old, young = bench.add([1] * 100, 100), bench.add([2] * 100, 100)
     while young.n_generated < 26:
         bench.step()
-    assert bench.step({old: [0] * 7}) == [[(1, 125, 1), (2, 125, 1)]]
+    assert bench.step({old: Draft([0] * 7)}) == [[(1, 125, 1), (2, 125, 1)]]
     while young.status is Status.RUNNING:
         bench.step()
     assert (old.status, young.status) == (Status.RUNNING, Status.PREEMPTED)

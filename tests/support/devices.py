@@ -13,8 +13,9 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from slotwise.backend import devices
-from slotwise.backend.context import Context
+from slotwise.backend import devices, library
+from slotwise.backend.context import BatchItem, Context
+from slotwise.backend.memory import Memory
 from slotwise.backend.model import Model
 from slotwise.cli.parse import parse
 from slotwise.core.settings import Settings
@@ -55,6 +56,16 @@ def closed_port():
     return holder
 
 
+def snapshots(context):
+    """Buffers and their MiB, which llama.cpp allocates at each sequence's first snapshot."""
+    memory = Memory(context)
+    with library.listening() as log:
+        for id in range(memory.scratch):
+            context.decode([BatchItem(id, 0, [1])])
+            memory.snapshot(id, on_device=True)
+    return re.findall(r"allocated '(\S+)' buffer ([\d.]+) MiB", "".join(log.lines))
+
+
 def allocation(*words):
     """Bytes by purpose and place: as planned, and as llama.cpp then really allocates them."""
     settings = parse(Settings, ["--no-mmap", "-t", "1", *map(str, words)], {}).settings
@@ -78,6 +89,9 @@ def allocation(*words):
         for shape, head in [(shapes.main, False), *[(shapes.draft, True)] * mtp]:
             with Context(model, settings, shape, head) as context:
                 count(context.transcript, KV="MTP context" if head else "KV cache")
+                if not head and "draft snapshots" in planned:
+                    for buffer, size in snapshots(context):
+                        real["draft snapshots"][names.get(buffer, "RAM")] += float(size) * 2**20
                 real["compute"]["RAM"] += context.outputs * model.vocabulary.size * 4
     return {"planned": planned, "real": real}
 

@@ -10,7 +10,7 @@ only as a saved copy.
 """
 
 import ctypes
-from typing import Any
+from typing import Any, NamedTuple
 
 import llama_cpp
 import numpy as np
@@ -22,6 +22,14 @@ from slotwise.backend.context import BatchItem, Context
 Bytes = NDArray[np.uint8]
 
 _WHOLE, _STATE_ONLY = 0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+_STATE_ON_DEVICE = _STATE_ONLY | llama_cpp.LLAMA_STATE_SEQ_FLAGS_ON_DEVICE
+
+
+class Snapshot(NamedTuple):
+    """A state to go back to. One on the device lasts until its sequence's next."""
+
+    data: Bytes
+    part: int
 
 
 class Memory:
@@ -52,10 +60,15 @@ class Memory:
     def clear(self, sequence: int) -> None:
         llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), -1, -1)
 
-    def rewind(self, sequence: int, length: int, state: Bytes | None = None) -> None:
-        """Go back to `length`. Without the state at that point, only within the last batch."""
-        if state is not None:
-            self.set_state(sequence, state)
+    def snapshot(self, sequence: int, on_device: bool = False) -> Snapshot:
+        """On the device it takes memory for each sequence id, and must always be of one size."""
+        part = _STATE_ON_DEVICE if on_device and not self.windowed else _STATE_ONLY
+        return Snapshot(self._save(sequence, part), part)
+
+    def rewind(self, sequence: int, length: int, snapshot: Snapshot | None = None) -> None:
+        """Go back to `length`. Without a snapshot from that point, only within the last batch."""
+        if snapshot:
+            self._load(sequence, *snapshot)
         if not llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), length, -1):
             raise RuntimeError(f"sequence {sequence} cannot go back to position {length}")
 

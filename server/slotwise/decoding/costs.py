@@ -1,83 +1,113 @@
-"""How long a batch takes, by its width in tokens, as measured so far."""
+"""How long a pass takes, by its width in tokens, as measured so far.
+
+Every figure is a median of recent measurements or lies between two such, so none can drift. No
+shape is assumed: with experts on the CPU there is a cliff at 32 tokens, and little slope after it.
+"""
 
 import math
+from collections import defaultdict, deque
+from collections.abc import Hashable
+from statistics import median_low
+from typing import NamedTuple
 
-_FIXED = 6  # until a width is measured, reading the weights costs as much as this many tokens
+import numpy as np
+
+_FIXED = 6  # until two widths are measured, reading the weights costs as much as so many tokens
 _FIRST_GUESS = 1e-3  # seconds for a token
-_BUCKETS = 2  # for each doubling of the width
-_WARM = 3  # measurements; the first at any width are slow, so the least of so many counts
-_WIDE = 16  # tokens; a batch of so many is taken for a chunk of prompt
-# How much of an error one measurement corrects, and the largest error (a logarithm) believed.
-_WIDE_STEP = 0.5, 1.0  # quick, since the next prompt is at another depth
-_SCALE_STEP = 0.1, 0.5  # slow, since it moves every width
-_SHAPE_STEP = 0.2, 0.5
+_BUCKETS = 4  # for each doubling of the width
+_SAMPLES = 7
+_LIFETIME = 150  # times the seconds that went into a width's measurements
+_REVIEW = 16  # passes between redrawings of the curve, unless one is a surprise
+_SURPRISE = 0.2
+_CHUNK = 64  # tokens; a pass of so many is taken for a chunk of prompt
+_FAR = 2**20
+_NARROW = np.arange(128.0)  # widths that are asked about in every step
+
+
+class _Sample(NamedTuple):
+    width: int
+    seconds: float
+    switched: bool
 
 
 class CostModel:
-    """Seconds are scale x shape, in logarithms. The scale follows what moves all widths at once,
-    such as depth and load, so a width that is seldom used does not go stale.
+    """A width that looks dear is avoided, and so never measured again. Therefore measurements
+    expire, after a time that makes one more try negligible.
     """
 
     def __init__(self) -> None:
-        self._scale = math.log(_FIRST_GUESS)
-        self._shape: dict[int, float] = {}
-        self._seen: dict[int, int] = {}
-        self._last = 0
+        self._samples = defaultdict[int, deque[_Sample]](lambda: deque(maxlen=_SAMPLES))
+        self._measured_at: dict[int, float] = {}
+        self._clock = 0.0  # the seconds of all passes
+        self._passes = 0
+        self._shape: Hashable = None
+        self.last_width = 0
+        self._run: list[float] = []  # the first few passes since the shape changed
+        self._switches = deque([0.0], maxlen=2 * _SAMPLES)
+        self.switch = 0.0  # seconds that a change of shape adds, since llama.cpp keeps one graph
+        self._copies = deque([0.0], maxlen=_SAMPLES)
+        self.copy = 0.0  # seconds to save a state, or to restore it
+        self._draw({1: (1 + _FIXED) * _FIRST_GUESS})
 
     def __call__(self, width: int) -> float:
-        return (width + _FIXED) * math.exp(self._scale + self._shape_at(_bucket(width)))
+        if width < len(_NARROW):
+            return self._narrow[width]
+        return float(np.interp(width, self._widths, self._seconds))
 
-    @property
-    def is_warm(self) -> bool:
-        return sum(self._seen.values()) >= _WARM
+    def overhead(self) -> int:
+        """What one more cut in a prompt costs, in tokens of prompt at full speed."""
+        widest = max(self._widest, 2 * _CHUNK)
+        slope = (self(widest) - self(_CHUNK)) / (widest - _CHUNK)
+        share = (self(_CHUNK) - _CHUNK * slope) / self(widest)
+        return round(widest * min(max(share, 0), 1))
 
-    def optimistic(self, width: int, proven: int) -> float:
-        """Until a width is warm, it costs no more for each token than the `proven` one."""
-        if self._seen.get(_bucket(width), 0) >= _WARM:
-            return self(width)
-        return min(self(width), self(proven) * (width + _FIXED) / (proven + _FIXED))
+    def observe(self, width: int, seconds: float, shape: Hashable = None) -> None:
+        seconds = max(seconds, 1e-7)
+        self._clock += seconds
+        self._passes += 1
+        if switched := (width, shape) != (self.last_width, self._shape):
+            self.last_width, self._shape, self._run = width, shape, [seconds]
+        elif width < _CHUNK and 0 < len(self._run) < 3:
+            self._follow_switch(seconds)
+        bucket = int(_BUCKETS * math.log2(width))
+        self._samples[bucket].append(_Sample(width, seconds, switched))
+        self._measured_at[bucket] = self._clock
+        is_new = len(self._samples[bucket]) < _SAMPLES
+        error = seconds / (self(width) + switched * self.switch) - 1
+        if is_new or abs(error) > _SURPRISE or self._passes % _REVIEW == 0:
+            self._review()
 
-    def observe(self, width: int, seconds: float) -> None:
-        bucket = _bucket(width)
-        error = math.log(max(seconds, 1e-7) / self(width))
-        self._shape[bucket] = self._shape_at(bucket)
-        self._seen[bucket] = seen = self._seen.get(bucket, 0) + 1
-        if seen <= _WARM:  # noise only ever adds time
-            self._shape[bucket] += error if seen == 1 else min(error, 0)
-        elif width >= _WIDE:  # it depends on one prompt's depth, and says little about the others
-            self._shape[bucket] += _correction(error, *_WIDE_STEP)
-        elif bucket == self._last:  # the width is the same, so the machine has changed
-            self._scale += _correction(error, *_SCALE_STEP)
-        else:
-            self._shape[bucket] += _correction(error, *_SHAPE_STEP)
-        self._last = bucket
-        if width >= _WIDE:
-            self._bound_neighbours(bucket)
+    def observe_copy(self, seconds: float) -> None:
+        self._copies.append(seconds)
+        self.copy = median_low(self._copies)
 
-    def _bound_neighbours(self, bucket: int) -> None:
-        """Twice the tokens cost at most twice the time. Without this, a width that was once
-        slow would be avoided, and so never be measured again.
-        """
-        here = self(_width(bucket))
-        for other in range(bucket - _BUCKETS, bucket + _BUCKETS + 1):
-            if other in self._shape:
-                low, high = sorted([here, here * _width(other) / _width(bucket)])
-                estimate = self(_width(other))
-                self._shape[other] += math.log(max(low, min(estimate, high)) / estimate)
+    def _follow_switch(self, seconds: float) -> None:
+        """The first pass builds the graph, CUDA captures it in the second, the third only runs."""
+        self._run.append(seconds)
+        if len(self._run) == 3:
+            self._switches.append(sum(self._run) - 3 * seconds)
+            self.switch = max(0.0, median_low(self._switches))
 
-    def _shape_at(self, bucket: int) -> float:
-        if bucket in self._shape or not self._shape:
-            return self._shape.get(bucket, 0.0)
-        return self._shape[min(self._shape, key=lambda other: abs(other - bucket))]
+    def _review(self) -> None:
+        points, widest = {}, max(self._samples)
+        for bucket, samples in sorted(self._samples.items()):
+            seconds = [max(it - switched * self.switch, it / 2) for _, it, switched in samples]
+            age = self._clock - self._measured_at[bucket]
+            if age > _LIFETIME * len(seconds) * min(seconds) and bucket != widest:
+                del self._samples[bucket]
+            else:
+                points[median_low([it.width for it in samples])] = median_low(seconds)
+        self._draw(points)
 
-
-def _correction(error: float, share: float, largest: float) -> float:
-    return share * max(-largest, min(error, largest))
-
-
-def _width(bucket: int) -> int:
-    return round(math.pow(2, bucket / _BUCKETS))
-
-
-def _bucket(width: int) -> int:
-    return round(_BUCKETS * math.log2(width))
+    def _draw(self, points: dict[int, float]) -> None:
+        """From the origin through the points, on as it ended for a doubling, then in proportion."""
+        widths, seconds = [0, *points], [0.0, *points.values()]
+        self._widest, longest = widths[-1], seconds[-1]
+        slope = longest / (self._widest + _FIXED)
+        if len(points) > 1:
+            rise = longest - float(np.interp(self._widest / 2, widths, seconds))
+            slope = min(slope, max(0.0, 2 * rise / self._widest))
+        doubled = longest + slope * self._widest
+        self._widths = [*widths, 2 * self._widest, 2 * self._widest * _FAR]
+        self._seconds = [*seconds, doubled, doubled * _FAR]
+        self._narrow: list[float] = np.interp(_NARROW, self._widths, self._seconds).tolist()

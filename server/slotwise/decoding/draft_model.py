@@ -5,18 +5,20 @@ while it is not used.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
 
 from slotwise.backend.context import BatchItem, Context, Rows
-from slotwise.backend.memory import Bytes, Memory
-from slotwise.decoding.speculation import Draft, Draftable, Drafter
+from slotwise.backend.memory import Bytes, Memory, Snapshot
+from slotwise.decoding.speculation import Step
 
 _MOST_BEHIND = 64  # tokens
 _HEAD_BATCH = 256  # tokens, which attend to each other in vain
+_FAR_BEHIND = 7  # logits; such a token is a thousand times less likely
 
 
 @dataclass(slots=True)
@@ -27,14 +29,14 @@ class _Backlog:
     position: int = 0  # of the first token
 
 
-class ModelDrafter(Drafter):
+class ModelDrafter:
     """A small model. Its inputs are tokens alone, so its rows have no columns."""
 
-    name, batched = "draft model", True
+    name = "draft model"
 
-    def __init__(self, context: Context, main: Context, max_length: int, p_min: float) -> None:
-        self.memory, self.max_length = Memory(context), max_length
-        self._context, self._main, self._p_min = context, main, p_min
+    def __init__(self, context: Context, main: Context, depth: int) -> None:
+        self.memory, self.depth = Memory(context), depth
+        self._context, self._main = context, main
         # Models of one family pad their vocabularies differently.
         self._n_vocab = min(context.model.vocabulary.size, main.model.vocabulary.size)
         no_row = np.zeros((1, context.input_width), np.float32)
@@ -49,33 +51,27 @@ class ModelDrafter(Drafter):
             if len(backlog.tokens) >= _MOST_BEHIND:
                 self.catch_up(item.seq_id)
 
-    def propose(self, requests: Sequence[Draftable], length: int) -> list[Draft]:
-        memory, ids = self.memory, [request.seq_id for request in requests]
-        behind = sum(len(self._backlogs[id].tokens) + 1 for id in ids)
-        if memory.stateful or behind > self._context.n_batch:
-            for id in ids:
-                self.catch_up(id)
-        states = [memory.state(id) if memory.stateful else None for id in ids]
-        items, inputs = [], []
-        for id, request in zip(ids, requests, strict=True):
-            _, tokens, rows = self._take(id)
-            tokens.append(request.tokens[-1])
-            items.append(BatchItem(id, len(request.tokens) - len(tokens), tokens, 1))
-            inputs.append(rows)
-        drafts, rows = {id: Draft([]) for id in ids}, np.concatenate(inputs)
-        for steps_left in reversed(range(length)):
-            logits = self._decode(items, rows)[:, : self._n_vocab]
-            best = logits.argmax(axis=1).tolist()
-            going = [i for i, token in enumerate(best) if self._is_likely(logits[i], token)]
-            for i in going:
-                drafts[items[i].seq_id].tokens.append(best[i])
-            if not (going and steps_left):
-                break
-            rows = self._next_rows(items, going)
-            items = [BatchItem(items[i].seq_id, items[i].end, [best[i]], 1) for i in going]
-        for id, request, state in zip(ids, requests, states, strict=True):
-            memory.rewind(id, len(request.tokens) - 1, state)
-        return list(drafts.values())
+    @contextmanager
+    def drafting(self) -> Iterator[Step]:
+        starts: dict[int, tuple[int, Snapshot | None]] = {}
+        rows: dict[int, Rows] = {}
+
+        def step(inputs: Mapping[int, tuple[int, int]]) -> list[tuple[int, float]]:
+            items = [BatchItem(id, at, [token], 1) for id, (at, token) in inputs.items()]
+            if not starts:
+                items = self._with_backlogs(items, rows)
+                for id, (position, _) in inputs.items():
+                    starts[id] = (
+                        position,
+                        self.memory.snapshot(id) if self.memory.stateful else None,
+                    )
+            logits = self._decode(items, np.concatenate([rows[id] for id in inputs]))
+            rows.update(zip(inputs, self._last_rows(items), strict=True))
+            return [_best(row[: self._n_vocab]) for row in logits]
+
+        yield step
+        for id, (position, snapshot) in starts.items():
+            self.memory.rewind(id, position, snapshot)
 
     def catch_up(self, seq_id: int) -> None:
         position, tokens, rows = self._take(seq_id)
@@ -91,6 +87,17 @@ class ModelDrafter(Drafter):
         if carried is not None and len(carried):
             self._backlogs[seq_id].rows = [carried.view(np.float32)[None]]
 
+    def _with_backlogs(self, items: list[BatchItem], rows: dict[int, Rows]) -> list[BatchItem]:
+        """Catching up rides in the first step, which saves a pass."""
+        behind = sum(len(self._backlogs[item.seq_id].tokens) + 1 for item in items)
+        longer = []
+        for id, position, newest, _ in items:
+            if self.memory.stateful or behind > self._context.n_batch:
+                self.catch_up(id)
+            _, tokens, rows[id] = self._take(id)
+            longer.append(BatchItem(id, position - len(tokens), [*tokens, *newest], 1))
+        return longer
+
     def _take(self, seq_id: int) -> tuple[int, list[int], Rows]:
         backlog = self._backlogs[seq_id]
         rows = np.concatenate(backlog.rows)
@@ -103,11 +110,8 @@ class ModelDrafter(Drafter):
 
         return self._context.decode([known(item) for item in items])
 
-    def _next_rows(self, items: list[BatchItem], going: list[int]) -> Rows:
-        return np.empty((len(going), 0), np.float32)
-
-    def _is_likely(self, logits: Rows, token: int) -> bool:
-        return not self._p_min or bool(np.exp(logits - logits[token]).sum() * self._p_min <= 1)
+    def _last_rows(self, items: list[BatchItem]) -> list[Rows]:
+        return [np.empty((1, 0), np.float32)] * len(items)
 
 
 class MtpDrafter(ModelDrafter):
@@ -115,8 +119,8 @@ class MtpDrafter(ModelDrafter):
 
     name = "MTP head"
 
-    def __init__(self, context: Context, main: Context, max_length: int, p_min: float) -> None:
-        super().__init__(context, main, max_length, p_min)
+    def __init__(self, context: Context, main: Context, depth: int) -> None:
+        super().__init__(context, main, depth)
         main.keep_hidden()
         context.keep_hidden()
 
@@ -142,6 +146,13 @@ class MtpDrafter(ModelDrafter):
     def _decode(self, items: list[BatchItem], rows: Rows) -> Rows:
         return self._context.decode(items, rows)
 
-    def _next_rows(self, items: list[BatchItem], going: list[int]) -> Rows:
-        ends = list(accumulate(len(item.tokens) for item in items))
-        return self._context.hidden().take([ends[i] - 1 for i in going], axis=0)
+    def _last_rows(self, items: list[BatchItem]) -> list[Rows]:
+        hidden = self._context.hidden()
+        return [hidden[end - 1 : end] for end in accumulate(len(item.tokens) for item in items)]
+
+
+def _best(logits: Rows) -> tuple[int, float]:
+    """The likeliest token, and its probability among those that come anywhere near it."""
+    token = int(logits.argmax())
+    rivals = logits[logits > logits[token] - _FAR_BEHIND]
+    return token, 1 / max(1.0, float(np.exp(rivals - logits[token]).sum()))

@@ -1,203 +1,229 @@
-"""What a drafter is, and the chooser that decides whose draft each request gets, and how long.
+"""Builds each stream's draft, token by token, from the lookup's guesses and a drafter's.
 
-It takes whatever promises the most tokens a second, which may be no draft at all.
+Every guess is scored against the text that follows, whether or not it was drafted, so the chance
+of its kind is known at no cost.
 """
 
-# ruff: noqa: B027 - a drafter's hooks are optional
-
 import logging
+import math
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from slotwise.backend.context import BatchItem
-from slotwise.decoding.costs import CostModel
+from slotwise.decoding.chances import Chance, Guess
+from slotwise.decoding.draft_policy import DraftPolicy
+from slotwise.decoding.ngram import Lookup
 
 log = logging.getLogger(__name__)
 
-_MARGIN = 1.05  # a draft must promise this much more, since the estimates are rough
-_SHARED_MARGIN = 1.25  # and this much, if one request's draft slows the others
-_LEAST_CHANCE = 0.5  # of a draft's first token; below it, its costs are not even weighed
-_HOPELESS = 0.05  # a chance at which longer drafts, or a whole drafter, are of no use
-_LENGTHS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63, 95, 127)  # one less than handy widths
-# For a batched drafter:
-_REVIEW = 8  # steps between decisions on its depth
-_FIRST_PROBE, _LAST_PROBE = 32, 512  # steps between tries while it does not pay
-_FIRST_CHANCE = 0.7  # of each token, before any evidence
-_LEARNING, _GUESSING = 0.04, 0.01  # how far one draft moves a tried and an untried index's chance
-_TRIAL = 64  # drafts, after which it is reported if it is hopeless
+_SUREST = 0.995
+_TRIAL, _HOPELESS = 64, 3  # of so many guesses by a draft model, fewer hits are reported
+_PATIENCE = 4  # steps without a draft, after which guessing is rationed
+_RATION = 0.01  # of the passes' time
+_LONGEST_REST = 16  # steps
 
 
-class Draftable(Protocol):
-    """A request whose newest token has yet to be computed."""
+# From each sequence's position and token, to the likeliest next token and its probability.
+Step = Callable[[Mapping[int, tuple[int, int]]], list[tuple[int, float]]]
+
+
+class Drafter(Protocol):
+    """Guesses a token for all streams at once, at a cost. The lookup's guesses come for free."""
+
+    name: str
+    depth: int  # the most steps in one draft
+
+    def observe(self, items: Sequence[BatchItem], kept: Sequence[int]) -> None:
+        """The main context has just computed a batch. So many tokens of each item stay."""
+
+    def drafting(self) -> AbstractContextManager[Step]:
+        """Each step goes on from the one before, for the same sequences or fewer. None is kept."""
+
+
+class Stream(Protocol):
+    """A request that is generating, with no more than a few tokens left to compute."""
 
     @property
     def seq_id(self) -> int: ...
     @property
     def tokens(self) -> Sequence[int]: ...
     @property
+    def n_uncomputed(self) -> int: ...
+    @property
     def max_length(self) -> int: ...
 
 
 class Draft(NamedTuple):
-    tokens: list[int]
-    # That the token at an index is right if those before it are. None: they are taken as they are.
-    chance: Callable[[int], float] | None = None
+    tokens: Sequence[int] = ()
+    deferred: int = 0  # known tokens that wait for a later step, so that this one takes one pass
 
 
-class Drafter(ABC):
-    """Guesses what comes next. It needs to override only the hooks that it has a use for."""
-
-    name: str  # for the log
-    max_length: int
-    # A batched drafter runs a model, so it is asked for one depth for all, and only if that pays.
-    # The others cost nothing: they are always asked, and their drafts are cut by their chances.
-    batched = False
-
-    def start(self, request: Draftable) -> None:
-        """A request is admitted for the first time."""
-
-    def observe(self, items: Sequence[BatchItem], kept: Sequence[int]) -> None:
-        """The model has just computed a batch. So many tokens of each item stay."""
-
-    @abstractmethod
-    def propose(self, requests: Sequence[Draftable], length: int) -> list[Draft]:
-        """For each request a draft of at most this length, which may be empty."""
-
-    def finish(self, request: Draftable) -> None:
-        """A request that was started has ended."""
+class DraftLimits(NamedTuple):
+    adaptive: bool  # or else every likely guess is drafted, whatever it costs
+    lookup: int  # the longest draft from the stream's own text
+    shortest: int = 0
+    p_min: float = 0.0  # of a draft model's token
 
 
-class DraftPolicy:
-    """Weighs the tokens that a draft promises against the measured time that it takes."""
+class _Line:
+    """The guesses that follow one stream's text."""
 
-    def __init__(self, costs: CostModel, depth: int, recurrent: bool, rollback: int) -> None:
-        self._costs, self._recurrent, self._rollback = costs, recurrent, rollback
-        self._drafting = CostModel()  # of one step of the batched drafter
-        self._chances = [_FIRST_CHANCE] * depth  # at each index, if the tokens before were right
-        self._choice = self._requests = self._age = self._unused = 0
-        self._probe = _FIRST_PROBE
+    def __init__(self, stream: Stream, widest: int) -> None:
+        self.stream, self.start, self.known = stream, len(stream.tokens), stream.n_uncomputed
+        self.room = min(stream.max_length - self.start - 1, widest - self.known)
+        self.guesses: list[Guess] = []
+        self.lookup: Iterator[Guess] | None = None  # goes on from the last guess
+        # For the first guesses, in which the model had a say: the lookup's, and the loser's.
+        self.rivals: list[list[Guess]] = []
 
-    def depth(self, requests: int) -> int:
-        """How many tokens the batched drafter should draft for each request in this step."""
-        self._age += 1
-        if requests != self._requests or self._age >= _REVIEW:
-            self._requests, self._age = requests, 0
-            rates = [self._rate(requests, depth) for depth in range(len(self._chances) + 1)]
-            rates[0] *= _MARGIN
-            self._choice = rates.index(max(rates))
-        self._unused = 0 if self._choice else self._unused + 1
-        if self._choice:
-            self._probe = _FIRST_PROBE
-        elif self._unused >= self._probe:
-            self._unused, self._probe = 0, min(2 * self._probe, _LAST_PROBE)
-            return 1
-        return self._choice
-
-    def length(
-        self, chance: Callable[[int], float], most: int, requests: int, depth: int, width: int
-    ) -> int:
-        """How long a draft with these chances should be, in a batch that is `width` without it."""
-        margin = _MARGIN if requests == 1 else _SHARED_MARGIN
-        rate, costs = margin * self._rate(requests, depth), self._costs
-        others = width - depth - 1
-        best, best_gain = 0, self._expected(depth) - rate * costs(width)
-        expected = right = 1.0
-        for length in range(1, most + 1):
-            right *= chance(length - 1)
-            expected += right
-            if length in _LENGTHS or length == most:
-                if not self._recurrent:
-                    seconds = costs.optimistic(others + length + 1, width)
-                else:  # a draft of its own length is a batch of its own
-                    seconds = costs.optimistic(length + 1, 1) + (costs(others) if others else 0)
-                    if length > self._rollback:  # a miss computes the accepted tokens again
-                        seconds += (1 - right) * (costs(round(expected) + 1) - costs(1) / 2)
-                if (gain := expected - rate * seconds) > best_gain:
-                    best, best_gain = length, gain
-            if right < _HOPELESS:
-                break
-        return best
-
-    def drafted(self, requests: int, depth: int, seconds: float) -> None:
-        self._drafting.observe(requests, seconds / depth)
-
-    def verified(self, length: int, accepted: int) -> None:
-        """Note how a draft of the batched drafter fared."""
-        chances = self._chances
-        for index in range(min(accepted + 1, length)):
-            chances[index] += _LEARNING * (float(index < accepted) - chances[index])
-        for index in range(length, len(chances)):  # untried, so like the last one tried
-            chances[index] += _GUESSING * (chances[length - 1] - chances[index])
-
-    def _rate(self, requests: int, depth: int) -> float:
-        seconds = self._costs.optimistic(requests * (depth + 1), requests)
-        if self._drafting.is_warm:  # until then, it has to be tried
-            seconds += depth * self._drafting(requests)
-        return requests * self._expected(depth) / seconds
-
-    def _expected(self, depth: int) -> float:
-        expected = right = 1.0
-        for chance in self._chances[:depth]:
-            right *= chance
-            expected += right
-        return expected
+    @property
+    def chances(self) -> list[float]:
+        return [1.0] * (self.known - 1) + [guess.chance.value for guess in self.guesses]
 
 
 class Speculator:
-    """Asks the free drafters in order, then the batched one for the requests that are left."""
-
     def __init__(
-        self, drafters: Sequence[Drafter], policy: DraftPolicy, adaptive: bool, lengths: range
+        self, lookup: Lookup, model: Drafter | None, policy: DraftPolicy, limits: DraftLimits
     ) -> None:
-        """Unless it is `adaptive`, the batched drafter always drafts to its full depth."""
-        self.drafters, self._policy, self._adaptive = drafters, policy, adaptive
-        self._shortest, self._longest = lengths.start, lengths.stop - 1
-        self._free = [each for each in drafters if not each.batched]
-        self._batched = next((each for each in drafters if each.batched), None)
-        self._batched_for: Sequence[Draftable] = ()
+        self._lookup, self.model, self._policy, self._limits = lookup, model, policy, limits
+        self._chances: dict[tuple[str, int], Chance] = {}  # where the model had a say
+        self._lines: list[_Line] = []
+        self._fruitless = self._resting = 0  # steps
         self._tries = self._hits = 0
+        self.is_active = bool(model or limits.lookup)
 
     def propose(
-        self, requests: Sequence[Draftable], make_room: Callable[[int], bool]
-    ) -> dict[Draftable, list[int]]:
-        """`make_room` frees cells in the pool: a batched drafter's is as full as the model's."""
-        drafts: dict[Draftable, list[int]] = {}
-        depth = self._batched.max_length if self._batched else 0
-        if depth and self._adaptive:
-            depth = self._policy.depth(len(requests))
-        width, rest = len(requests) * (depth + 1), requests
-        for drafter in self._free:
-            proposed = drafter.propose(rest, drafter.max_length)
-            for request, (tokens, chance) in zip(rest, proposed, strict=True):
-                length = min(len(tokens), self._room(request)) if tokens else 0
-                if chance and chance(0) < _LEAST_CHANCE:
-                    continue
-                if chance:
-                    length = self._policy.length(chance, length, len(requests), depth, width)
-                if length >= self._shortest:
-                    drafts[request] = tokens[:length]
-                    width += length - depth
-            rest = [each for each in rest if each not in drafts]
-        self._batched_for = rest
-        depth = min(depth, max(map(self._room, rest))) if depth and rest else 0
-        if self._batched and depth >= self._shortest and make_room(len(rest) * depth):
-            started = time.perf_counter()
-            proposed = self._batched.propose(rest, depth)
-            self._policy.drafted(len(rest), depth, time.perf_counter() - started)
-            for request, draft in zip(rest, proposed, strict=True):
-                if len(tokens := draft.tokens[: self._room(request)]) >= self._shortest:
-                    drafts[request] = tokens
-        return drafts
+        self, streams: Sequence[Stream], make_room: Callable[[int], bool]
+    ) -> dict[Stream, Draft]:
+        """`make_room` frees cells in the pool: a draft model's is as full as the main one's."""
+        self._resting -= 1
+        if self._resting >= 0:
+            return {}
+        policy, started = self._policy, time.perf_counter()
+        for line in self._lines:
+            self._score(line)
+        self._lines = lines = [_Line(stream, policy.widest) for stream in streams]
+        if self.model and make_room(len(lines) * self.model.depth):
+            self._ask(self.model, lines)
+        for line in lines:
+            self._extend(line)
+        if self._limits.adaptive:
+            lengths = policy.lengths([it.chances for it in lines], [it.known for it in lines])
+            self._ration(lengths, time.perf_counter() - started)
+        else:
+            lengths = self._whole(lines)
+        return {it.stream: self._draft(it, n) for it, n in zip(lines, lengths, strict=True)}
 
-    def verified(self, request: Draftable, length: int, accepted: int) -> None:
-        if self._batched and request in self._batched_for:
-            self._policy.verified(length, accepted)
-            self._tries, self._hits = self._tries + 1, self._hits + min(accepted, 1)
-            if self._tries == _TRIAL and self._hits < _HOPELESS * _TRIAL:
-                text = "only %d of the %s's first %d drafts were right; it may not fit this model"
-                log.warning(text, self._hits, self._batched.name, _TRIAL)
+    def _look_up(self, line: _Line) -> bool:
+        """Add one guess, if there is one."""
+        if len(line.guesses) >= min(self._limits.lookup, line.room):
+            return False
+        if line.lookup is None:
+            line.lookup = self._lookup.guesses(line.stream.tokens, [g.token for g in line.guesses])
+        if guess := next(line.lookup, None):
+            line.guesses.append(guess)
+        return bool(guess)
 
-    def _room(self, request: Draftable) -> int:
-        return min(request.max_length - len(request.tokens) - 1, self._longest)
+    def _extend(self, line: _Line) -> None:
+        reach = math.prod(line.chances)
+        while reach >= self._policy.least_chance and self._look_up(line):
+            reach *= line.guesses[-1].chance.value
+
+    def _ask(self, model: Drafter, lines: list[_Line]) -> None:
+        """The model reads the lines a token at a time, and may overrule the lookup at each."""
+        policy, adaptive = self._policy, self._limits.adaptive
+        going = {it: it.stream.tokens[-it.known] for it in lines if it.known <= model.depth}
+        with model.drafting() as step:
+            for index in range(model.depth):
+                for line in going:
+                    while line.known + len(line.guesses) <= model.depth and self._look_up(line):
+                        pass
+                if not going:
+                    break
+                if adaptive and not policy.wants_guess([it.chances for it in lines], index):
+                    break
+                started = time.perf_counter()
+                guesses = step(
+                    {it.stream.seq_id: (it.start - it.known + index, going[it]) for it in going}
+                )
+                policy.guessing.observe(len(going), time.perf_counter() - started)
+                for line, (token, sure) in zip(list(going), guesses, strict=True):
+                    if (at := index + 1 - line.known) < 0:
+                        going[line] = line.stream.tokens[at]
+                    elif at < line.room and sure >= self._limits.p_min:
+                        going[line] = self._settle(line, at, token, min(sure, _SUREST))
+                    else:
+                        del going[line]
+
+    def _settle(self, line: _Line, at: int, token: int, sure: float) -> int:
+        """Weigh the model's guess against the lookup's. Returns the likelier token."""
+        if at == len(line.guesses):
+            best, rivals = self._guess(token, "alone", sure), []
+        else:
+            found = line.guesses[at]
+            p, q = found.chance.value, sure
+            if token == found.token:
+                best, rivals = self._guess(token, "both", 1 - (1 - p) * (1 - q)), [found]
+            else:
+                ours = self._guess(token, "model", q * (1 - p) / (1 - p * q))
+                theirs = self._guess(found.token, "lookup", p * (1 - q) / (1 - p * q))
+                loser, best = sorted([ours, theirs], key=lambda guess: guess.chance.value)
+                rivals = [found, loser]
+        if rivals and best.token == rivals[0].token:
+            line.guesses[at] = best
+        else:
+            line.guesses[at:], line.lookup = [best], None
+        line.rivals.append(rivals)
+        return best.token
+
+    def _guess(self, token: int, source: str, estimate: float) -> Guess:
+        """The estimate takes both drafters for honest and independent. Outcomes correct it."""
+        estimate = min(max(estimate, 1 - _SUREST), _SUREST)
+        kind = source, round(math.log2(estimate / (1 - estimate)))
+        if kind not in self._chances:
+            self._chances[kind] = Chance(estimate)
+        return Guess(token, self._chances[kind])
+
+    def _whole(self, lines: list[_Line]) -> list[int]:
+        """Those that a recurrent state can take back are padded, to share a pass."""
+        lengths = []
+        for line in lines:  # a lookup's last guess may be the one that was too unlikely
+            unlikely = math.prod(line.chances) < self._policy.least_chance
+            lengths.append(line.known + max(len(line.rivals), len(line.guesses) - unlikely))
+        short = [length for length in lengths if length <= (self._policy.rollback or 0) + 1]
+        return [max([length, *short]) for length in lengths]
+
+    def _draft(self, line: _Line, length: int) -> Draft:
+        count = min(length - line.known, line.room)
+        if count <= 0 or min(count, len(line.guesses)) < self._limits.shortest:
+            return Draft(deferred=max(0, line.known - length))
+        padding = [line.stream.tokens[-1]] * (count - len(line.guesses))
+        return Draft([guess.token for guess in line.guesses[:count]] + padding)
+
+    def _ration(self, lengths: list[int], seconds: float) -> None:
+        """Beside a small model's passes, even guessing takes time."""
+        self._fruitless = self._fruitless + 1 if max(lengths) == 1 else 0
+        if self._fruitless >= _PATIENCE:
+            steps = seconds / (_RATION * self._policy.costs(len(lengths)))
+            self._resting = min(int(steps), _LONGEST_REST)
+
+    def _score(self, line: _Line) -> None:
+        text = line.stream.tokens[line.start : line.start + len(line.guesses)]
+        for at, (token, guess) in enumerate(zip(text, line.guesses, strict=False)):
+            guess.chance.learn(hit := guess.token == token)
+            if at < len(line.rivals):
+                for rival in (rivals := line.rivals[at]):
+                    rival.chance.learn(rival.token == token)
+                if not rivals or rivals[0].token != token:
+                    self._policy.rescues[line.known - 1 + at].learn(hit)
+                    self._judge(hit)
+            if not hit:
+                break
+
+    def _judge(self, hit: bool) -> None:
+        self._tries, self._hits = self._tries + 1, self._hits + hit
+        if self.model and self._tries == _TRIAL and self._hits < _HOPELESS:
+            text = "only %d of the %s's first %d guesses were right; it may not fit this model"
+            log.warning(text, self._hits, self.model.name, _TRIAL)

@@ -5,16 +5,20 @@ requests share a budget.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from typing import NamedTuple
 
 SMALL = 64  # tokens; a larger chunk gets a batch of its own, to attend to its own cells alone
 LEAST = 16  # tokens in a chunk, however slow the machine
 
-# Seconds that a chunk of prompt may take.
+# Seconds that a chunk of prompt may take, unless a shorter one would be too slow.
 PACED = 0.1  # while others stream
-PACED_AT_WORST = 0.5  # where smaller chunks would waste too much
+PACED_AT_WORST = 0.5  # for one below SMALL
 ALONE = 1.0  # a newcomer or a hang-up waits so long
-_EFFICIENT = 0.75  # of a full micro-batch's speed
+_LEAST_ALONE = 512  # tokens
+_PATIENCE = 1024  # tokens; each so many in a chunk excuse another PACED
+_EFFICIENT = 0.75  # of full speed
+_STREAMS_SHARE = 0.1  # of a long chunk's time, which streams get after it
 
 
 class Demand(NamedTuple):
@@ -24,6 +28,10 @@ class Demand(NamedTuple):
     streaming: bool = False
     n_draft: int = 0
     scoring: bool = False  # each of its tokens needs a row of logits
+
+    @property
+    def is_stream(self) -> bool:
+        return self.streaming and 0 < self.n_tokens <= SMALL
 
 
 Chunks = list[tuple[Demand, int]]  # each with how many of its tokens to compute
@@ -36,6 +44,25 @@ class BatchLimits(NamedTuple):
     recurrent: bool
 
 
+class Batcher:
+    def __init__(self, limits: BatchLimits, costs: Callable[[int], float]) -> None:
+        self._limits, self._costs = limits, costs
+        self._oldest_first = cycle([False, False, False, True])  # so that no long prompt starves
+        self._owed = 0.0  # seconds, to the streams
+
+    def batches(self, demands: Sequence[Demand], paced: bool) -> list[Chunks]:
+        """Where only a long chunk is efficient, streams get several steps after each."""
+        if self._owed > 0:
+            demands = [demand for demand in demands if demand.is_stream] or demands
+        batches = split(demands, self._limits, self._costs, next(self._oldest_first), paced)
+        seconds = sum([self._costs(sum([n + it.n_draft for it, n in each])) for each in batches])
+        if all(demand.is_stream for demand in demands):
+            self._owed -= seconds
+        else:
+            self._owed = _STREAMS_SHARE * seconds if seconds > PACED_AT_WORST else 0.0
+        return batches
+
+
 def split(
     demands: Sequence[Demand],
     limits: BatchLimits,
@@ -43,14 +70,11 @@ def split(
     oldest_first: bool,
     paced: bool = False,
 ) -> list[Chunks]:
-    """Short prompts go first. Callers set `oldest_first` now and then, so long ones never starve.
-
-    `paced` keeps the step short even if no stream is in it.
-    """
+    """Short prompts go first. `paced` keeps the step short even if no stream is in it."""
     streams: Chunks = []
     prompts: list[Demand] = []
     for demand in demands:
-        if demand.streaming and 0 < demand.n_tokens <= SMALL:
+        if demand.is_stream:
             streams.append((demand, min(demand.n_tokens, limits.batch)))
         elif demand.scoring and demand.n_tokens > limits.outputs:
             prompts.append(demand._replace(n_tokens=limits.outputs))
@@ -72,15 +96,26 @@ def split(
 
 
 def token_budget(limits: BatchLimits, costs: Callable[[int], float], paced: bool) -> int:
-    """How many prompt tokens to compute in one step."""
-    if not paced:
-        return min(limits.batch, max(1, int(ALONE / costs(limits.ubatch))) * limits.ubatch)
-    full_speed, size = limits.ubatch / costs(limits.ubatch), LEAST
-    while size < limits.batch:
-        wasteful = size < SMALL or size / costs(size) < _EFFICIENT * full_speed
-        if costs(2 * size) > (PACED_AT_WORST if wasteful else PACED):
-            break
-        size *= 2
+    """How many prompt tokens to compute in one step: the fastest size that is short enough, but
+    never one far below full speed.
+    """
+
+    def is_short(size: int) -> bool:
+        if not paced:
+            return size <= _LEAST_ALONE or costs(size) <= ALONE
+        return costs(size) <= (PACED_AT_WORST if size <= SMALL else PACED * (1 + size / _PATIENCE))
+
+    def is_efficient(size: int) -> bool:
+        """Sizes are timed at different depths, so a short chunk's time bounds the waste too."""
+        fixed_at_most = costs(SMALL // 2) / costs(size)
+        return max(speeds[size] / max(speeds.values()), 1 - fixed_at_most) >= _EFFICIENT
+
+    sizes = [min(LEAST << n, limits.ubatch) for n in range(limits.ubatch.bit_length())]
+    speeds = {size: size / costs(size) for size in sizes}
+    efficient = list(filter(is_efficient, speeds))
+    size = max(filter(is_short, efficient), key=lambda it: (speeds[it], it), default=efficient[0])
+    if size == limits.ubatch:
+        size *= max(1, int((PACED if paced else ALONE) / costs(size)))
     return min(size, limits.batch)
 
 
@@ -99,7 +134,7 @@ def _cut(n_tokens: int, budget: int, limits: BatchLimits) -> int:
 
 def _pack(chunks: Chunks, limits: BatchLimits) -> list[Chunks]:
     """Small chunks share a batch. A draft can be rolled back only if its batch was a single
-    micro-batch, and on a recurrent model only if all its items were of one length.
+    micro-batch, which on a recurrent model holds items of one length alone.
     """
     batches: list[Chunks] = []
     unfilled: dict[int, tuple[Chunks, int, int]] = {}  # with their tokens and outputs
@@ -107,8 +142,8 @@ def _pack(chunks: Chunks, limits: BatchLimits) -> list[Chunks]:
         if count >= SMALL:
             batches.append([(demand, count)])
             continue
-        kind = demand.n_draft if limits.recurrent else 0
         width = count + demand.n_draft
+        kind = width if limits.recurrent else 0
         rows = width if demand.scoring else 1 + demand.n_draft
         batch, tokens, outputs = unfilled.get(kind) or ([], 0, 0)
         if not batch or tokens + width > limits.ubatch or outputs + rows > limits.outputs:

@@ -59,7 +59,7 @@ class EngineCore:
             self._admit()
         if scheduler.loads:
             self._load()
-        streams = scheduler.draftable() if self._speculator.drafters else []
+        streams = scheduler.draftable() if self._speculator.is_active else []
         drafts = self._speculator.propose(streams, self._cache.make_room) if streams else {}
         blocked = [each for each, it in self._generators.items() if not it.reply.ready]
         batches = scheduler.schedule(drafts, blocked)
@@ -91,9 +91,6 @@ class EngineCore:
             except Exception as error:
                 self.events.append((request.id, as_failure(error)))
                 self._finish(request)
-            else:
-                for drafter in self._speculator.drafters:
-                    drafter.start(request)
 
     def _load(self) -> None:
         """Load cached prefixes, and start the replies of those that are complete."""
@@ -134,9 +131,7 @@ class EngineCore:
 
     def _finish(self, request: Request, discard: bool = False) -> None:
         self._requests.pop(request.id, None)
-        if generator := self._generators.pop(request, None):
-            for drafter in self._speculator.drafters:
-                drafter.finish(request)
+        generator = self._generators.pop(request, None)
         returns = generator is not None and generator.reply.reason == "tool_calls"
         self.scheduler.finish(request, discard, returns)
         self.urgent = True

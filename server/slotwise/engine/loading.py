@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import shutil
+import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from slotwise.backend import build
-from slotwise.backend.context import Context, ContextShape, rope
+from slotwise.backend.context import BatchItem, Context, ContextShape, rope
 from slotwise.backend.memory import Memory
 from slotwise.backend.model import Model
 from slotwise.cache.disk import Disk
@@ -26,9 +27,11 @@ from slotwise.core.settings import ModelSettings
 from slotwise.core.stats import MemoryKind, Served
 from slotwise.decoding.costs import CostModel
 from slotwise.decoding.draft_model import ModelDrafter, MtpDrafter
-from slotwise.decoding.ngram import NgramDrafter
+from slotwise.decoding.draft_policy import DraftPolicy
+from slotwise.decoding.ngram import Lookup
 from slotwise.decoding.reply import ReplyDecoderFactory
-from slotwise.decoding.speculation import Drafter, DraftPolicy, Speculator
+from slotwise.decoding.speculation import DraftLimits, Speculator
+from slotwise.engine.batching import PACED
 from slotwise.engine.memory import JointMemory
 from slotwise.models import checkup, layout, plan
 from slotwise.models.header import parts, read_header
@@ -40,6 +43,7 @@ log = logging.getLogger(__name__)
 _MIB = 2**20
 _LARGEST_TIER = 8192 * _MIB  # unless a flag says more
 _VOCABULARY_PADDING = 128  # tokens by which two models of one family may differ
+_TIMED_WIDTHS, _LONGEST_TIMED, _MUCH_FASTER = (32, 64, 256, 1024), 2.0, 1.5
 _SAMPLES, _SAMPLE = 64, 4096  # reading all of a model would take longer than loading it
 
 
@@ -66,17 +70,18 @@ def load(settings: ModelSettings, path: Path, stack: ExitStack) -> LoadedModel:
     n_ctx = settings.ctx_size or model.n_ctx_train
     shapes = layout.layout(settings, metadata, n_ctx, model.is_stateful)
     context = stack.enter_context(Context(model, settings, shapes.main))
+    costs = CostModel()
     if settings.warmup:
         checkup.warm_up(context)
+        _time_chunks(context, costs)
 
     drafter = _model_drafter(settings, drafts, context, shapes.draft, stack)
-    drafters: list[Drafter] = [drafter] if drafter else []
-    if drafts.lookup:
-        drafters.append(NgramDrafter(drafts.lookup, drafts.adaptive))
-    costs = CostModel()
-    policy = DraftPolicy(costs, drafts.depth, model.is_recurrent, context.rollback)
-    lengths = range(max(settings.spec_draft_n_min, 1), min(context.n_ubatch, context.outputs))
-    speculator = Speculator(drafters, policy, drafts.adaptive, lengths)
+    rollback = context.rollback if model.is_recurrent else None
+    policy = DraftPolicy(costs, drafts.depth, min(context.n_ubatch, context.outputs), rollback)
+    limits = DraftLimits(
+        drafts.adaptive, drafts.lookup, settings.spec_draft_n_min, settings.spec_draft_p_min
+    )
+    speculator = Speculator(Lookup(model.vocabulary.end_tokens), drafter, policy, limits)
 
     memory = JointMemory(Memory(context), drafter)
     identity = _identity(settings, context, path, drafts.drafter)
@@ -116,6 +121,19 @@ def describe(model: Model, n_ctx: int) -> Served:
         n_params=model.n_params,
         size_bytes=model.size_bytes,
     )
+
+
+def _time_chunks(context: Context, costs: CostModel) -> None:
+    """Where a pass has a large fixed cost, the first prompts would pay dearly for finding it."""
+    memory, speed = Memory(context), 0.0
+    for width in (it for it in _TIMED_WIDTHS if it <= min(context.n_ubatch, context.n_ctx)):
+        tokens, started = range(width), time.perf_counter()
+        context.decode([BatchItem(0, 0, [it % context.model.vocabulary.size for it in tokens])])
+        costs.observe(width, seconds := time.perf_counter() - started)
+        memory.clear(0)
+        if not PACED < seconds < _LONGEST_TIMED or width / seconds < _MUCH_FASTER * speed:
+            return
+        speed = width / seconds
 
 
 def _memory(model: Model) -> MemoryKind:
@@ -167,13 +185,13 @@ def _model_drafter(
 ) -> ModelDrafter | None:
     if drafts.mtp:
         context = stack.enter_context(Context(main.model, settings, shape, mtp=True))
-        return MtpDrafter(context, main, drafts.depth, settings.spec_draft_p_min)
+        return MtpDrafter(context, main, drafts.depth)
     if not (drafts.drafter and settings.spec_draft_model):
         return None
     model = stack.enter_context(Model(settings.spec_draft_model, settings, draft=True))
     _check_vocabulary(main.model, model)
     context = stack.enter_context(Context(model, settings, shape))
-    return ModelDrafter(context, main, drafts.depth, settings.spec_draft_p_min)
+    return ModelDrafter(context, main, drafts.depth)
 
 
 def _check_vocabulary(main: Model, draft: Model) -> None:

@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from slotwise.backend.context import Rows
-from slotwise.backend.memory import Bytes
+from slotwise.backend.memory import Snapshot
 from slotwise.core.errors import RequestError
 from slotwise.core.events import Failed
 from slotwise.core.stats import Stats
@@ -19,41 +19,48 @@ log = logging.getLogger(__name__)
 
 class PendingBatch(NamedTuple):
     batch: Batch
-    states: list[Bytes | None]  # for each item, the state to roll back to, if it needs a copy
+    snapshots: list[Snapshot | None]  # for each item
     started: float
 
 
 class Runner:
     def __init__(self, loaded: LoadedModel, totals: Stats) -> None:
         self._context, self._memory = loaded.context, loaded.memory.main
-        self._costs, self._speculator, self._totals = loaded.costs, loaded.speculator, totals
+        self._costs, self._drafter, self._totals = loaded.costs, loaded.speculator.model, totals
+        self._on_device = loaded.drafts.snapshots
         self.generators: dict[Request, TokenGenerator] = {}  # a request without one only prefills
 
     def submit(self, batch: Batch) -> PendingBatch:
         """Returns while the device works. Until `collect`, nothing else may use the context."""
-        states = []
-        for _, item, draft, _ in batch:  # a recurrent state cannot take back a long draft
-            deep = self._memory.recurrent and len(draft) > self._context.rollback
-            states.append(self._memory.state(item.seq_id) if deep else None)
+        snapshots = [self._snapshot(each) for each in batch]
         started = time.perf_counter()
         self._context.submit([each.item for each in batch])
-        return PendingBatch(batch, states, started)
+        return PendingBatch(batch, snapshots, started)
 
     def collect(self, pending: PendingBatch) -> list[Output]:
         """Copy no state before this returns: that could disturb a neighbour's rollback."""
-        batch, states, started = pending
+        batch, snapshots, started = pending
         logits = self._context.collect()
         self._account(batch, time.perf_counter() - started)
         outputs, row = [], 0
-        for each, state in zip(batch, states, strict=True):
-            outputs.append(self._verify(each, logits[row : row + each.item.outputs], state))
+        for each, snapshot in zip(batch, snapshots, strict=True):
+            outputs.append(self._verify(each, logits[row : row + each.item.outputs], snapshot))
             row += each.item.outputs
-        items, kept = [each.item for each in batch], [output.n_kept for output in outputs]
-        for drafter in self._speculator.drafters:
-            drafter.observe(items, kept)
+        if self._drafter:
+            self._drafter.observe([it.item for it in batch], [it.n_kept for it in outputs])
         return outputs
 
-    def _verify(self, scheduled: Scheduled, logits: Rows, state: Bytes | None) -> Output:
+    def _snapshot(self, scheduled: Scheduled) -> Snapshot | None:
+        """A recurrent state can take back tokens only if the whole item is within its rollback."""
+        item, is_long = scheduled.item, len(scheduled.item.tokens) > self._context.rollback + 1
+        if not (self._memory.recurrent and scheduled.draft and is_long):
+            return None
+        started = time.perf_counter()
+        snapshot = self._memory.snapshot(item.seq_id, self._on_device)
+        self._costs.observe_copy(time.perf_counter() - started)
+        return snapshot
+
+    def _verify(self, scheduled: Scheduled, logits: Rows, snapshot: Snapshot | None) -> Output:
         request, item, draft, samples = scheduled
         if not item.outputs:
             return Output(len(item.tokens))
@@ -67,17 +74,16 @@ class Runner:
         except Exception as error:
             failure = as_failure(error)
         if accepted < len(draft):
-            kept = kept - len(draft) + accepted if state is None else 0
-            self._memory.rewind(item.seq_id, item.position + kept, state)
+            kept = 0 if snapshot else kept - len(draft) + accepted
+            self._memory.rewind(item.seq_id, item.position + kept, snapshot)
         if draft:
-            self._speculator.verified(request, len(draft), accepted)
             self._totals.count_draft(len(draft), accepted)
         self._totals.generated_tokens_total += len(generator.tokens) - known
         return Output(kept, generator.tokens[known:], generator.is_over, failure)
 
     def _account(self, batch: Batch, seconds: float) -> None:
         width, totals = sum([len(each.item.tokens) for each in batch]), self._totals
-        self._costs.observe(width, seconds)
+        self._costs.observe(width, seconds, (len(batch), sum([it.item.outputs for it in batch])))
         totals.decodes_total += 1
         for request, item, _, _ in batch:
             if item.position < request.n_prompt:

@@ -13,7 +13,7 @@ from bisect import insort
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import cycle, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 from slotwise.backend.context import BatchItem
@@ -26,7 +26,8 @@ from slotwise.cache.tokens import common
 from slotwise.core.events import Failed
 from slotwise.core.settings import ModelSettings
 from slotwise.core.stats import Tier
-from slotwise.engine.batching import PACED, SMALL, BatchLimits, Demand, split
+from slotwise.decoding.speculation import Draft
+from slotwise.engine.batching import PACED, SMALL, Batcher, BatchLimits, Demand
 from slotwise.engine.request import Request, Status
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ class Scheduler:
         limits: BatchLimits,
         costs: Callable[[int], float],
     ) -> None:
-        self._cache, self._settings, self._limits, self._costs = cache, settings, limits, costs
+        self._cache, self._settings, self._batcher = cache, settings, Batcher(limits, costs)
         self.slots = [Slot(id) for id in range(n_slots)]
         self.waiting: list[Request] = []  # both by id
         self.running: list[Request] = []
@@ -83,7 +84,6 @@ class Scheduler:
         self._changed = False  # anything that a waiting request cares about
         self._retry_at = math.inf
         self.n_preemptions = 0
-        self._oldest_first = cycle([False, False, False, True])
 
     @property
     def may_admit(self) -> bool:
@@ -142,22 +142,20 @@ class Scheduler:
         return loaded
 
     def draftable(self) -> list[Request]:
-        """The streams that have only their newest token left to compute."""
+        """The streams that have only a few tokens left to compute."""
         return [
             each
             for each in self.running
-            if each.sequence.n_computed == len(each.tokens) - 1 >= each.n_prompt
-            and each.status is Status.RUNNING
+            if each.status is Status.RUNNING
+            and each.n_generated
+            and each.n_uncomputed < SMALL
             and not each.checkpoints
         ]
 
-    def schedule(
-        self, drafts: Mapping[Any, Sequence[int]], blocked: Sequence[Request] = ()
-    ) -> list[Batch]:
+    def schedule(self, drafts: Mapping[Any, Draft], blocked: Sequence[Request] = ()) -> list[Batch]:
         """The batches of this step, with room in the pool for all. The `blocked` cannot sample."""
-        oldest_first = next(self._oldest_first)
         while True:
-            batches = self._plan(drafts, blocked, oldest_first)
+            batches = self._plan(drafts, blocked)
             if self._cache.make_room(sum([len(it.item.tokens) for b in batches for it in b])):
                 return batches
             if drafts:
@@ -205,16 +203,14 @@ class Scheduler:
             insort(self.waiting, request, key=_age)
         request.status, self._changed = status, True
 
-    def _plan(
-        self, drafts: Mapping[Any, Sequence[int]], blocked: Sequence[Request], oldest_first: bool
-    ) -> list[Batch]:
+    def _plan(self, drafts: Mapping[Any, Draft], blocked: Sequence[Request]) -> list[Batch]:
         ready = {it.id: it for it in self.running if it not in self.loads}
-        demands = [_demand(it, len(drafts.get(it, ())), it in blocked) for it in ready.values()]
+        demands = [_demand(it, drafts.get(it, Draft()), it in blocked) for it in ready.values()]
         # Whoever waits for the disk or for a grammar should not wait for a long chunk as well.
         paced = bool(self.loads or blocked)
         return [
             [_scheduled(ready[demand.id], count, drafts) for demand, count in chunks]
-            for chunks in split(demands, self._limits, self._costs, oldest_first, paced)
+            for chunks in self._batcher.batches(demands, paced)
         ]
 
     def _free_slots(self, request: Request) -> list[Slot]:
@@ -305,15 +301,17 @@ def _gives_way(request: Request) -> bool:
     return is_new and time.monotonic() - request.arrived < _PATIENCE
 
 
-def _demand(request: Request, n_draft: int, blocked: bool) -> Demand:
-    n_tokens, streaming = request.n_uncomputed, request.n_generated > 0
+def _demand(request: Request, draft: Draft, blocked: bool) -> Demand:
+    n_tokens, streaming = request.n_uncomputed - draft.deferred, request.n_generated > 0
     if blocked and not request.is_over:  # only the last token needs the sampler
         n_tokens = min(n_tokens, len(request.tokens) - 1 - request.sequence.n_computed)
-    return Demand(request.id, n_tokens, request.urgency, streaming, n_draft, request.is_scoring)
+    return Demand(
+        request.id, n_tokens, request.urgency, streaming, len(draft.tokens), request.is_scoring
+    )
 
 
-def _scheduled(request: Request, count: int, drafts: Mapping[Any, Sequence[int]]) -> Scheduled:
-    start, draft = request.sequence.n_computed, drafts.get(request, ())
+def _scheduled(request: Request, count: int, drafts: Mapping[Any, Draft]) -> Scheduled:
+    start, draft = request.sequence.n_computed, drafts.get(request, Draft()).tokens
     tokens = request.tokens[start : start + count]
     tokens.extend(draft)
     samples = start + count == len(request.tokens) and not request.is_over

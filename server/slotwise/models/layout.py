@@ -22,6 +22,7 @@ class DraftConfig(NamedTuple):
     drafter: str | None = None  # "mtp" or "model"
     depth: int = 0  # the longest draft from that
     forced: bool = False  # feed what a grammar dictates in one pass
+    snapshots: bool = False  # keep on the device the recurrent state that guards a long draft
 
     @property
     def mtp(self) -> bool:
@@ -67,6 +68,7 @@ def speculation(settings: ModelSettings, metadata: Mapping[str, Any]) -> DraftCo
         drafter=drafter if depth else None,
         depth=depth,
         forced=True,
+        snapshots=settings.split_mode != "tensor",  # llama.cpp cannot copy a split state in place
     )
 
 

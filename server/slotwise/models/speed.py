@@ -67,10 +67,10 @@ def measure(
         return seconds
 
     def run(test: Test) -> float:
-        state = memory.state(SEQUENCE)
+        snapshot = memory.snapshot(SEQUENCE)
         seconds = feed(depth, test.tokens, context.n_batch if test.n_prompt else 1)
         if depth:
-            memory.rewind(SEQUENCE, depth, state)
+            memory.rewind(SEQUENCE, depth, snapshot)
         else:
             memory.clear(SEQUENCE)
         return test.tokens / seconds

@@ -47,6 +47,10 @@ class Estimator:
             "KV cache": _spread([c for c in main.caches if not c.recurrent], settings),
             "recurrent state": _spread([c for c in main.caches if c.recurrent], settings),
         }
+        if drafts.snapshots and not outline.n_swa and any(c.recurrent for c in main.caches):
+            ids = shapes.main.sequences - 1  # all but the scratch
+            states = [c._replace(size=c.size // c.cells * ids) for c in main.caches if c.recurrent]
+            items["draft snapshots"] = _spread(states, settings)
         compute = self._compute(main, gpus)
         if drafts.mtp:
             head = self._main.footprint(probed, shapes.draft, mtp=True, head=True)
