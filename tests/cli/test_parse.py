@@ -39,6 +39,7 @@ MODEL_CARD_LINES = {
         model="M",
         n_gpu_layers=99,
         ctx_size=1000,
+        ubatch_size=512,
         parallel=4,
         flash_attn="on",
         reasoning="on",

@@ -88,11 +88,18 @@ def test_context_shrinks_then_experts_move_then_layers(weightless):
 
 
 def test_no_more_experts_move_than_must(weightless):
-    chosen = fitted(weightless["35b"], machine(16), ctx_size=131072).settings.n_cpu_moe
-    fewer = fitted(
-        weightless["35b"], machine(16), ctx_size=131072, n_cpu_moe=chosen - 1, n_gpu_layers=-1
-    )
+    chosen = fitted(weightless["35b"], machine(16), ctx_size=131072).settings
+    given = {"ctx_size": 131072, "ubatch_size": chosen.ubatch_size, "n_gpu_layers": -1}
+    fewer = fitted(weightless["35b"], machine(16), n_cpu_moe=chosen.n_cpu_moe - 1, **given)
     assert fewer.total["GPU0"] > 15 * GIB
+
+
+def test_passes_widen_unless_that_costs_context(weightless):
+    def width(vram, **given):
+        return fitted(weightless["35b"], machine(vram), **given).settings.n_ubatch
+
+    assert (width(48), width(24), width(16)) == (2048, 512, 2048)  # at 16, experts are on the CPU
+    assert width(48, ctx_size=8192) == width(48, ubatch_size=512) == 512
 
 
 def test_a_dense_model_gives_up_its_draft_head_before_layers(weightless):

@@ -29,6 +29,7 @@ class ContextShape(NamedTuple):
     sequences: int
     outputs: int  # the most rows of logits that one batch may ask for
     rollback: int = 0  # how many tokens a recurrent state can take back
+    ubatch: int | None = None  # or the settings' own
 
 
 class BatchItem(NamedTuple):
@@ -131,9 +132,9 @@ def parameters(settings: ModelSettings, shape: ContextShape) -> Any:
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = shape.n_ctx
     params.n_batch = max(settings.batch_size, shape.sequences)
-    params.n_ubatch = settings.ubatch_size
+    params.n_ubatch = shape.ubatch or settings.n_ubatch
     params.n_seq_max = shape.sequences
-    params.n_rs_seq = max(0, min(shape.rollback, settings.ubatch_size - 2, params.n_batch - 2))
+    params.n_rs_seq = max(0, min(shape.rollback, params.n_ubatch - 2, params.n_batch - 2))
     params.n_outputs_max = max(shape.outputs, shape.sequences)
     params.n_threads = settings.n_threads
     params.n_threads_batch = settings.n_threads_batch

@@ -23,9 +23,9 @@ class Embedder:
         divisible = causal and kind == "last"
         wanted = settings.ctx_size or _MANY_PASSES
         if not divisible:
-            wanted = min(wanted, max(settings.ubatch_size, _ONE_PASS))
+            wanted = min(wanted, max(settings.n_ubatch, _ONE_PASS))
         self.n_ctx = min(wanted, model.n_ctx_train)
-        self._pass_tokens = min(settings.ubatch_size, self.n_ctx)
+        self._pass_tokens = min(settings.n_ubatch, self.n_ctx)
         # llama.cpp would read a recurrent model's inputs side by side, and so in parts.
         self._sequences = 1 if model.is_recurrent else min(_SEQUENCES, self._pass_tokens)
         shape = ContextShape(self.n_ctx, self._sequences, outputs=self.n_ctx)

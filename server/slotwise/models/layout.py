@@ -10,6 +10,7 @@ from slotwise.core.settings import ModelSettings
 DEFAULT_SLOTS = 4
 DEFAULT_DRAFT = 3
 LONGEST_LOOKUP = 63
+DRAFT_UBATCH = 512  # a wider one would only take memory, for its mask over the whole context
 LEAST_OUTPUTS = 64  # rows of logits; a prompt is scored so many tokens at a time
 MOST_SEQUENCES = 256  # llama.cpp's limit
 # Where the head is known to work as `decoding.draft_model` drives it. Others need to be asked for.
@@ -85,7 +86,8 @@ def layout(
     outputs = max(slots * (drafts.depth + 1), slots + drafts.lookup, LEAST_OUTPUTS)
     rollback = drafts.depth if drafts.mtp else 0
     main = ContextShape(n_ctx, sequences, outputs, rollback)
-    return Layout(slots, main, ContextShape(n_ctx, sequences, slots))
+    draft = ContextShape(n_ctx, sequences, slots, ubatch=min(settings.n_ubatch, DRAFT_UBATCH))
+    return Layout(slots, main, draft)
 
 
 def experts_on_cpu(settings: ModelSettings) -> bool:

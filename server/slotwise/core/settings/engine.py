@@ -149,8 +149,11 @@ class ContextSettings(Section):
     ctx_size: ContextSize = flag(None, "Tokens of context, shared by all slots.", "-c")
     parallel: Automatic = flag(None, "Requests served at once.", "-np", env="LLAMA_ARG_N_PARALLEL")
     batch_size: Positive = flag(2048, "The most tokens in one step.", "-b", env="LLAMA_ARG_BATCH")
-    ubatch_size: Positive = flag(
-        512, "The most tokens in one pass of the model.", "-ub", env="LLAMA_ARG_UBATCH"
+    ubatch_size: Positive | None = flag(
+        None,
+        "The most tokens in one pass; by default 512, or 2048 if a long context leaves room.",
+        "-ub",
+        env="LLAMA_ARG_UBATCH",
     )
     threads: Threads = flag(None, "CPU threads; by default, one per core.", "-t")
     threads_batch: Threads = flag(None, "CPU threads for prompts; by default, as --threads.", "-tb")
@@ -172,6 +175,10 @@ class ContextSettings(Section):
     pooling: Literal["none", "mean", "cls", "last"] | None = flag(
         None, "How token embeddings become one; by default, as the model says."
     )
+
+    @property
+    def n_ubatch(self) -> int:
+        return self.ubatch_size or 512
 
     @property
     def n_threads(self) -> int:

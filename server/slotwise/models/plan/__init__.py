@@ -32,6 +32,7 @@ def fit(settings: ModelSettings, path: Path) -> ModelSettings:
 def fit_one(settings: ModelSettings, path: Path, n_ctx: int) -> ModelSettings:
     """For a single sequence of `n_ctx` tokens, with no drafts."""
     alone = {"ctx_size": n_ctx, "parallel": 1, "spec_type": ("none",)}
+    alone["ubatch_size"] = settings.n_ubatch
     return fit(settings.model_copy(update=alone), path)
 
 
@@ -48,6 +49,7 @@ def warn_of_devices(settings: ModelSettings) -> None:
 def _report(ideal: ModelSettings, usage: MemoryUsage) -> None:
     """Giving anything up is worth a line, and giving up speed is worth a warning."""
     changes = search.changes_of(usage.settings, ideal)
+    changes.pop("ubatch_size", None)  # which only ever grows
     if changes.keys() & {"n_gpu_layers", "device"}:
         message = "the GPU is too full for all layers, so this is slow: running with %s"
         log.warning(message, report.flags(usage.settings))

@@ -79,7 +79,7 @@ def _options(settings: ModelSettings, estimator: Estimator) -> Iterator[ContextO
                 usage = search.fitted(settings.model_copy(update=change), estimator)
             except StartupError:  # such as a quantised cache without flash attention
                 continue
-            chosen = usage.settings.model_copy(update={"ctx_size": None})
+            chosen = usage.settings.model_copy(update={"ctx_size": None, "ubatch_size": None})
             kv_cache, total = usage.parts["KV cache"].total(), usage.total.total()
             fits, placement = not usage.shortage, flags(chosen)
             yield ContextOption(length, kind, kv_cache, total, fits, placement)
@@ -93,6 +93,7 @@ def flags(settings: ModelSettings) -> str:
     """Those that the planner chooses."""
     given = {
         "-c": settings.ctx_size,
+        "-ub": settings.ubatch_size,
         "-dev": ",".join(settings.device or ()) or None,
         "-ngl": "all" if settings.n_gpu_layers == -1 else settings.n_gpu_layers,
         "--n-cpu-moe": settings.n_cpu_moe or None,

@@ -17,6 +17,8 @@ LONGEST = 2**20
 BEFORE_EXPERTS = 32768  # the context to keep before experts move to the CPU, which costs little
 BEFORE_LAYERS = 8192  # and before whole layers do, which costs much
 BEFORE_MARGIN = 4096  # and before a GPU's margin is eaten into, when nothing else may move
+WIDE_PASS = 2048  # tokens; the engine measures whether so wide a pass is faster
+LONG = 16384  # tokens; the prompts of a shorter context gain little from it
 PROMPT_CACHE = 8 * 2**30
 WITHOUT_MTP = ("auto", "ngram-simple")
 PLACEMENT: Change = {
@@ -30,7 +32,20 @@ PLACEMENT: Change = {
 
 def fitted(settings: ModelSettings, estimator: Estimator) -> MemoryUsage:
     """The best way to run within what is set. If none fits, the least that would be needed."""
+    usage, width = _placed(settings, estimator), min(settings.batch_size, WIDE_PASS)
+    if settings.ubatch_size or usage.shortage or usage.n_ctx < LONG or width <= settings.n_ubatch:
+        return usage
+    # Each pass uploads the experts that are on the CPU, so wide ones are worth moving a few more.
+    may_change = {"ubatch_size", "tensor_split"}
+    if usage.settings.n_cpu_moe:
+        may_change.add("n_cpu_moe")
+    wide = _placed(settings.model_copy(update={"ubatch_size": width}), estimator)
+    fits = not wide.shortage and _leaves_margins(wide) and _leaves_ram(wide)
+    is_free = changes_of(wide.settings, usage.settings).keys() <= may_change
+    return wide if fits and is_free else usage
 
+
+def _placed(settings: ModelSettings, estimator: Estimator) -> MemoryUsage:
     def attempt(change: Change) -> MemoryUsage:
         return _balanced(settings.model_copy(update=change), estimator)
 

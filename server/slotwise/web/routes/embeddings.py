@@ -53,7 +53,7 @@ def _embed(
 
     async def compute() -> Response:
         results: list[Vectors] = []
-        for batch in packed(inputs, model.settings.ubatch_size, len(inputs)):
+        for batch in packed(inputs, model.settings.n_ubatch, len(inputs)):
             if await request.is_disconnected():
                 raise ClientDisconnect
             results += await model.engine.embed(batch)
