@@ -16,6 +16,7 @@ from slotwise.cache.tree import PrefixTree
 from slotwise.core.messages import Prompt
 from slotwise.core.sampling import Options
 from slotwise.core.settings import Settings
+from slotwise.decoding.costs import CostModel
 from slotwise.decoding.speculation import Draft
 from slotwise.engine.batching import BatchLimits
 from slotwise.engine.messages import Job
@@ -66,7 +67,13 @@ class Bench:
         pool = KvPool(slots + 1, capacity)
         self.cache = PrefixCache(self.memory, pool, self.store, 128, idle_is_slow)
         limits = BatchLimits(batch=512, ubatch=512, outputs=16, recurrent=stateful)
-        self.scheduler = Scheduler(self.cache, Settings(**settings), slots, limits, lambda _: 0.01)
+        self.costs = CostModel()
+        self.set_pass_time(0.01)
+        self.scheduler = Scheduler(self.cache, Settings(**settings), slots, limits, self.costs)
+
+    def set_pass_time(self, seconds):
+        for width in [1, 64, 512] * 7:
+            self.costs.observe(width, seconds)
 
     def add(self, prompt, max_tokens=4, **options):
         prompt = prompt if isinstance(prompt, Prompt) else Prompt(list(prompt))
@@ -297,3 +304,16 @@ def test_copying_a_sequence_visits_each_of_its_blocks_a_few_times(monkeypatch):
     monkeypatch.setattr(bench.store.tree, "find", counted)
     assert len(offloaded(bench, [1] * 128 * 200)) == 200
     assert len(visits) < 5 * 200
+
+
+@pytest.mark.parametrize(
+    ("seconds", "cuts"), [(0.01, {600, 700, 800, 900, 1000}), (1.0, {600, 1000})]
+)
+def test_where_a_pass_is_dear_only_checkpoints_that_pay_for_it_are_taken(seconds, cuts):
+    bench = Bench(stateful=True)
+    bench.set_pass_time(seconds)
+    messages = [(0, "system"), (600, "user"), (700, "assistant"), (800, "tool"), (900, "tool")]
+    tokens = list(range(1, 1006))
+    request = bench.add(Prompt(tokens, messages=messages, reply_at=1000))
+    bench.drain()
+    assert {it.end for it in bench.cache.checkpoints_of(request.tokens, "")} == cuts

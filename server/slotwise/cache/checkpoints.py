@@ -12,6 +12,7 @@ Checkpoints = dict[int, bool]  # position: whether it is pinned
 
 NEAR = 16  # tokens; computing these again is cheaper than a checkpoint
 LOOSE_END = 4  # tokens at the end of raw text, which may merge with what is appended
+_ODDS = 4  # one in so many checkpoints that are not pinned is taken to be used
 
 
 def choose(prompt: Prompt, spacing: int, most: int | None) -> Checkpoints:
@@ -56,6 +57,17 @@ def at_divergence(prompt: Prompt, known: int) -> Checkpoints:
     if known >= len(prompt.tokens) - 1 or replies[-1:] == [message_at(prompt, known)]:
         return {}
     return {known: True}
+
+
+def affordable(wanted: Checkpoints, position: int, overhead: int) -> Checkpoints:
+    """Without those that would save fewer tokens than their cut in the prompt costs."""
+    kept: Checkpoints = {}
+    for at, pinned in sorted(wanted.items()):
+        saves_enough = at - position >= overhead * (1 if pinned else _ODDS)
+        # One at the start needs no cut, and the last leaves only a few tokens for another pass.
+        if saves_enough or at < position + NEAR or at == max(wanted):
+            kept[at], position = pinned, max(position, at)
+    return kept
 
 
 def covered(wanted: Checkpoints, position: int) -> list[bool]:

@@ -20,6 +20,7 @@ _LIFETIME = 150  # times the seconds that went into a width's measurements
 _REVIEW = 16  # passes between redrawings of the curve, unless one is a surprise
 _SURPRISE = 0.2
 _CHUNK = 64  # tokens; a pass of so many is taken for a chunk of prompt
+_NEGLIGIBLE = 0.05  # seconds
 _FAR = 2**20
 _NARROW = np.arange(128.0)  # widths that are asked about in every step
 
@@ -58,8 +59,8 @@ class CostModel:
         """What one more cut in a prompt costs, in tokens of prompt at full speed."""
         widest = max(self._widest, 2 * _CHUNK)
         slope = (self(widest) - self(_CHUNK)) / (widest - _CHUNK)
-        share = (self(_CHUNK) - _CHUNK * slope) / self(widest)
-        return round(widest * min(max(share, 0), 1))
+        fixed = self(_CHUNK) - _CHUNK * slope
+        return round(widest * min(fixed / self(widest), 1)) if fixed > _NEGLIGIBLE else 0
 
     def observe(self, width: int, seconds: float, shape: Hashable = None) -> None:
         seconds = max(seconds, 1e-7)

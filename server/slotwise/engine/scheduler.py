@@ -2,8 +2,8 @@
 
 A request is admitted when a slot is free and its prompt fits beside those that run. It waits
 instead if one of those is about to compute a prefix that both have, and for a while if it would
-evict an agent that is about to return. Between steps, each running
-sequence holds exactly its request's first `n_computed` tokens.
+evict an agent that is about to return. Between steps, each running sequence holds exactly its
+request's first `n_computed` tokens.
 """
 
 import logging
@@ -11,7 +11,7 @@ import math
 import time
 from bisect import insort
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ from slotwise.cache.tokens import common
 from slotwise.core.events import Failed
 from slotwise.core.settings import ModelSettings
 from slotwise.core.stats import Tier
+from slotwise.decoding.costs import CostModel
 from slotwise.decoding.speculation import Draft
 from slotwise.engine.batching import PACED, SMALL, Batcher, BatchLimits, Demand
 from slotwise.engine.request import Request, Status
@@ -74,9 +75,10 @@ class Scheduler:
         settings: ModelSettings,
         n_slots: int,
         limits: BatchLimits,
-        costs: Callable[[int], float],
+        costs: CostModel,
     ) -> None:
-        self._cache, self._settings, self._batcher = cache, settings, Batcher(limits, costs)
+        self._cache, self._settings, self._costs = cache, settings, costs
+        self._batcher = Batcher(limits, costs)
         self.slots = [Slot(id) for id in range(n_slots)]
         self.waiting: list[Request] = []  # both by id
         self.running: list[Request] = []
@@ -274,8 +276,9 @@ class Scheduler:
             wanted = checkpoints.choose(prompt, self._settings.checkpoint_min_step, most)
             if most is None or len(wanted) < most:
                 wanted |= checkpoints.at_divergence(prompt, found.known)
+            cache.keep_checkpoints(found, wanted | request.checkpoints)
+            wanted = checkpoints.affordable(wanted, found.length, self._costs.overhead())
             request.checkpoints = wanted | request.checkpoints
-            cache.keep_checkpoints(found, request.checkpoints)
         self.loads[request] = cache.load(request.sequence, found)
 
     def _release(self, request: Request, discard: bool = False, returns: bool = False) -> None:
