@@ -159,7 +159,7 @@ def fall_asleep(server):
     wait_for(lambda: not psutil.Process(server.pid).children())
 
 
-def test_a_failed_wake_is_a_503_and_a_replaced_file_is_loaded_whole(tmp_path):
+def test_a_failed_wake_is_a_503_until_the_next_succeeds(tmp_path):
     path = write_dense(tmp_path / "model.gguf")
     with Server(path, "-c", 512, "--sleep-idle-seconds", 1, "--hang-seconds", 2) as server:
         usual = text(server)
@@ -168,6 +168,7 @@ def test_a_failed_wake_is_a_503_and_a_replaced_file_is_loaded_whole(tmp_path):
             hung = pool.submit(server.http.post, TEXT, json=SHORT | {"stream": True})
             wait_for(psutil.Process(server.pid).children)[0].suspend()
         assert hung.result().status_code == 503 and "hung" in hung.result().text
+        assert health(server) == 503
         path.rename(away := tmp_path / "away")
         for _ in range(6):
             missing = server.http.post(TEXT, json=SHORT)
@@ -176,11 +177,19 @@ def test_a_failed_wake_is_a_503_and_a_replaced_file_is_loaded_whole(tmp_path):
         away.rename(path)
         assert (text(server), health(server)) == (usual, 200)
 
+
+def test_a_file_that_is_replaced_during_sleep_is_loaded_whole(tmp_path):
+    path = write_dense(tmp_path / "model.gguf")
+    with Server(path, "-c", 512, "--sleep-idle-seconds", 1) as server:
+        text(server, id_slot=0)
         fall_asleep(server)
-        write_dense(away, vocab=600, template="new {{ messages[0].content }}").rename(path)
+        write_dense(tmp_path / "new", vocab=600, template="new {{ messages[0].content }}").rename(
+            path
+        )
         messages = [{"role": "user", "content": "one"}]
         assert server.post("/apply-template", messages=messages)["prompt"] == "new one"
         assert server.http.get("/v1/models").json()["data"][0]["meta"]["n_vocab"] == 600
+        assert server.post("/slots/0?action=erase")["n_erased"] == 0
         assert text(server, prompt=[599])
 
 

@@ -131,6 +131,17 @@ def test_a_client_cannot_write_lines_into_the_log(hybrid):
     assert line.startswith(f"{id} POST /x%0Aforged%1B 404") and "forged too" not in hybrid.log
 
 
+def test_names_from_a_request_stay_on_their_line_of_the_log(hybrid):
+    name = "x\n00:00:00 error: forged"
+    schema = {"type": "object", "properties": {name: {"$ref": "#/missing"}}}
+    tool = {"type": "function", "function": {"name": name, "strict": True, "parameters": schema}}
+    body = {"messages": [{"role": "user", "content": "Hi", name: 1}], "tools": [tool], name: 1}
+    response = hybrid.http.post("/v1/chat/completions", json=body)
+    assert response.status_code == 400
+    wait_for(lambda: response.headers["x-request-id"] in hybrid.log)
+    assert "\n00:00:00" not in hybrid.log and r"x\n00:00:00 error: forged" in hybrid.log
+
+
 def test_the_web_process_stays_under_200_mb(smol):
     smol.post("/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], max_tokens=2)
     assert psutil.Process(smol.pid).memory_info().rss < 200e6
