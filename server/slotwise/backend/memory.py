@@ -14,12 +14,9 @@ from typing import Any, NamedTuple
 
 import llama_cpp
 import numpy as np
-from numpy.typing import NDArray
 
-from slotwise.backend.buffers import allocate
+from slotwise.backend.buffers import Bytes, allocate
 from slotwise.backend.context import BatchItem, Context
-
-Bytes = NDArray[np.uint8]
 
 _WHOLE, _STATE_ONLY = 0, llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _STATE_ON_DEVICE = _STATE_ONLY | llama_cpp.LLAMA_STATE_SEQ_FLAGS_ON_DEVICE

@@ -12,8 +12,9 @@ from itertools import accumulate
 
 import numpy as np
 
+from slotwise.backend.buffers import Bytes
 from slotwise.backend.context import BatchItem, Context, Rows
-from slotwise.backend.memory import Bytes, Memory, Snapshot
+from slotwise.backend.memory import Memory, Snapshot
 from slotwise.decoding.speculation import Step
 
 _MOST_BEHIND = 64  # tokens
