@@ -45,7 +45,8 @@ class DraftPolicy:
         """Whether having the draft model guess this token, and perhaps more, beats stopping."""
         streams, depth = len(rows), len(self.rescues)
         guess = self.guessing(streams)
-        prices = [self._price(streams * length) for length in range(1, depth + 2)]
+        # A change of width is paid for over the steps that follow.
+        prices = [self._price(streams * length, 1 - _GRUDGE) for length in range(1, depth + 2)]
         hoped = [[*row[:depth], *[0.0] * (depth - len(row))] for row in rows]
 
         def rate(spent: float) -> float:
@@ -135,8 +136,8 @@ class DraftPolicy:
             self._regret = 0.0
         return width, tokens, seconds
 
-    def _price(self, width: int) -> float:
+    def _price(self, width: int, share: float = 1.0) -> float:
         """A change of width costs a new graph, less what has been lost by putting it off."""
         costs = self.costs
         toll = 0.0 if width == costs.last_width else max(0.0, costs.switch - self._regret)
-        return costs(width) + toll
+        return costs(width) + share * toll
