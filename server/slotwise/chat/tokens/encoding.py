@@ -105,7 +105,7 @@ class Encoder:
     def refuse_by_length(self, messages: Sequence[Message], n_ctx: int) -> None:
         """Refuses, unrendered, what cannot fit. Thoughts do not count: templates may drop them."""
         characters = sum(len(message.content) for message in messages)
-        if characters > n_ctx * self._vocabulary.longest_piece:
+        if characters > n_ctx and characters > n_ctx * self._vocabulary.longest_piece:
             raise ContextOverflow(max(n_ctx + 1, characters // 4), n_ctx)
 
 
