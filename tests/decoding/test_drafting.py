@@ -77,7 +77,7 @@ def test_costs_stay_within_what_was_measured():
     for _ in range(2000):
         costs.observe(rng.choice([1, 1, 1, 2, 7, 64, 2048]), rng.choice([0, 1e-4, 0.01, 300]))
         assert all(0 < costs(width) <= 300 * width for width in (1, 64, 2048))
-        assert 0 <= costs.overhead() <= 2048
+        assert 0 <= costs.checkpoint(0) <= 2048
 
 
 def test_costs_follow_a_machine_that_slows_down():
@@ -97,9 +97,10 @@ def test_a_width_that_was_once_slow_is_tried_again():
     assert costs(8) == pytest.approx(gpu(8), rel=0.1)
 
 
-def test_the_overhead_of_a_pass_is_known_in_tokens_where_it_matters():
-    overheads = [measured(seconds).overhead() for seconds in MACHINES.values()]
-    assert overheads == pytest.approx([0, 0, 292, 0], abs=3)
+@pytest.mark.parametrize(("size", "tokens"), [(0, [0, 0, 292, 0]), (63 * 2**20, [127, 96, 296, 1])])
+def test_a_checkpoints_price_is_known_in_tokens(size, tokens):
+    prices = [measured(seconds).checkpoint(size) for seconds in MACHINES.values()]
+    assert prices == pytest.approx(tokens, abs=3)
 
 
 def test_a_lookups_length_follows_its_chances():

@@ -12,6 +12,7 @@ from slotwise.cache import prefix_cache
 from slotwise.cache.pool import KvPool
 from slotwise.cache.prefix_cache import PrefixCache
 from slotwise.cache.store import OffloadStore
+from slotwise.cache.tokens import pack
 from slotwise.cache.tree import PrefixTree
 from slotwise.core.messages import Prompt
 from slotwise.core.sampling import Options
@@ -317,3 +318,20 @@ def test_where_a_pass_is_dear_only_checkpoints_that_pay_for_it_are_taken(seconds
     request = bench.add(Prompt(tokens, messages=messages, reply_at=1000))
     bench.drain()
     assert {it.end for it in bench.cache.checkpoints_of(request.tokens, "")} == cuts
+
+
+def test_an_agent_whose_history_only_grows_gets_few_checkpoints_and_can_still_edit():
+    bench = Bench(stateful=True, capacity=32768)
+    bench.costs.checkpoint = lambda size: 100
+    tokens, messages, taken = list(range(1, 1001)), [(0, "user")], set()
+    for _ in range(20):
+        prompt = Prompt([*tokens, 7, 7, 7], messages=list(messages), reply_at=len(tokens))
+        request = bench.add(prompt, max_tokens=40)
+        bench.drain()
+        taken |= {it.end for it in bench.cache.checkpoints_of(request.tokens, "")}
+        messages += [(len(tokens), "assistant"), (len(request.tokens), "tool")]
+        tokens = [*request.tokens, *range(1, 401)]
+    assert len(taken) == 5
+    for start, _ in messages[1:]:
+        edited = pack([*tokens[: start + 1], 9999])
+        assert start - bench.cache.match(edited, "", start).length < 16 * 100 + 443

@@ -12,7 +12,7 @@ Checkpoints = dict[int, bool]  # position: whether it is pinned
 
 NEAR = 16  # tokens; computing these again is cheaper than a checkpoint
 LOOSE_END = 4  # tokens at the end of raw text, which may merge with what is appended
-_ODDS = 4  # one in so many checkpoints that are not pinned is taken to be used
+_ODDS, _AGENTS_ODDS = 4, 16  # one in so many checkpoints that are not pinned is taken to be used
 
 
 def choose(prompt: Prompt, spacing: int, most: int | None) -> Checkpoints:
@@ -59,14 +59,19 @@ def at_divergence(prompt: Prompt, known: int) -> Checkpoints:
     return {known: True}
 
 
-def affordable(wanted: Checkpoints, position: int, overhead: int) -> Checkpoints:
-    """Without those that would save fewer tokens than their cut in the prompt costs."""
-    kept: Checkpoints = {}
-    for at, pinned in sorted(wanted.items()):
-        saves_enough = at - position >= overhead * (1 if pinned else _ODDS)
-        # One at the start needs no cut, and the last leaves only a few tokens for another pass.
-        if saves_enough or at < position + NEAR or at == max(wanted):
-            kept[at], position = pinned, max(position, at)
+def affordable(
+    wanted: Checkpoints, prompt: Prompt, position: int, last: int, price: int
+) -> Checkpoints:
+    """Without those from `position` on that save too few tokens over the checkpoint before them,
+    which at first is at `last`. The price is in tokens too.
+    """
+    # An agent that has sent its last reply back unchanged, with results alone, will do so again.
+    grows = {role for _, role in prompt.messages[message_at(prompt, position + NEAR) :]} == {"tool"}
+    odds, needed = (_AGENTS_ODDS, None) if grows else (_ODDS, max(wanted, default=None))
+    kept = {at: pinned for at, pinned in wanted.items() if at < position}
+    for at in sorted(wanted.keys() - kept.keys()):
+        if at - last >= price * (1 if wanted[at] else odds) or at == needed:
+            kept[at], last = wanted[at], at
     return kept
 
 

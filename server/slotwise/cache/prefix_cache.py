@@ -7,6 +7,7 @@ the time its room is needed, clearing it usually costs nothing.
 import logging
 import math
 import time
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -58,6 +59,7 @@ class PrefixCache:
         self.stateful, self.capacity = memory.stateful, pool.capacity
         self._memory, self._pool, self._store, self._stride = memory, pool, store, stride
         self._evicts_eagerly = idle_is_slow and store.ram_budget > 0
+        self.state_size = 0  # bytes in the newest checkpoint
         self._trees = [store.tree]  # and those of mounted files
 
     @property
@@ -140,18 +142,23 @@ class PrefixCache:
             self._store.renew(entry, max(used, entry.last_used))
         elif self._store.make_room(self._memory.state_size(seq.id), used):
             state = self._memory.state(seq.id)
-            self._store.put(tokens, seq.salt, state, used, is_state=True).pinned = pinned
+            entry = self._store.put(tokens, seq.salt, state, used, is_state=True)
+            entry.pinned, self.state_size = pinned, entry.size
 
-    def keep_checkpoints(self, found: Match, wanted: Checkpoints) -> None:
-        """Of those on a prompt's path, the ones that are neither wanted nor pinned go first."""
-        now = time.time()
-        for entry in states_on(found.path):
-            near = covered(wanted, entry.end)
-            entry.pinned |= any(near)
-            if near or entry is found.state:
+    def keep_checkpoints(self, found: Match, wanted: Checkpoints) -> int:
+        """Of those on a prompt's path, keep the pinned, and the nearest before each wanted one.
+        Returns the position of the last that the match passes.
+        """
+        now, entries = time.time(), sorted(states_on(found.path), key=lambda it: it.end)
+        ends = [entry.end for entry in entries]
+        nearest = {bisect_right(ends, at) - 1 for at in wanted}
+        for index, entry in enumerate(entries):
+            entry.pinned |= any(near := covered(wanted, entry.end))
+            if near or index in nearest or entry is found.state:
                 self._store.renew(entry, now)
             elif not entry.pinned:
                 self._store.demote(entry)
+        return max((it.end for it in entries if it.last_used and it.end <= found.length), default=0)
 
     def release(self, seq: KvSequence, discard: bool = False, returns: bool = False) -> None:
         """`discard`: its cells may be wrong. `returns`: its client goes on after running a tool."""

@@ -21,6 +21,7 @@ from slotwise.cache.tree import Blob, CacheEntry, KvBlock, PrefixTree, TreePath
 log = logging.getLogger(__name__)
 
 IN_TRANSIT = 256 * 2**20  # bytes on their way to disk, when there is no RAM tier
+_SUPERSEDED = 512 * 2**20  # bytes; beyond that, their pages are better used for new checkpoints
 _LONGEST_WAIT = 2  # seconds; it stalls the streams, but so would computing a lost prompt again
 _RETRY = 60  # seconds without writing, after a write has failed
 
@@ -74,6 +75,7 @@ class OffloadStore:
         self._disk, self._disk_budget = disk, disk_bytes
         self._ram: LruHeap[CacheEntry] = LruHeap()  # without those being written
         self._unwritten: LruHeap[CacheEntry] = LruHeap()
+        self._superseded: dict[CacheEntry, None] = {}  # in RAM, the oldest first
         self._writing: deque[tuple[CacheEntry, Future[None]]] = deque()
         self._writing_bytes = 0
         self._files: LruHeap[CacheFile] = LruHeap()
@@ -162,13 +164,17 @@ class OffloadStore:
         """Make it the first to go, and not worth writing."""
         entry.last_used = 0.0
         self._unwritten.discard(entry)
-        if entry in self._ram:
-            self._ram.add(entry)
         if file := self._file_of.get(entry):
             self._files.add(file)
+        if entry in self._ram:
+            self._ram.add(entry)
+            self._superseded[entry] = None
+        while len(self._superseded) * entry.size > _SUPERSEDED:
+            self._unload(next(iter(self._superseded)))
 
     def renew(self, entry: CacheEntry, used: float) -> None:
         entry.last_used = used
+        self._superseded.pop(entry, None)
         if self._disk and entry in self._ram and entry not in self._file_of:
             self._unwritten.add(entry)
 
@@ -299,6 +305,7 @@ class OffloadStore:
     def _unload(self, entry: CacheEntry) -> None:
         self._ram.discard(entry)
         self._unwritten.discard(entry)
+        self._superseded.pop(entry, None)
         entry.blob = None
         self._forget_if_gone(entry)
 

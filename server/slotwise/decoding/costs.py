@@ -21,6 +21,7 @@ _REVIEW = 16  # passes between redrawings of the curve, unless one is a surprise
 _SURPRISE = 0.2
 _CHUNK = 64  # tokens; a pass of so many is taken for a chunk of prompt
 _NEGLIGIBLE = 0.05  # seconds
+_TO_HOST = 5e9  # bytes a second, into pageable memory
 _FAR = 2**20
 _NARROW = np.arange(128.0)  # widths that are asked about in every step
 
@@ -55,12 +56,13 @@ class CostModel:
             return self._narrow[width]
         return float(np.interp(width, self._widths, self._seconds))
 
-    def overhead(self) -> int:
-        """What one more cut in a prompt costs, in tokens of prompt at full speed."""
+    def checkpoint(self, size: int) -> int:
+        """What a checkpoint's copy and its cut in the prompt cost, in tokens at full speed."""
         widest = max(self._widest, 2 * _CHUNK)
         slope = (self(widest) - self(_CHUNK)) / (widest - _CHUNK)
-        fixed = self(_CHUNK) - _CHUNK * slope
-        return round(widest * min(fixed / self(widest), 1)) if fixed > _NEGLIGIBLE else 0
+        cut = min(self(_CHUNK) - _CHUNK * slope, self(widest))
+        seconds = size / _TO_HOST + (cut if cut > _NEGLIGIBLE else 0)
+        return int(widest * seconds / self(widest))
 
     def observe(self, width: int, seconds: float, shape: Hashable = None) -> None:
         seconds = max(seconds, 1e-7)

@@ -276,8 +276,9 @@ class Scheduler:
             wanted = checkpoints.choose(prompt, self._settings.checkpoint_min_step, most)
             if most is None or len(wanted) < most:
                 wanted |= checkpoints.at_divergence(prompt, found.known)
-            cache.keep_checkpoints(found, wanted | request.checkpoints)
-            wanted = checkpoints.affordable(wanted, found.length, self._costs.overhead())
+            last = cache.keep_checkpoints(found, wanted | request.checkpoints)
+            price = self._costs.checkpoint(cache.state_size)
+            wanted = checkpoints.affordable(wanted, prompt, found.length, last, price)
             request.checkpoints = wanted | request.checkpoints
         self.loads[request] = cache.load(request.sequence, found)
 
