@@ -22,7 +22,7 @@ from slotwise.protocols.turn import Turn
 from slotwise.protocols.writer import ResponseWriter, ServingConfig
 from slotwise.web.access_log import record_of
 from slotwise.web.replies import JsonResponse, explain
-from slotwise.web.state import AppState, ServedModel, in_thread
+from slotwise.web.state import AppState, ServedModel, for_client, in_thread
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -47,7 +47,7 @@ async def generate(
         owner = record_of(request.scope).owner
         return writer, preprocessor.jobs(writer.generation, served, owner)
 
-    writer, jobs = await in_thread(prepare)
+    writer, jobs = await for_client(request, prepare)
     if preprocessor is not model.preprocessor:
         raise RequestError(MODEL_REPLACED, status=503)
     return _GenerationResponse(request, model, writer, jobs)

@@ -1,13 +1,15 @@
 """What all requests share."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
+from slotwise.core import effort
 from slotwise.core.settings import ServerSettings, Settings
 from slotwise.engine.client import EngineClient
 from slotwise.protocols.responses.store import ResponseStore
@@ -24,6 +26,29 @@ _threads = ThreadPoolExecutor(4, thread_name_prefix="prepare")
 async def in_thread(function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     """Run blocking work where it cannot hold up the streams."""
     return await asyncio.get_running_loop().run_in_executor(_threads, function, *arguments)
+
+
+async def for_client(request: Request, function: Callable[[], T]) -> T:
+    """The same for work that is given up when its client leaves. The body must have been read."""
+    unwanted = threading.Event()
+
+    def work() -> T:
+        with effort.until(unwanted):
+            return function()
+
+    async def watch() -> None:
+        await request.receive()  # all that can still be received is the connection's end
+        unwanted.set()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        return await in_thread(work)
+    except effort.GivenUp:
+        if unwanted.is_set():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        watcher.cancel()
 
 
 class ServedModel:

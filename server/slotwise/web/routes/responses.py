@@ -8,7 +8,7 @@ from slotwise.web.access_log import record_of
 from slotwise.web.generation import generate
 from slotwise.web.replies import JsonResponse
 from slotwise.web.routing import Body, ModelDep, Router
-from slotwise.web.state import AppState, in_thread
+from slotwise.web.state import AppState, for_client
 
 router = Router()
 
@@ -26,7 +26,9 @@ async def create(request: Request, model: ModelDep, body: Body[ResponsesBody]) -
 async def count(request: Request, model: ModelDep, body: Body[ResponsesBody]) -> Response:
     """Count a response's input tokens"""
     store, owner = AppState.of(request).responses, record_of(request.scope).owner
-    tokens = await in_thread(lambda: model.preprocessor.count(body.read(store, owner).request))
+    tokens = await for_client(
+        request, lambda: model.preprocessor.count(body.read(store, owner).request)
+    )
     return JsonResponse({"object": "response.input_tokens", "input_tokens": tokens})
 
 

@@ -13,7 +13,7 @@ from slotwise.protocols.openai.completions import CompletionBody, CompletionWrit
 from slotwise.web.generation import generate
 from slotwise.web.replies import JsonResponse
 from slotwise.web.routing import Body, ModelDep, Router
-from slotwise.web.state import in_thread
+from slotwise.web.state import for_client
 
 router, anthropic = Router(), Router(anthropic_error)
 
@@ -33,9 +33,9 @@ async def text_completion(
 
 
 @router.on("POST", "/v1/chat/completions/input_tokens", "/chat/completions/input_tokens")
-async def count_chat(model: ModelDep, body: Body[ChatBody]) -> Response:
+async def count_chat(request: Request, model: ModelDep, body: Body[ChatBody]) -> Response:
     """Count a conversation's tokens"""
-    count = await in_thread(lambda: model.preprocessor.count(body.request()))
+    count = await for_client(request, lambda: model.preprocessor.count(body.request()))
     return JsonResponse({"object": "response.input_tokens", "input_tokens": count})
 
 
@@ -58,7 +58,7 @@ async def message(request: Request, model: ModelDep, body: Body[MessagesBody]) -
 
 
 @anthropic.on("POST", "/v1/messages/count_tokens")
-async def count_message(model: ModelDep, body: Body[MessagesBody]) -> Response:
+async def count_message(request: Request, model: ModelDep, body: Body[MessagesBody]) -> Response:
     """Count a message's input tokens"""
-    count = await in_thread(lambda: model.preprocessor.count(body.request()))
+    count = await for_client(request, lambda: model.preprocessor.count(body.request()))
     return JsonResponse({"input_tokens": count})

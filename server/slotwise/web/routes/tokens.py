@@ -1,6 +1,6 @@
 """Routes that show what the model would be given, without running it."""
 
-from fastapi import Response
+from fastapi import Request, Response
 from msgspec import Struct
 
 from slotwise.core.errors import FieldError
@@ -9,7 +9,7 @@ from slotwise.protocols.fields import check_token
 from slotwise.protocols.openai.chat import ChatBody
 from slotwise.web.replies import JsonResponse
 from slotwise.web.routing import Body, ModelDep, Router
-from slotwise.web.state import in_thread
+from slotwise.web.state import for_client, in_thread
 
 router = Router()
 
@@ -73,7 +73,7 @@ async def detokenize(model: ModelDep, body: Body[DetokenizeBody]) -> Response:
 
 
 @router.on("POST", "/apply-template")
-async def apply_template(model: ModelDep, body: Body[ChatBody]) -> Response:
+async def apply_template(request: Request, model: ModelDep, body: Body[ChatBody]) -> Response:
     """Render a prompt"""
-    prompt = await in_thread(lambda: model.preprocessor.chat.render(body.request()))
+    prompt = await for_client(request, lambda: model.preprocessor.chat.render(body.request()))
     return JsonResponse({"prompt": prompt})
