@@ -9,6 +9,7 @@ from slotwise.chat.families.frames import THINK, literals
 from slotwise.chat.planner import plan_chat
 from slotwise.chat.spec import ReplySpec
 from slotwise.chat.templates import repairs, sources, tool_prompt
+from slotwise.chat.templates.jinja import in_time
 from slotwise.chat.templates.opening import Rendered, TurnOpener, continue_turn
 from slotwise.chat.templates.thinking import Decision, Reasoner
 from slotwise.chat.templates.tidying import Said, as_text, said, tidy
@@ -60,7 +61,8 @@ class ChatFrontend:
 
     def render(self, request: ChatRequest) -> str:
         """The prompt as text, without the BOS that tokenizing it would add."""
-        rendered, _ = self._render(*self._read(request))
+        with in_time():
+            rendered, _ = self._render(*self._read(request))
         return unquote("".join(rendered)).removeprefix(self._implicit_bos)
 
     def prepare(
@@ -69,7 +71,8 @@ class ChatFrontend:
         """Requests with the same `salt` share the work of tokenizing what they have in common."""
         request, prefill = self._read(request)
         self._encoder.refuse_by_length(request.messages, n_ctx)
-        (past, opening), decision = self._render(request, prefill)
+        with in_time():
+            (past, opening), decision = self._render(request, prefill)
         first = request.messages[0].role
         prompt = self._encoder.encode(past + opening, len(past), first, n_ctx, salt)
         thinking = Thinking(

@@ -2,10 +2,9 @@
 
 import json
 import re
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import datetime
-from itertools import islice
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -13,19 +12,27 @@ from jinja2 import ext, meta, nodes, parser, sandbox
 from jinja2.runtime import LoopContext
 from jinja2.utils import Namespace
 
+from slotwise.chat.templates.loops import SEARCHES, Searches, Shortcuts
 from slotwise.chat.tokens.quoting import GUARD, unquote
+from slotwise.core import effort
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Json
 
-# CPU seconds for one rendering. Some templates compare every message with every other.
-PATIENCE = 20
+PATIENCE = 10  # CPU seconds for one prompt. Some templates compare every message with every other.
+LONGEST = 2**26  # characters. Some print the tools or the system prompt again in every turn.
 
+_CHECKED = "in time"  # a filter that no template can spell
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _ESCAPED = re.compile(f"[^\0-\x7f{GUARD}]+")
 
 
 class TemplateError(RequestError):
     """The template does not compile, or it refuses a conversation."""
+
+
+def in_time() -> AbstractContextManager[None]:
+    reason = f"the chat template takes over {PATIENCE} seconds; send fewer messages"
+    return effort.limited(PATIENCE, reason, "messages")
 
 
 class Template:
@@ -36,6 +43,11 @@ class Template:
         try:
             tree = _ENVIRONMENT.parse(source)
             self.variables = frozenset(meta.find_undeclared_variables(tree))
+            self._shortcuts = Shortcuts(tree, _ENVIRONMENT)
+            self._shortcuts.visit(tree)
+            for loop in list(tree.find_all(nodes.For)):
+                loop.iter = nodes.Filter(loop.iter, _CHECKED, [], [], None, None)
+            tree.set_lineno(1).set_environment(_ENVIRONMENT)
             self._compiled = _ENVIRONMENT.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(f"line {error.lineno}: {error.message}") from error
@@ -60,24 +72,35 @@ class Template:
             "bos_token": self.bos,
             "eos_token": self.eos,
             "add_generation_prompt": add_generation_prompt,
+            SEARCHES: Searches(self._shortcuts.tests),
         }
         if tools:
             context["tools"] = list(tools)
         try:
-            return _joined_in_time(self._compiled.generate(context))
+            with in_time():
+                return _joined(self._compiled.generate(context))
+        except effort.GivenUp:
+            raise
         except Exception as error:  # a template is a program, and can raise anything
             cause = unquote(str(error))
             raise TemplateError(f"the chat template failed: {cause}", param="messages") from error
 
 
-def _joined_in_time(chunks: Iterator[str]) -> str:
-    deadline = time.thread_time() + PATIENCE
-    parts = []
-    while batch := list(islice(chunks, 64)):
-        if time.thread_time() > deadline:
-            raise jinja2.TemplateError(f"it takes over {PATIENCE} seconds; send fewer messages")
-        parts += batch
+def _joined(chunks: Iterator[str]) -> str:
+    parts, length = [], 0
+    for chunk in chunks:
+        parts.append(chunk)
+        length += len(chunk)
+        if length > LONGEST:
+            reason = f"the chat template writes over {LONGEST} characters; send fewer messages"
+            raise effort.GivenUp(reason, param="messages")
     return "".join(parts)
+
+
+def _checked(items: Any) -> Any:
+    """Only a loop or a call can make a template slow, so each starts with a look at the time."""
+    effort.check()
+    return items
 
 
 class _Sandbox(sandbox.SandboxedEnvironment):
@@ -92,6 +115,9 @@ class _Sandbox(sandbox.SandboxedEnvironment):
             if value is not None:
                 return value
         return super().getattr(obj, attribute)
+
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return super().call(context, _checked(function), *args, **kwargs)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         if type(obj) in (str, list, dict, LoopContext):  # their internals all start so
@@ -138,6 +164,7 @@ _ENVIRONMENT = _Sandbox(
 )
 # Jinja's `safe` would make `+` escape the text on its other side as HTML.
 _ENVIRONMENT.filters |= {"tojson": _to_json, "from_json": json.loads, "safe": lambda value: value}
+_ENVIRONMENT.filters[_CHECKED] = _checked
 _ENVIRONMENT.globals |= {
     "raise_exception": _raise,
     "strftime_now": lambda pattern: datetime.now().strftime(pattern),
