@@ -16,12 +16,18 @@ from slotwise.core.messages import Json
 ANY = "(?s:.*)"
 GAP = r"( |\n{1,3}[ \t]{0,32})?"  # bounded, so that a weak model cannot loop on it
 
-# Room for catalogues of some thousand tools. The errors are for clients.
-LIMITS = LLParserLimits(max_items_in_row=20_000, initial_lexer_fuel=10**7, verbose_errors=False)
+# Room for the most tools that a request may have, all open at once. The errors are for clients.
+LIMITS = LLParserLimits(
+    max_items_in_row=20_000,
+    initial_lexer_fuel=10**7,
+    step_lexer_fuel=5 * 10**6,
+    step_max_items=500_000,
+    verbose_errors=False,
+)
 # llguidance recurses through references without a limit, and overflows the stack of its process at
 # about twice this many levels.
 DEEPEST = 1000
-BYTES = LLTokenizer("byte")
+BYTES = LLTokenizer("byte", slices=[])
 
 ANY_NAME = NAME_CHARACTER + "{1,64}"
 _WORD = NAME_CHARACTER + "{0,32}"
