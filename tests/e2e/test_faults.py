@@ -156,7 +156,7 @@ def test_an_idle_server_sleeps_until_a_request_comes_and_leaves_no_orphan(model)
 
 
 def fall_asleep(server):
-    wait_for(lambda: not psutil.Process(server.pid).children())
+    wait_for(lambda: not server.workers())
 
 
 def test_a_failed_wake_is_a_503_until_the_next_succeeds(tmp_path):
@@ -166,7 +166,7 @@ def test_a_failed_wake_is_a_503_until_the_next_succeeds(tmp_path):
         fall_asleep(server)
         with ThreadPoolExecutor() as pool:
             hung = pool.submit(server.http.post, TEXT, json=SHORT | {"stream": True})
-            wait_for(psutil.Process(server.pid).children)[0].suspend()
+            server.worker.suspend()
         assert hung.result().status_code == 503 and "hung" in hung.result().text
         assert health(server) == 503
         path.rename(away := tmp_path / "away")

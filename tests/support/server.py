@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -130,10 +130,18 @@ class Server:
     def busy_slots(self):
         return [slot for slot in self.http.get("/slots").json() if slot["is_processing"]]
 
+    def workers(self):
+        """The process that holds the model, unless it is asleep or has died."""
+        found = []
+        for child in psutil.Process(self.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                if "slotwise.engine.worker" in child.cmdline():
+                    found.append(child)
+        return found
+
     @property
     def worker(self):
-        """The process that holds the model: the largest child."""
-        return max(psutil.Process(self.pid).children(), key=lambda child: child.memory_info().rss)
+        return wait_for(self.workers)[0]
 
     def metrics(self):
         """Each sample by its name, such as `slotwise:cache_bytes{tier=ram}`."""
