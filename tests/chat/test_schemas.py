@@ -15,13 +15,17 @@ from slotwise.chat.grammars import faults
 from slotwise.chat.grammars.calls import call_grammar
 from slotwise.chat.planner import plan_completion
 from slotwise.core.errors import RequestError
-from slotwise.core.messages import Constraint, Tool, ToolChoice
+from slotwise.core.messages import Constraint, Thinking, Tool, ToolChoice
 from slotwise.decoding.reply import ReplyDecoderFactory
+from slotwise.protocols import limits
+from tests.support.chats import Speaker
 from tests.support.replies import (
     CODER,
     HERMES,
+    OSS,
     Refused,
     Run,
+    Talker,
     call,
     hermes,
     taken,
@@ -239,3 +243,25 @@ def test_keys_are_forced_as_the_tokenizer_would_write_them(llama_source, name):
         sampled += 1
     assert run.tokens == [*tokens, vocabulary.eos]
     assert sampled <= len(tokens) / 3
+
+
+@pytest.mark.parametrize("template", [CODER, OSS])
+def test_a_call_is_required_among_the_most_tools_allowed(speakers, llama_source, template):
+    vocabulary = Vocabulary.load(llama_source / "models" / "ggml-vocab-gpt-2.gguf")
+    model = Talker(Speaker(vocabulary, speakers[template].chat.template_source))
+    names = [f"mcp__server_{n % 7}__{n}_list_issues" for n in range(limits.TOOLS)]
+    tools = tuple(Tool(name, "", {}) for name in names)
+    choice = ToolChoice("required", parallel=False)
+    run = model.start(tools=tools, tool_choice=choice, thinking=Thinking(budget=0)).babble(0)
+    [(name, _)] = run.said.calls
+    assert name in names
+
+
+def test_a_costly_part_is_relaxed_unless_there_are_too_many(talker, monkeypatch):
+    monkeypatch.setattr(faults, "TRIAL_SECONDS", 0.1)
+    steps = {f"n{n}": {"type": "integer", "multipleOf": 900_001 + 2 * n} for n in range(50)}
+    spec = plan_completion(Constraint(steps["n0"], strict=False), ())
+    assert talker(CODER).run(spec).write("7").end().said.text == "7"
+    monkeypatch.setattr(faults, "REQUEST_SECONDS", 0.3)
+    with pytest.raises(RequestError, match="schemas and grammars take over"):
+        plan_completion(Constraint({"properties": steps}, strict=False), ())

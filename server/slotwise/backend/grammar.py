@@ -1,16 +1,16 @@
 """A GBNF grammar, followed by llama.cpp's own sampler.
 
 llama.cpp aborts when it is told to accept what the grammar forbids, so that is checked here first.
+Its time and memory have no bound, so this belongs in a sandbox.
 """
 
 import contextlib
 import ctypes
-import platform
-import sys
-import threading
+import os
+import tempfile
 import weakref
 from collections.abc import Iterator
-from typing import Self
+from typing import IO, Self
 
 import llama_cpp
 import numpy as np
@@ -21,7 +21,6 @@ from slotwise.backend.sampler import CANDIDATE
 from slotwise.backend.vocabulary import Vocabulary
 
 _LONGEST_ERROR = 200
-_capturing = threading.Lock()
 
 
 class Gbnf:
@@ -36,12 +35,13 @@ class Gbnf:
         if "\0" in text or not text:
             raise ValueError("it is empty, or holds a NUL character")
         source = text.encode(errors="replace")
-        with _capturing, _c_stderr() as printed, library.listening() as log:
+        with tempfile.TemporaryFile() as printed, _stderr_to(printed), library.listening() as log:
             sampler = llama_cpp.llama_sampler_init_grammar(
                 vocabulary.pointer, source, root.encode()
             )
+            said = os.pread(printed.fileno(), _LONGEST_ERROR, 0)
         if not sampler:
-            line = printed.value.decode(errors="replace").partition("\n")[0]
+            line = said.decode(errors="replace").partition("\n")[0]
             raise ValueError(line.partition("error parsing grammar: ")[2] or log.cause)
         return cls(vocabulary, sampler)
 
@@ -50,21 +50,15 @@ class Gbnf:
 
     def allows(self, token: int) -> bool:
         self._vocabulary.check((token,))
-        return bool(self._allowed(np.array([token]))[0])
-
-    def allowed(self) -> NDArray[np.bool_]:
-        """For every token. This takes tens of milliseconds, so ask `allows` first."""
-        return self._allowed(np.arange(self._vocabulary.size))
+        return bool(self.allowed(np.array([token]))[0])
 
     def accept(self, token: int) -> bool:
         if allowed := self.allows(token):
             llama_cpp.llama_sampler_accept(self._sampler, token)
         return allowed
 
-    def forced(self) -> list[int]:
-        return []  # only a pass over the whole vocabulary could tell
-
-    def _allowed(self, tokens: NDArray[np.int64]) -> NDArray[np.bool_]:
+    def allowed(self, tokens: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """For a whole vocabulary this takes tens of milliseconds, so ask `allows` first."""
         candidates = np.zeros(len(tokens), CANDIDATE)
         candidates["id"] = tokens
         data = candidates.ctypes.data_as(llama_cpp.llama_token_data_p)
@@ -75,23 +69,12 @@ class Gbnf:
 
 
 @contextlib.contextmanager
-def _c_stderr() -> Iterator["ctypes.Array[ctypes.c_char]"]:
-    """The grammar parser bypasses the log: it prints its reason, and the client's whole text.
-
-    Only C's stream is swapped, so other threads go on logging. Not every C library allows that.
-    """
-    printed = ctypes.create_string_buffer(_LONGEST_ERROR + 1)
-    if sys.platform != "darwin" and platform.libc_ver()[0] != "glibc":
-        yield printed
-        return
-    libc = ctypes.CDLL(None)
-    libc.fmemopen.restype = ctypes.c_void_p
-    stream = ctypes.c_void_p.in_dll(libc, "__stderrp" if sys.platform == "darwin" else "stderr")
-    original, memory = stream.value, libc.fmemopen(printed, ctypes.c_size_t(_LONGEST_ERROR), b"w")
-    stream.value = memory or original
+def _stderr_to(file: IO[bytes]) -> Iterator[None]:
+    """The grammar parser bypasses the log: it prints its reason, and the client's whole text."""
+    original = os.dup(2)
+    os.dup2(file.fileno(), 2)
     try:
-        yield printed
+        yield
     finally:
-        stream.value = original
-        if memory:
-            libc.fclose(ctypes.c_void_p(memory))
+        os.dup2(original, 2)
+        os.close(original)

@@ -58,7 +58,7 @@ class Model:
         self.pointer: Any = pointer
         self.no_alloc = no_alloc
         self.devices = [gpu.name for gpu in gpus] or ["CPU"]
-        self.vocabulary = Vocabulary(pointer, settings.override_kv)
+        self.vocabulary = Vocabulary(pointer, path, settings.override_kv)
         self.n_ctx_train: int = llama_cpp.llama_model_n_ctx_train(pointer)
         self.n_embd: int = llama_cpp.llama_model_n_embd(pointer)
         self.n_embd_out: int = llama_cpp.llama_model_n_embd_out(pointer)

@@ -38,13 +38,14 @@ class Vocabulary:
     """Valid for as long as the model that it was made from."""
 
     def __init__(
-        self, model: llama_cpp.llama_model_p, overrides: Iterable[KvOverride] = ()
+        self, model: llama_cpp.llama_model_p, path: Path, overrides: Iterable[KvOverride] = ()
     ) -> None:
+        self.path, self.overrides = path, tuple(overrides)  # for another process to load it
         pointer = llama_cpp.llama_model_get_vocab(model)
         if not pointer or llama_cpp.llama_vocab_type(pointer) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
             raise StartupError("the model has no tokenizer, so it cannot read or write text")
         self.pointer: llama_cpp.llama_vocab_p = pointer
-        self.metadata = _metadata(model) | as_metadata(overrides)
+        self.metadata = _metadata(model) | as_metadata(self.overrides)
         self.size: int = llama_cpp.llama_vocab_n_tokens(pointer)
         self.bos = self._named(llama_cpp.llama_vocab_bos)
         self.eos = self._named(llama_cpp.llama_vocab_eos)
@@ -71,7 +72,7 @@ class Vocabulary:
             model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not model:
             raise StartupError(f"cannot load {path}: {log.cause}")
-        vocabulary = cls(model, overrides)
+        vocabulary = cls(model, path, overrides)
         # Not at exit, when a thread may still be tokenizing.
         weakref.finalize(vocabulary, llama_cpp.llama_model_free, model).atexit = False
         return vocabulary

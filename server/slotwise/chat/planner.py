@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from slotwise.chat.families.frames import Format
 from slotwise.chat.grammars.answers import answer_grammar, prose_grammar, thought_grammar
 from slotwise.chat.grammars.calls import call_grammar
-from slotwise.chat.grammars.faults import input_fault
+from slotwise.chat.grammars.faults import in_time, input_fault
 from slotwise.chat.memo import memoized
 from slotwise.chat.spec import Grammar, Region, ReplySpec
 from slotwise.chat.templates.tidying import Said
@@ -20,7 +20,9 @@ _call_grammar = memoized(call_grammar, 2**24, lambda grammar: len(grammar.text))
 def plan_completion(constraint: Constraint, stop: tuple[str, ...]) -> ReplySpec:
     if not _is_set(constraint):
         return ReplySpec(stop)
-    return ReplySpec(stop, grammars={Region.ANSWER: answer_grammar(constraint)}, constrained=True)
+    with in_time():
+        grammar = answer_grammar(constraint)
+    return ReplySpec(stop, grammars={Region.ANSWER: grammar}, constrained=True)
 
 
 def plan_chat(
@@ -35,7 +37,8 @@ def plan_chat(
         budget=None if budget is None or budget < 0 else budget,
         budget_message=budget_message if budget else "",
     )
-    return _steered(spec, format, request, prefill.answer or "", opening)
+    with in_time(len(request.tools)):
+        return _steered(spec, format, request, prefill.answer or "", opening)
 
 
 def _is_set(constraint: Constraint) -> bool:

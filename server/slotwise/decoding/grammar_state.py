@@ -9,28 +9,36 @@ from concurrent.futures import Future
 from itertools import takewhile
 
 import numpy as np
+from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from slotwise.chat.parsing.parser import Parsed, Parser, Place
 from slotwise.chat.spec import Region, ReplySpec
+from slotwise.core import effort
 from slotwise.core.errors import RequestError
 from slotwise.core.events import CallEnd, CallStart
 from slotwise.decoding.inputs import InputMatcher
-from slotwise.decoding.matchers import Matcher
+from slotwise.decoding.matchers import Compiled, Matcher
 from slotwise.decoding.token_text import TokenText
 
 _TRIED = 256  # of the likeliest tokens, where each must be decoded to be judged
+_INPUT_SECONDS = 1  # for judging those
 _STRAYED = "the reply could not be held to its grammar: it has a dead end, or is too complex"
 
 
 class GrammarState:
     def __init__(
-        self, spec: ReplySpec, token_text: TokenText, compiled: Mapping[Region, Future[Matcher]]
+        self,
+        spec: ReplySpec,
+        token_text: TokenText,
+        compiled: Mapping[Region, Future[Compiled]],
+        inputs: Mapping[str, Future[LLMatcher]],
     ) -> None:
         self._spec = spec
         self._token_text = token_text
         self._vocabulary = token_text.vocabulary
         self._compiled = compiled
+        self._inputs = inputs
         self._place = Place(spec.start, 0)
         self._live: dict[Region, Matcher] = {}
         self._input: InputMatcher | None = None
@@ -38,13 +46,14 @@ class GrammarState:
 
     @property
     def ready(self) -> bool:
-        return all(future.done() for future in self._compiled.values())
+        grammars_done = all(future.done() for future in self._compiled.values())
+        return grammars_done and all(future.done() for future in self._inputs.values())
 
     @property
     def live(self) -> dict[Region, Matcher]:
         if self._due:
             self._due = False
-            self._live = {region: each.result().copy() for region, each in self._compiled.items()}
+            self._live = {region: self._start(region) for region in self._compiled}
         return self._live
 
     def forced(self) -> list[int]:
@@ -68,11 +77,11 @@ class GrammarState:
 
     def fits_calls(self, text: str) -> bool:
         """Whether text that was written under no grammar is whole calls that follow theirs."""
-        fresh, end = self._compiled[Region.CALLS].result(), min(self._vocabulary.end_tokens)
-        matcher = fresh.copy()
+        end = min(self._vocabulary.end_tokens)
+        matcher = self._start(Region.CALLS)
         for token in self._token_text.tokens(text.rstrip()):
             if not self._spec.constrained and not matcher.allows(token) and matcher.allows(end):
-                matcher = fresh.copy()  # the grammar is that of one group
+                matcher = self._start(Region.CALLS)  # the grammar is that of one group
             if not matcher.accept(token):
                 return False
         return matcher.allows(end)
@@ -93,7 +102,8 @@ class GrammarState:
             likeliest = np.argpartition(-logits, min(_TRIED, len(logits) - 1))[:_TRIED].tolist()
             pieces = self._token_text.pieces
             tokens = {*likeliest, *self._token_text.bytes_.values()}
-            kept = [t for t in tokens if logits[t] > -np.inf and self._input.allows(pieces[t])]
+            with effort.limited(_INPUT_SECONDS, _STRAYED):
+                kept = [t for t in tokens if logits[t] > -np.inf and self._input.allows(pieces[t])]
             if kept:
                 values = logits[kept]
                 logits[:] = -np.inf
@@ -124,6 +134,10 @@ class GrammarState:
             elif isinstance(piece, CallEnd):
                 self._input = None
 
+    def _start(self, region: Region) -> Matcher:
+        new_matcher = self._compiled[region].result()
+        return new_matcher()
+
     def _narrow(self, left: Region, region: Region) -> None:
         if region is Region.THOUGHT:
             self._live = {}
@@ -135,7 +149,7 @@ class GrammarState:
 
     def _join(self, text: str, partial: bytes) -> None:
         """Starts the grammar of calls on what the model has written of one, if that fits."""
-        matcher = self._compiled[Region.CALLS].result().copy()
+        matcher = self._start(Region.CALLS)
         tokens = self._token_text.tokens(text.lstrip())
         tokens += [self._token_text.bytes_.get(byte, 0) for byte in partial]
         self._live = {Region.CALLS: matcher} if all(map(matcher.accept, tokens)) else {}
@@ -150,5 +164,5 @@ class GrammarState:
     def _begin_call(self, name: str) -> None:
         if self._spec.strict and not self._live:
             raise RequestError(_STRAYED)
-        if self._live and self._spec.format and name in self._spec.inputs:
-            self._input = InputMatcher(self._spec.inputs[name], self._spec.format.calls)
+        if self._live and self._spec.format and name in self._inputs:
+            self._input = InputMatcher(self._inputs[name].result(), self._spec.format.calls)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from llguidance import LLMatcher
 
 from slotwise.chat.families.frames import GEMMA_QUOTE, Calls, Tags
-from slotwise.chat.grammars.lark import BYTES, LIMITS
+from slotwise.chat.grammars.lark import BYTES
+from slotwise.core import effort
 
 _ESCAPES = dict(zip(b"\"'\\/bfnrt", b"\"'\\/\b\f\n\r\t", strict=True))
 _QUOTES = (b'"', b"'")
@@ -26,8 +27,8 @@ class _Decoded(NamedTuple):
 class InputMatcher:
     """Made as the call's arguments open, and fed every token until they close."""
 
-    def __init__(self, grammar: str, calls: Calls) -> None:
-        self._matcher = LLMatcher(BYTES, grammar, log_level=0, limits=LIMITS)
+    def __init__(self, compiled: LLMatcher, calls: Calls) -> None:
+        self._matcher = compiled.deep_copy()
         self._decoded = _Decoded()
         self._end = calls.end.encode()
         self._pad = b""
@@ -58,6 +59,7 @@ class InputMatcher:
         self._matcher.try_consume_tokens(list(self._decoded.text))
 
     def _fits(self, text: bytes, *, whole: bool = False) -> bool:
+        effort.check()
         if self._matcher.is_stopped():
             return self._matcher.is_error() or (whole and not text)
         tokens = [*text, BYTES.eos_token] if whole else list(text)

@@ -7,12 +7,13 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from slotwise.backend.grammar import Gbnf
 from slotwise.backend.vocabulary import Vocabulary
 from slotwise.chat.grammars.faults import fault
 from slotwise.chat.grammars.lark import LIMITS
+from slotwise.chat.grammars.lookahead import TOO_LONG, Lookahead
 from slotwise.chat.spec import Grammar, Region, ReplySpec
 from slotwise.core.errors import FieldError, RequestError
+from slotwise.decoding.gbnf import compile_gbnf, fits_prefill
 from slotwise.decoding.token_text import TokenText
 
 TokenizerOf = Callable[[TokenText], LLTokenizer]
@@ -21,8 +22,6 @@ _SPECIAL = b"\xff"  # llguidance's mark on tokens that match no text
 
 
 class Matcher(Protocol):
-    def copy(self) -> "Matcher": ...
-
     def allows(self, token: int) -> bool: ...
 
     def allowed(self) -> NDArray[np.bool_]: ...
@@ -33,14 +32,18 @@ class Matcher(Protocol):
     def forced(self) -> list[int]: ...
 
 
+Compiled = Callable[[], Matcher]  # makes a matcher at the grammar's start
+
+
 class LarkMatcher:
-    def __init__(self, matcher: LLMatcher, token_text: TokenText) -> None:
+    def __init__(self, matcher: LLMatcher, lookahead: Lookahead, token_text: TokenText) -> None:
         self._matcher = matcher
+        self._lookahead = lookahead
         self._token_text = token_text
         self._vocabulary = token_text.vocabulary
 
     def copy(self) -> "LarkMatcher":
-        return LarkMatcher(self._matcher.deep_copy(), self._token_text)
+        return LarkMatcher(self._matcher.deep_copy(), self._lookahead.copy(), self._token_text)
 
     def allows(self, token: int) -> bool:
         if token in self._token_text.silent:
@@ -56,7 +59,11 @@ class LarkMatcher:
     def accept(self, token: int) -> bool:
         if token in self._vocabulary.end_tokens:
             return self.complete
-        return self._matcher.consume_token(token)
+        if not self._matcher.consume_token(token):
+            return False
+        if not self._lookahead.follow(self._vocabulary.piece(token)):
+            raise RequestError(f"the reply could not be held to its grammar: {TOO_LONG}")
+        return not self._lookahead.matcher.is_error()
 
     def forced(self) -> list[int]:
         if self._matcher.is_stopped():
@@ -68,17 +75,14 @@ class LarkMatcher:
         return not self._matcher.is_error() and self._matcher.is_accepting()
 
 
-def new_matcher(grammar: Grammar, token_text: TokenText, tokenizer: TokenizerOf) -> Matcher:
-    """A matcher at its start, to be copied."""
-    matcher: Matcher
+def compile_grammar(grammar: Grammar, token_text: TokenText, tokenizer: TokenizerOf) -> Compiled:
     if grammar.root:
-        matcher = Gbnf.parse(token_text.vocabulary, grammar.text, grammar.root)
-    else:
-        made = LLMatcher(tokenizer(token_text), grammar.text, log_level=0, limits=LIMITS)
-        matcher = LarkMatcher(made, token_text)
+        return compile_gbnf(grammar, token_text.vocabulary)
+    made = LLMatcher(tokenizer(token_text), grammar.text, log_level=0, limits=LIMITS)
+    matcher = LarkMatcher(made, Lookahead(grammar.text), token_text)
     for token in token_text.tokens(grammar.prefill):
         matcher.accept(token)
-    return matcher
+    return matcher.copy
 
 
 def validate_grammar(spec: ReplySpec, vocabulary: Vocabulary) -> None:
@@ -88,14 +92,7 @@ def validate_grammar(spec: ReplySpec, vocabulary: Vocabulary) -> None:
     if not (grammar := spec.grammars.get(Region.ANSWER)):
         return
     if grammar.root:
-        try:
-            matcher = Gbnf.parse(vocabulary, grammar.text, grammar.root)
-        except ValueError as error:
-            raise FieldError("grammar", str(error)) from None
-        prefill = (
-            TokenText(vocabulary, frozenset()).tokens(grammar.prefill) if grammar.prefill else []
-        )
-        fits = all(map(matcher.accept, prefill))
+        fits = fits_prefill(grammar, vocabulary)
     else:
         fits = not (grammar.prefill and fault(grammar.text, grammar.prefill))
     if not fits:

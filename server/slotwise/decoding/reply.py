@@ -11,14 +11,16 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
+from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from slotwise.backend.vocabulary import Vocabulary
+from slotwise.chat.grammars.lookahead import byte_matcher
 from slotwise.chat.parsing.parser import Echo, Parsed, Parser
 from slotwise.chat.spec import Grammar, ReplySpec
 from slotwise.core.events import CallStart, Event, FinishReason, Text
 from slotwise.decoding.grammar_state import GrammarState
-from slotwise.decoding.matchers import Matcher, new_matcher, new_tokenizer
+from slotwise.decoding.matchers import Compiled, compile_grammar, new_tokenizer
 from slotwise.decoding.stops import LineLimits, Stops
 from slotwise.decoding.thought import ThoughtBudget
 from slotwise.decoding.token_text import TokenText, markers_of
@@ -37,11 +39,13 @@ class ReplyDecoderFactory:
         self._tokenizer = functools.cache(new_tokenizer)
         self._indexing = self._thread.submit(self._tokenizer, self._token_text(None))
         self._compile = functools.lru_cache(32)(self._submit)
+        self._compile_input = functools.lru_cache(32)(self._submit_input)
 
     def start(self, spec: ReplySpec) -> "ReplyDecoder":
         token_text = self._token_text(spec.format)
         compiled = {region: self._compile(it, token_text) for region, it in spec.grammars.items()}
-        grammar = GrammarState(spec, token_text, compiled) if compiled else None
+        inputs = {name: self._compile_input(it) for name, it in spec.inputs.items()}
+        grammar = GrammarState(spec, token_text, compiled, inputs) if compiled else None
         return ReplyDecoder(spec, token_text, grammar)
 
     def wait(self) -> None:
@@ -51,8 +55,11 @@ class ReplyDecoderFactory:
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    def _submit(self, grammar: Grammar, token_text: TokenText) -> Future[Matcher]:
-        return self._thread.submit(new_matcher, grammar, token_text, self._tokenizer)
+    def _submit(self, grammar: Grammar, token_text: TokenText) -> Future[Compiled]:
+        return self._thread.submit(compile_grammar, grammar, token_text, self._tokenizer)
+
+    def _submit_input(self, grammar: str) -> Future[LLMatcher]:
+        return self._thread.submit(byte_matcher, grammar)
 
 
 class ReplyDecoder:

@@ -12,6 +12,7 @@ from msgspec import structs
 
 from slotwise.backend.vocabulary import Vocabulary
 from slotwise.chat.frontend import ChatFrontend
+from slotwise.chat.grammars import faults
 from slotwise.chat.planner import plan_completion
 from slotwise.chat.spec import ReplySpec
 from slotwise.chat.tokens.encoding import refuse_hopeless
@@ -42,6 +43,7 @@ class Preprocessor:
             constraint=settings.constraint(),
             stop=settings.reverse_prompt,
         )
+        faults.warm_up()
         try:
             validate_grammar(plan_completion(self.serving.constraint, ()), self.vocabulary)
         except RequestError as error:

@@ -1,31 +1,52 @@
-"""Whether llguidance can enforce a grammar or a schema, and if not, which part is at fault."""
+"""Whether llguidance can enforce a grammar or a schema, and if not, which part is at fault.
+
+It is tried in a sandbox. The worker compiles only what has passed, so its time is bounded too.
+"""
 
 import contextlib
 import functools
 import graphlib
 import re
-import time
 from decimal import Decimal
 from typing import Any
 
-from llguidance import LLMatcher
-
-from slotwise.chat.grammars.lark import BYTES, DEEPEST, LIMITS, json_value
+from slotwise.chat.grammars.lark import DEEPEST, json_value
+from slotwise.chat.grammars.lookahead import TOO_LONG, Lookahead
 from slotwise.chat.grammars.schemas import Schema, children, descendants, keyword, target
+from slotwise.core import effort, sandbox
 from slotwise.core.errors import FieldError
 from slotwise.core.messages import Json
 
-PATIENCE = 1  # CPU seconds in which to find the part at fault, as each try is a compilation
+# In CPU seconds. Large input is given more, so that only work out of all proportion is refused.
+TRIAL_SECONDS = 2.0  # for one compilation
+_CHARACTERS_A_SECOND = 500_000
+REQUEST_SECONDS = 5.0  # for all the grammars of a request
+_SECONDS_A_TOOL = 0.02
+PATIENCE = 1  # for finding the part at fault, as each try is a compilation
 
 _TOO_DEEP = "it is nested too deeply"
+_TOO_COSTLY = "it takes too much time or memory to compile"
 _LONGEST_PATH = 16
 # Beyond these, compiling takes half a minute and more.
 _MOST_PATTERNS = 600
 _LARGEST_STEP = 5_000_000
 
 
+def in_time(n_tools: int = 0) -> contextlib.AbstractContextManager[None]:
+    """One limit for all the trials of a request."""
+    seconds = REQUEST_SECONDS + n_tools * _SECONDS_A_TOOL
+    reason = f"the request's schemas and grammars take over {seconds:.0f} seconds to compile"
+    return effort.limited(seconds, reason)
+
+
+def warm_up() -> None:
+    """Starts a sandbox, so that no request waits for that."""
+    _fault("start: %json {}", "")
+
+
 def fault(grammar: str, prefix: str = "") -> str:
     """Why nothing that starts with `prefix` can follow the grammar. Empty if something can."""
+    effort.check()
     return (_few_faults if len(grammar) + len(prefix) > 2000 else _many_faults)(grammar, prefix)
 
 
@@ -37,10 +58,18 @@ def input_fault(grammar: str) -> str:
 
 
 def _fault(grammar: str, prefix: str) -> str:
-    matcher = LLMatcher(BYTES, grammar, log_level=0, limits=LIMITS)
-    if matcher.consume_tokens(list(prefix.encode(errors="replace"))):
-        matcher.compute_bitmask()
-    if matcher.is_error():
+    seconds = TRIAL_SECONDS + len(grammar) / _CHARACTERS_A_SECOND
+    try:
+        return sandbox.call(seconds, _try, grammar, prefix)
+    except sandbox.Exhausted:
+        return _TOO_COSTLY
+
+
+def _try(grammar: str, prefix: str) -> str:
+    lookahead = Lookahead(grammar)
+    if not lookahead.follow(prefix.encode(errors="replace")):
+        return TOO_LONG
+    if (matcher := lookahead.matcher).is_error():
         return _cause(matcher.get_error())
     return "nothing fits it" if matcher.is_stopped() and not matcher.is_accepting() else ""
 
@@ -59,7 +88,7 @@ def _cause(error: str) -> str:
 def check(schema: Schema, param: str) -> None:
     """Refuses a schema that cannot be enforced."""
     if cause := schema_fault(schema.root):
-        path = [] if cause == _TOO_DEEP else _locate(schema, cause)
+        path = [] if cause in (_TOO_DEEP, _TOO_COSTLY) else _locate(schema, cause)
         place = f"at {'.'.join(path)}" if path else "as a whole"
         raise FieldError(param, f"the schema cannot be enforced {place}: {cause}")
 
@@ -75,11 +104,11 @@ def schema_fault(schema: Json) -> str:
 
 def _locate(schema: Schema, cause: str) -> list[str]:
     """The path to the innermost part that fails for the same cause."""
-    deadline = time.thread_time() + PATIENCE
+    deadline = effort.spent() + PATIENCE
     path: list[str] = []
     waiting = _suspects(schema.root)
     with contextlib.suppress(RecursionError):
-        while waiting and len(path) < _LONGEST_PATH and time.thread_time() < deadline:
+        while waiting and len(path) < _LONGEST_PATH and effort.spent() < deadline:
             step, child = waiting.pop(0)
             if isinstance(child, dict) and schema_fault(schema.standalone(child)) == cause:
                 path.append(step)
@@ -93,9 +122,9 @@ def _suspects(node: Json) -> list[tuple[str, Any]]:
 
 
 def _too_costly(node: Json) -> str:
-    """Work that llguidance's limits do not count, and on which a small schema can spend minutes.
+    """What is known to run out of time, so that it can be named, and at once.
 
-    It compares the patterns of an object in pairs, and tries each remainder of a number.
+    llguidance compares the patterns of an object in pairs, and tries each remainder of a number.
     """
     if len(keyword(node, "patternProperties", dict)) > _MOST_PATTERNS:
         return f"patternProperties has more than {_MOST_PATTERNS} patterns"

@@ -12,6 +12,7 @@ from slotwise.chat.families.frames import GEMMA_QUOTE, Syntax
 from slotwise.chat.grammars.faults import schema_fault
 from slotwise.chat.grammars.lark import ANY, GAP, Lark, either, exactly, json_value, lexeme
 from slotwise.chat.grammars.schemas import Schema, constants, descendants, keyword, own_types
+from slotwise.core import effort
 from slotwise.core.messages import TYPE_NAMES, Json
 from slotwise.core.text import compact_json
 
@@ -111,6 +112,7 @@ class Values:
         return Fields(required | optional, len(required), others)
 
     def value(self, node: Any, depth: int = 0) -> str:
+        effort.check()
         self._nodes += 1
         keys = node.keys() & _RESTRICTING if isinstance(node, dict) else None
         if not keys:
