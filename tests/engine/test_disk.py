@@ -1,11 +1,13 @@
 """The disk tier saves work, and whatever happens to its folder costs nothing but that work."""
 
 import errno
+import math
 import os
 import random
 import shutil
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -171,6 +173,36 @@ def test_agents_lose_nothing_while_ram_waits_for_the_disk(start, slow_disk, monk
             assert min(outcome.cached for outcome in outcomes) >= (40 + 80 * turn) * bool(turn)
             for history in histories:
                 history += ("assistant", text(rng, 40)), ("tool", text(rng, 40))
+
+
+def test_agents_that_return_together_are_read_within_the_budget(start, monkeypatch):
+    jobs = [job(chat(("user", text(rng, 120))), 1) for _ in range(6)]
+    with start() as rig:
+        rig.together(jobs)
+    read, blobs, peaks = records.read, [], []
+
+    def watched(file):
+        label, blob = read(file)
+        blobs.extend(map(weakref.ref, blob))
+        peaks.append(sum(len(part) for ref in blobs if (part := ref()) is not None))
+        return label, blob
+
+    monkeypatch.setattr(records, "read", watched)
+    with start(cache_ram=1, parallel=6) as rig:
+        ids = [rig.submit(made) for made in jobs]
+        while rig.core.is_busy:
+            rig.step()
+            time.sleep(0.02)  # steps are slower than the disk
+        assert [rig.outcomes[id].cached for id in ids] == [120] * 6
+    assert max(peaks) <= 2**20 / 4
+
+
+def test_a_failed_computation_takes_its_files_with_it(files, start, reused, monkeypatch):
+    with start() as rig:
+        context = rig.loaded.context
+        monkeypatch.setattr(context, "collect", lambda real=context.collect: real() * math.nan)
+        assert rig.run(JOB).end.status == 500
+    assert reused() == 0
 
 
 def test_a_disk_that_hangs_holds_up_no_request(start, slow_disk, monkeypatch):

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 TOOL_SECONDS = 0.2  # most of an agent's tools take less, and swapping it out and in takes more
 _NEARLY_FULL = 0.75
 _READ_AHEAD = 2  # blocks, so that the disk works while the model does
+_READING = 0.25  # the share of the RAM budget that all loads together may be reading from disk
 _EVICTING = 0.1  # seconds of a step that may go to evictions that can wait
 
 
@@ -61,6 +62,7 @@ class PrefixCache:
         self._evicts_eagerly = idle_is_slow and store.ram_budget > 0
         self.state_size = 0  # bytes in the newest checkpoint
         self._trees = [store.tree]  # and those of mounted files
+        self._reads: dict[KvSequence, dict[CacheEntry, Future[Blob]]] = {}  # not yet in the pool
 
     @property
     def is_writing(self) -> bool:
@@ -119,6 +121,7 @@ class PrefixCache:
     def load(self, seq: KvSequence, found: Match) -> Task[Counter[Tier]]:
         """Returns how many tokens each tier gave. What cannot be loaded is simply computed."""
         reused, complete = Counter[Tier]({"kv": seq.n_computed}), False
+        self._reads[seq] = {}
         try:
             complete = yield from self._load(seq, found, reused)
         except (OSError, ValueError) as error:
@@ -127,6 +130,8 @@ class PrefixCache:
             unread = [block.cells for block, end in found.blocks if end > seq.n_computed]
             for suspect in filter(None, [*unread, found.state]):
                 self._store.drop(suspect)
+        finally:
+            del self._reads[seq]
         if self.stateful and not complete:  # cells are of no use without the state
             self._clear(seq)
             reused.clear()
@@ -309,26 +314,56 @@ class PrefixCache:
         self._store.check_integrity()
 
     def _load(self, seq: KvSequence, found: Match, reused: Counter[Tier]) -> Task[bool]:
-        reads: dict[CacheEntry, Future[Blob]] = {}
         for index, (block, end) in enumerate(found.blocks):
             if not (entry := block.cells) or entry.end < end:
                 return False
-            for ahead, _ in found.blocks[index : index + 1 + _READ_AHEAD]:
-                if ahead.cells and ahead.cells not in reads:
-                    reads[ahead.cells] = self._store.fetch(ahead.cells)
+            following = found.blocks[index + 1 : index + 1 + _READ_AHEAD]
             tier: Tier = "disk" if entry.blob is None else "ram"
-            blob = yield from _unless_evicted(entry, reads.pop(entry))
+            blob = yield from self._fetch(seq, entry, [it.cells for it, _ in following if it.cells])
             if blob is None or not self.make_room(entry.end - block.start):
                 return False
             self._memory.add_cells(seq.id, blob, seq.n_computed, end)
+            del blob  # or it would stay in RAM while the next is read
             reused[tier] += end - seq.n_computed
             seq.n_computed = end
             yield True
         if found.state:
-            state = yield from _unless_evicted(found.state, self._store.fetch(found.state))
+            state = yield from self._fetch(seq, found.state)
             if state is None:
                 return False
             self._memory.set_state(seq.id, state)
+        return True
+
+    def _fetch(
+        self, seq: KvSequence, entry: CacheEntry, following: Sequence[CacheEntry] = ()
+    ) -> Task[Blob | None]:
+        """An entry that was evicted meanwhile is a miss, and casts no doubt on the others."""
+        if entry not in self._reads[seq]:  # whoever waits must hold nothing
+            self._reads[seq].clear()
+        while not self._start_read(seq, entry):
+            yield False
+        for each in following:
+            if not self._start_read(seq, each):
+                break
+        try:
+            return (yield from result(self._reads[seq][entry]))
+        except (OSError, ValueError):
+            if entry in entry.block.entries:
+                raise
+            return None
+        finally:
+            del self._reads[seq][entry]
+
+    def _start_read(self, seq: KvSequence, entry: CacheEntry) -> bool:
+        """False if other reads take too much RAM. One can always run, however large it is."""
+        if entry in self._reads[seq]:
+            return True
+        if entry.blob is None:
+            taken = sum(it.size for reads in self._reads.values() for it in reads if not it.blob)
+            if taken and taken + entry.size > _READING * self._store.ram_budget:
+                return False
+            self.reserve(taken + entry.size)
+        self._reads[seq][entry] = self._store.fetch(entry)
         return True
 
     def _due(self) -> list[KvSequence]:
@@ -427,13 +462,3 @@ class PrefixCache:
             start = end
         end = min(start + self._stride, seq.n_computed)
         return (start, end) if end - start >= (self._stride if seq.locked else 1) else None
-
-
-def _unless_evicted(entry: CacheEntry, read: Future[Blob]) -> Task[Blob | None]:
-    """An entry that was evicted meanwhile is a miss, and casts no doubt on the others."""
-    try:
-        return (yield from result(read))
-    except (OSError, ValueError):
-        if entry in entry.block.entries:
-            raise
-        return None
