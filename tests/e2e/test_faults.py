@@ -3,6 +3,7 @@
 import contextlib
 import resource
 import signal
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import gguf
@@ -10,6 +11,7 @@ import httpx
 import psutil
 import pytest
 
+from slotwise.protocols import limits
 from tests.support.random_models import write_dense
 from tests.support.server import Server, wait_for
 
@@ -30,7 +32,9 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fragile(model):
-    with Server(model, "-np", 2, "-c", 32768, "--hang-seconds", 3) as server:
+    """Without keep-alives, a stream's first event shows that a worker is running it."""
+    flags = ("-np", 2, "-c", 32768, "--hang-seconds", 3, "--sse-ping-interval", -1)
+    with Server(model, *flags) as server:
         server.usual = text(server)
         yield server
 
@@ -202,18 +206,37 @@ def test_requests_that_kill_workers_do_not_end_the_server(fragile):
     assert text(fragile) == fragile.usual
 
 
+def with_open_files(soft, hard):
+    """A launcher that sets these limits. The test itself needs more."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 4096), most))
+    return ["sh", "-c", f'ulimit -Sn {soft} && ulimit -Hn {hard} && exec "$@"', "sh"]
+
+
+def test_a_full_queue_is_served_under_the_usual_limit_on_open_files(model):
+    server = Server(model, "-c", 512, launcher=with_open_files(1024, 4096))
+    with server, contextlib.ExitStack() as stack:
+        worker, refused = server.worker, f"slotwise:requests_total{{outcome=refused,route={TEXT}}}"
+        worker.suspend()
+        socks = [
+            stack.enter_context(server.send(TEXT, prompt="a", max_tokens=1))
+            for _ in range(limits.QUEUE + 36)
+        ]
+        wait_for(lambda: server.metrics().get(refused) == 36)
+        assert health(server) == 200
+        worker.resume()
+        assert Counter(int(sock.recv(12)[-3:]) for sock in socks) == {200: limits.QUEUE, 429: 36}
+
+
 def test_more_clients_than_open_files_get_429s_and_no_reset(model):
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 4096), hard))
-    launcher = ["sh", "-c", 'ulimit -Sn 64 && ulimit -Hn 1024 && exec "$@"', "sh"]
-    with Server(model, "-c", 512, launcher=launcher) as server:
-        assert "only 928 clients" in server.log
+    with Server(model, "-c", 512, launcher=with_open_files(64, 1024)) as server:
         with contextlib.ExitStack() as stack:
             socks = [stack.enter_context(server.connect()) for _ in range(1060)]
             for sock in socks:
                 sock.sendall(b"GET /health HTTP/1.1\r\n\r\n")
             statuses = [int(sock.recv(12)[-3:]) for sock in socks]
         assert statuses == [200] * 928 + [429] * 132
+        assert "only 928 clients" in server.log
         wait_for(lambda: health(server) == 200)
 
 
