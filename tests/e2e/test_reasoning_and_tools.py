@@ -62,9 +62,10 @@ def family(request, scripted_model):
     script = {
         f"Read.{cue}": says("Two files.", calls),
         f"6*7?{cue}": says("Six sevens.", text + '{"n": 42}'),
-        "Six</think>": "\n\nCut short.",
         "Six<|end|>": f"<|start|>assistant{text}Cut short.",
     }
+    if "</think>" in closer:
+        script[f"Six{closer}"] = "Cut short."
     with Server(scripted_model(script, request.param), "-c", 4096, "--temp", 0) as server:
         server.thinks, server.calls = opener is not None, CALLS[: 1 + (closer != AGAIN)]
         server.budget = len("\nSix" if opener == "<think>\n" else "Six")
