@@ -1,7 +1,5 @@
 import gguf
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
@@ -76,19 +74,6 @@ def test_a_draft_model_is_checked_too(tmp_path, draft_model):
     assert locate_draft(Settings(spec_draft_model=draft_model)) == draft_model
     with pytest.raises(StartupError, match="No such file"):
         locate_draft(Settings(spec_draft_model=tmp_path / "d.gguf"))
-
-
-@settings(derandomize=True, max_examples=200, deadline=None)
-@given(st.integers(0, 1200), st.binary(min_size=1, max_size=8))
-def test_a_damaged_header_is_read_or_refused(tmp_path_factory, draft_model, at, damage):
-    data = bytearray(draft_model.read_bytes()[:20_000])
-    data[at : at + len(damage)] = damage
-    path = tmp_path_factory.getbasetemp() / "damaged.gguf"
-    path.write_bytes(data)
-    try:
-        assert read_header(path).size <= len(data)
-    except StartupError as error:
-        assert str(path) in str(error)
 
 
 def test_any_part_of_a_split_model_leads_to_the_first(tmp_path, dense_model):

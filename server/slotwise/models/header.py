@@ -24,6 +24,16 @@ LOOKALIKES = {
     rb'.{8}\{"': "it holds safetensors; name its repository with -hf",
     rb"lmgg|fmgg|tjgg": "it has the older GGML format",
 }
+# The values that slotwise computes with before llama.cpp has checked them.
+_TYPES = {
+    "general.architecture": str,
+    "general.alignment": int,
+    "split.count": int,
+    "tokenizer.ggml.tokens": tuple,
+    "{}.context_length": int,
+    "{}.block_count": int,
+    "{}.nextn_predict_layers": int,
+}
 
 
 class TensorInfo(NamedTuple):
@@ -101,7 +111,16 @@ def read_header(path: Path) -> GgufHeader:
         raise StartupError(
             f"{path} is truncated: it has {size:,} of {header.size:,} bytes; download it again"
         )
+    _check_types(path, header.metadata)
     return header
+
+
+def _check_types(path: Path, metadata: dict[str, Any]) -> None:
+    architecture = metadata.get("general.architecture")
+    for pattern, kind in _TYPES.items():
+        key = pattern.format(architecture)
+        if key in metadata and not isinstance(metadata[key], kind):
+            raise StartupError(f"{path} is damaged: {key!r} has a value of the wrong type")
 
 
 def _check_start(path: Path, start: bytes) -> None:

@@ -1,6 +1,7 @@
 """A model file loaded without its weights, on which llama.cpp itself sizes contexts."""
 
 import math
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,8 +47,8 @@ class NoAllocModel:
         self._footprints: dict[object, Footprint] = {}
 
     def layers_with(self, part: str) -> list[int]:
-        names = (name.split(".") for name in self._tensors if name.startswith("blk."))
-        return sorted({int(name[1]) for name in names if part in name[2]})
+        matches = (re.match(r"blk\.(\d{1,9})\.([^.]*)", name) for name in self._tensors)
+        return sorted({int(match[1]) for match in matches if match and part in match[2]})
 
     def outline(self, settings: ModelSettings, *, mtp: bool = False) -> Outline:
         if mtp not in self._outlines:
