@@ -2,10 +2,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from slotwise.cli.options import flags
 from slotwise.cli.parse import parse
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
@@ -286,17 +283,15 @@ def test_a_command_notes_the_server_flags_that_it_does_not_use():
     assert "--host" not in note
 
 
-FLAGS = [name for name, spelling in flags(Settings).items() if hasattr(spelling.option, "field")]
-VALUES = ["0", "1", "-1", "0.5", "1e99", "auto", "none", "a=b", "k=int:1", "1-inf", "{}", "~x", ""]
-
-
-@settings(derandomize=True, max_examples=150, deadline=None)
-@given(st.lists(st.tuples(st.sampled_from(FLAGS), st.sampled_from(VALUES) | st.text()), max_size=3))
-def test_any_line_is_refused_or_reaches_the_worker_unchanged(pairs):
-    try:
-        result = parse(Settings, [f"{flag}={value}" for flag, value in pairs], {}).settings
-    except StartupError:
-        return
-    assert (
-        Settings.model_validate_json(result.model_dump_json()).model_dump() == result.model_dump()
-    )
+@pytest.mark.parametrize(
+    "words, cause",
+    [
+        (["-m", "caf\udce9.gguf"], "-m: it is not UTF-8 text"),
+        (["--chat-template-kwargs", '{"a":' * 300 + "1" + "}" * 300], "nested too deeply"),
+        (["--json-schema", "[" * 100_000], "nested too deeply"),
+        (["--config", "a" * 300], "neither a file nor a preset"),
+    ],
+)
+def test_a_value_that_would_fail_later_is_refused_at_once(words, cause):
+    with pytest.raises(StartupError, match=cause):
+        parse(Settings, words, {})

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pydantic import ValidationError
+from pydantic_core import from_json, to_json
 
 from slotwise.cli.options import GeneralFlags, Option, flags, long_flag, options, variables
 from slotwise.cli.precedence import Layer, no_effect, notes_on_overruled, overlay
@@ -58,6 +59,7 @@ def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) 
     if any(not str(use.value).strip(", ") for use in merged.get("api_key", ())):
         notes.append("an empty --api-key is no key")
     settings = Settings.of(command_flags)
+    _check_encodable(settings, merged)
     notes += notes_on_overruled(settings)
     threads, cpus = max(settings.n_threads, settings.n_threads_batch), os.cpu_count()
     if cpus and threads > cpus:  # as in a line that was copied from a larger machine
@@ -100,6 +102,16 @@ def _validate(model: type[S], layer: Layer) -> S:
         raise StartupError(f"{long_flag(field)} is required")
     shown = f" {problem['input']!r:.80}" if given[field].info.repr else ""  # never a key
     raise StartupError(f"{layer[field][-1].where}{shown}: {reason}")
+
+
+def _check_encodable(settings: Settings, layer: Layer) -> None:
+    """The worker gets its settings as JSON."""
+    for field in sorted(layer.keys() & Settings.model_fields):
+        try:
+            from_json(to_json(getattr(settings, field)))
+        except ValueError:
+            where = layer[field][-1].where
+            raise StartupError(f"{where}: it is not UTF-8 text, or is nested too deeply") from None
 
 
 def _value(option: Option, uses: list[FlagUse]) -> Any:

@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,7 +85,7 @@ def from_config(name: str, table: Table) -> Iterator[FlagUse]:
     text = read_text(path)
     try:
         document = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not valid TOML: {error}") from None
     keys = {flag.lstrip("-"): spelling for flag, spelling in table.items() if _is_key(spelling)}
     for key, value in document.items():
@@ -108,8 +109,9 @@ def _is_key(spelling: Spelling) -> bool:
 
 def _find_config(name: str) -> Path:
     path = Path(name).expanduser() if name.startswith("~/") else Path(name)
-    if name != path.name or path.is_file():
-        return path
+    with suppress(OSError):  # a name that is too long for a file
+        if name != path.name or path.is_file():
+            return path
     if preset := presets().get(name.removesuffix(".toml")):
         return preset
     raise StartupError(f"{name} is neither a file nor a preset ({', '.join(presets())})")

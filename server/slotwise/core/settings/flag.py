@@ -87,6 +87,14 @@ def _switch(value: Any) -> Any:
     return "on" if word in YES else "off" if word in NO else "auto" if word == "-1" else value
 
 
+def _json(value: Any) -> Any:
+    """A TOML table may hold dates, which become text."""
+    try:
+        return json.loads(value if isinstance(value, str) else json.dumps(value, default=str))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
 def _expand(path: Path) -> Path:
     try:
         return path.expanduser()
@@ -104,6 +112,4 @@ Switch = Annotated[Literal["on", "off", "auto"], BeforeValidator(_switch)]
 FilePath = Annotated[Path, AfterValidator(_expand)]
 Listed = Annotated[tuple[T, ...], split()]
 ApiKeys = Annotated[Listed[str], Field(repr=False)]
-JsonObject = Annotated[
-    dict[str, Any], BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)
-]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_json)]
