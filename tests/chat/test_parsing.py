@@ -28,6 +28,7 @@ from tests.support.replies import (
     B,
     Said,
     call,
+    hermes,
     parse,
     split,
     tool,
@@ -190,6 +191,20 @@ def test_a_closer_needs_no_newline(emits):
 )
 def test_parameters_come_in_any_order_and_layout(emits, template, text):
     assert emits(template, text, thinking=OFF).calls == (("read", {"limit": 5, "path": "a.py"}),)
+
+
+@pytest.mark.parametrize(
+    "written, text",
+    [(r"\ud83e\udd99", "\U0001f999"), (r"\ud83e!", "\ufffd!"), (r"\udd99\ud83e", "\ufffd\ufffd")],
+)
+def test_half_a_character_in_an_escape_does_not_spoil_a_call(talker, written, text):
+    said = parse(talker(HERMES).plan(), hermes("write", f'{{"text": "{written}"}}'))
+    assert said.calls == (("write", {"text": text}),)
+
+
+def test_arguments_that_only_python_reads_make_no_whole_call(talker):
+    said = parse(talker(HERMES).plan(), hermes("read", '{"limit": NaN}'))
+    assert said.calls == (("read", '{"limit": NaN}'),)
 
 
 def test_arguments_stream_as_they_grow(talker):

@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Callable, Collection, Mapping
 
+import msgspec
+
 from slotwise.chat.families.frames import GEMMA_QUOTE, QUOTED, Frame, Hole, Tags, first_word
 from slotwise.chat.parsing.scanner import SPACE, Markers, Mismatch, Scanner, Wait
 from slotwise.core.messages import TYPE_NAMES, ToolCall
@@ -18,6 +20,8 @@ _STRING_ENDS = {quote: Markers((quote, "\\")) for quote in "\"'"}
 _STRING_ENDS[GEMMA_QUOTE] = Markers((GEMMA_QUOTE,))
 _KEY_ENDS = Markers(":=")
 _UNICODE_ESCAPE = re.compile(r"u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}")
+_HIGH_HALF = re.compile(r"\\u[dD][89abAB][0-9a-fA-F]{2}")  # of a surrogate pair
+_LOW_HALF = re.compile(r"\\u[dD][c-fC-F][0-9a-fA-F]{2}")
 _LONGEST_SCALAR = 64
 _BARE_HEAD: Frame = ('{"name" : "', Hole.NAME, '" , "', ("arguments", "parameters"), '" :')
 
@@ -90,9 +94,13 @@ def _read_escape(scan: Scanner) -> Wait[str]:
     if char and char in '"\\/bfnrt':
         return "\\" + scan.take(1)
     length = {"u": 5, "x": 3}.get(char, 0)
-    if _UNICODE_ESCAPE.fullmatch((yield from scan.peek(length))):
-        return "\\u" + scan.take(length)[1:].zfill(4)
-    return "\\\\"  # not an escape, so the backslash is text
+    if not _UNICODE_ESCAPE.fullmatch((yield from scan.peek(length))):
+        return "\\\\"  # not an escape, so the backslash is text
+    escape = "\\u" + scan.take(length)[1:].zfill(4)
+    if _HIGH_HALF.fullmatch(escape) and _LOW_HALF.fullmatch((yield from scan.peek(6))):
+        return escape + scan.take(6)
+    is_half = _HIGH_HALF.fullmatch(escape) or _LOW_HALF.fullmatch(escape)
+    return "\\ufffd" if is_half else escape  # strict readers of JSON refuse half a character
 
 
 def _more(scan: Scanner, markers: Markers) -> Wait[tuple[str, str]]:
@@ -138,7 +146,7 @@ def checked_json(pieces: list[str]) -> str:
     """For arguments that no grammar may have seen."""
     text = "".join(pieces)
     try:
-        json.loads(text)
+        msgspec.json.decode(text, type=msgspec.Raw)  # json would let NaN pass
     except (ValueError, RecursionError):
         raise Mismatch from None
     return text
