@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install -q --disable-pip-version-check --no-deps
 
 .PHONY: run test lint bench setup install flags lock
-.PHONY: test-parity test-vulkan test-gpu test-page test-cluster test-agents test-real soak
+.PHONY: test-parity test-vulkan test-gpu test-page test-cluster test-agents test-real soak fuzz
 
 run: setup
 	$(BIN)/slotwise $(ARGS)
@@ -76,6 +76,12 @@ test-cluster: setup .venv/routers/.ready
 
 soak: setup
 	$(BIN)/python -m tests.soak $(ARGS)
+
+# SEED=N repeats a run. SCALE is how many times more cases it tries than `make test`.
+fuzz: setup
+	@seed=$(or $(SEED),$$(date +%s)); echo "SEED=$$seed"; \
+		FUZZ_SEED=$$seed FUZZ_SCALE=$(or $(SCALE),30) $(BIN)/pytest --timeout 0 \
+		tests/*/test_fuzz.py tests/e2e/test_any_body.py $(ARGS)
 
 # Installs real coding agents and benchmarks (2 GB), and leaves them no network but loopback.
 test-agents: setup

@@ -1,9 +1,5 @@
-"""No body, on any route, gives a 500 or harms the worker.
+"""No body, on any route, gives a 500 or harms the worker."""
 
-For a longer search: FUZZ_SEED=1 FUZZ_BODIES=2000 pytest tests/e2e/test_any_body.py --timeout 0
-"""
-
-import os
 import random
 import re
 
@@ -15,10 +11,11 @@ from slotwise.core.settings import Settings
 from slotwise.web.routes import routers
 from slotwise.web.routing import body_type
 from tests.support.bodies import Bodies
+from tests.support.fuzzing import SCALE, SEED
 from tests.support.random_models import write_hybrid
 from tests.support.server import Server, events
 
-SEED, COUNT = os.environ.get("FUZZ_SEED", "0"), int(os.environ.get("FUZZ_BODIES", 60))
+COUNT = 60 * SCALE
 ROUTES = [route for router in routers(Settings()) for route in router.routes]
 PATHS = [route.path for route in ROUTES if route.include_in_schema and body_type(route.endpoint)]
 FIM_PARTS = ("pre", "suf", "mid")
