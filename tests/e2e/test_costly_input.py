@@ -11,6 +11,7 @@ from tests.support.server import Server, wait_for
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 SHORT = {"prompt": "a", "max_tokens": 60, "temperature": 0}
 HELLO = [{"role": "user", "content": "Hi"}]
+NO_THOUGHT = {"chat_template_kwargs": {"enable_thinking": False}}
 DOUBLING = "".join(f'r{n} ::= r{n + 1} "a" | r{n + 1} "b"\n' for n in range(24)) + 'r24 ::= "c"'
 HUGE = "((a{1000}){1000}){10}"
 
@@ -35,8 +36,8 @@ def server(dense_model):
 
 
 def refusal(server, **fields):
-    fields["chat_template_kwargs"] = {"enable_thinking": False}
-    response = server.http.post(CHAT, json={"messages": HELLO, "max_tokens": 60} | fields)
+    body = {"messages": HELLO, "max_tokens": 60} | NO_THOUGHT | fields
+    response = server.http.post(CHAT, json=body)
     assert response.status_code == 400, response.text[:500]
     return response.json()["error"]["message"]
 
@@ -103,6 +104,19 @@ def test_work_stops_when_its_client_leaves(server):
     with server.send(f"{CHAT}/input_tokens", messages=HELLO, tools=tools):
         wait_for(lambda: cpu_seconds(server) > before + 0.5)
     assert "cancelled" in wait_for(lambda: server.log.partition("input_tokens")[2])
+
+
+def test_no_process_outlives_its_request(server):
+    def ask():
+        assert "expecting" in refusal(server, grammar="root ::= (")
+        server.post(TEXT, **SHORT, n=2, grammar='root ::= "ok"')
+        server.post(CHAT, messages=HELLO, max_tokens=4, grammar='root ::= "ok"', **NO_THOUGHT)
+
+    ask()
+    before = len(processes(server))
+    for _ in range(3):
+        ask()
+    wait_for(lambda: len(processes(server)) <= before, 10)
 
 
 def test_grammars_work_again_after_their_processes_are_killed(server):

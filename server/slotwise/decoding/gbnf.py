@@ -96,6 +96,7 @@ def _started(grammar: Grammar, vocabulary: Vocabulary) -> tuple[sandbox.Sandbox,
     try:
         return process, process.call(START_SECONDS, _start, grammar)
     except ValueError as error:
+        process.close()  # the error's traceback would keep it until the next collection
         raise FieldError("grammar", str(error)) from None
     except sandbox.Exhausted:
         raise FieldError("grammar", _TOO_COSTLY) from None
