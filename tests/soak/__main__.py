@@ -1,9 +1,9 @@
 """Many clients on one small server, whose pool and caches are too small for them.
 
 The right replies come from a second server that takes one request at a time, with no cache and
-no drafts. So batching, preemption, every cache tier, speculation and slot actions must all leave
-no trace. One worker serves the first rounds, so that a leak would show. In the last, workers are
-killed under load, and the server sleeps in between.
+no drafts. So batching, preemption, every cache tier, speculation, slot actions and hostile
+grammars must all leave no trace. One worker serves the first rounds, so that a leak would show. In
+the last, workers are killed under load, and the server sleeps in between.
 """
 
 import argparse
@@ -22,11 +22,12 @@ from queue import SimpleQueue
 import httpx
 import psutil
 
+from tests.soak import hostile
 from tests.soak.catalogue import catalogue
 from tests.soak.client import Restarting, send
 from tests.soak.slots import SlotUser
 from tests.support.random_models import write_dense, write_hybrid, write_sliding
-from tests.support.server import Server, wait_for
+from tests.support.server import Server, is_gone, wait_for
 
 N_CTX, SLOTS = 1536, 8
 SIZE = {"layers": 2, "embd": 64, "ff": 64, "heads": 1, "kv_heads": 1, "head_dim": 32}
@@ -40,8 +41,10 @@ EXACT = ("-c", N_CTX, "-ctk", "f32", "-ctv", "f32", "-fa", "off")
 ALONE = ("-np", 1, "--no-cache-prompt", "--spec-type", "none")
 UNDER_TEST = ("-np", SLOTS, "--cache-ram", 8, "--cache-disk", 16, "--sleep-idle-seconds", 3)
 ENDLESS = {"max_tokens": 1000, "max_output_tokens": 1000}  # still running when its client leaves
-GROWTH = 1.05  # allowed from the end of the warm-up on, by when the caches are full
+# Allowed from the end of the warm-up on, by when the caches are full. Sandboxes come and go.
+GROWTH = {"web process": 1.05, "worker": 1.05, "sandboxes": 1.25}
 WARM_UP, STEADY, ROUNDS = 6, 14, 20  # the round with which each phase ends
+HOSTILE = 97  # one request in so many; each takes a second or two of a core
 RESTARTS = "slotwise:engine_restarts_total"
 HELD = ("llamacpp:requests_processing", "llamacpp:requests_deferred", "slotwise:kv_active_tokens")
 FIGURES = {
@@ -118,6 +121,8 @@ class Clients:
         index = rng.choice(self._generating if hang_up else range(len(self._cases)))
         case, http = self._cases[index], self._connections.get()
         try:
+            if number % HOSTILE == 0:
+                return hostile.attempt(http, rng)
             attempt(http, case, self._rights[index], rng, hang_up)
         except (AssertionError, Restarting, httpx.TransportError) as error:
             if may_restart and isinstance(error, Restarting):
@@ -152,8 +157,11 @@ def kill_under_load(server, rng):
     metrics, generated = server.metrics(), FIGURES["tokens generated"]
     due = metrics[generated] + rng.randrange(1, 500)
     wait_for(lambda: (now := server.metrics())[generated] > due or is_idle(now))
-    server.worker.kill()
+    worker = server.worker
+    orphans = worker.children(recursive=True)
+    worker.kill()
     wait_for(lambda: server.metrics()[RESTARTS] > metrics[RESTARTS])
+    wait_for(lambda: all(map(is_gone, orphans)))
 
 
 def is_idle(metrics):
@@ -168,8 +176,12 @@ def sleep_and_wake(server, slots):
 
 
 def resident(server):
-    """MiB in the web process and in the worker."""
-    return [each.memory_info().rss / 2**20 for each in (psutil.Process(server.pid), server.worker)]
+    """MiB in the web process, in the worker, and in the sandboxes, which share most pages."""
+    web, worker, sandboxes = psutil.Process(server.pid), server.worker, 0
+    for each in set(web.children(recursive=True)) - {worker}:
+        with suppress(psutil.NoSuchProcess):
+            sandboxes += each.memory_full_info().pss
+    return [size / 2**20 for size in (web.memory_info().rss, worker.memory_info().rss, sandboxes)]
 
 
 def leaks(server):
@@ -215,17 +227,18 @@ def soak(model, args):
     outcomes, memory, faults = Counter(), [], []
     with Server(model, *EXACT, *UNDER_TEST, "--slot-save-path", saved, *args.flags) as server:
         # Buffers are not resident until first used, which would look like growth.
+        hostile.send_each(server.http)
         assert not list(use_everything(server))
         clients = Clients(server, cases, rights, args)
         slots = SlotUser(server, saved, SLOTS, args.seed)
-        print("round  seconds  web MiB  worker MiB")
+        print("round  seconds  web MiB  worker MiB  sandboxes MiB")
         start, first_worker = time.monotonic(), server.worker
         for number in range(1, ROUNDS + 1):
             outcomes.update(run_round(number, server, clients, slots, args))
             faults += leaks(server)
             memory.append(resident(server))
             row = (number, time.monotonic() - start, *memory[-1])
-            print("{:5}  {:7.0f}  {:7.1f}  {:10.1f}".format(*row), flush=True)
+            print("{:5}  {:7.0f}  {:7.1f}  {:10.1f}  {:13.1f}".format(*row), flush=True)
             if number == STEADY and server.worker != first_worker:
                 faults.append("the first worker did not last")
             if number >= STEADY:
@@ -240,9 +253,9 @@ def soak(model, args):
     faults += [f"{outcomes[bad]} {bad}" for bad in ("wrong", "not sent in time") if outcomes[bad]]
     if metrics[RESTARTS] != ROUNDS - STEADY:
         faults.append("a worker died that was not killed")
-    for column, name in enumerate(("web process", "worker")):
+    for column, (name, growth) in enumerate(GROWTH.items()):
         sizes = [row[column] for row in memory]
-        if max(sizes[STEADY - 1], sizes[-1]) > GROWTH * max(sizes[:WARM_UP]):
+        if max(sizes[STEADY - 1], sizes[-1]) > growth * max(sizes[:WARM_UP]):
             faults.append(f"the {name} kept growing")
     return faults
 

@@ -31,6 +31,13 @@ def wait_for(condition, seconds=60):
     return value
 
 
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def events(response):
     """The data of each server-sent event as it arrives: JSON, or the closing "[DONE]"."""
     pending = b""
@@ -166,7 +173,8 @@ class Server:
                 getattr(self, name).close()
         if self.process.poll() is None:
             for child in psutil.Process(self.pid).children(recursive=True):
-                child.kill()
+                with suppress(psutil.NoSuchProcess):  # a sandbox ends with its parent
+                    child.kill()
             self.process.kill()
             self.process.wait()
         self._scratch.cleanup()
