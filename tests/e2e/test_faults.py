@@ -13,7 +13,7 @@ import pytest
 
 from slotwise.protocols import limits
 from tests.support.random_models import write_dense
-from tests.support.server import Server, wait_for
+from tests.support.server import Server, is_gone, wait_for
 
 TEXT = "/v1/completions"
 SHORT = {"prompt": "the user", "max_tokens": 12, "temperature": 0}
@@ -48,13 +48,6 @@ def health(server):
         return server.http.get("/health").status_code
     except httpx.TransportError:
         return None
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_killed_worker_fails_what_runs_and_its_successor_serves_the_queue(fragile):
@@ -104,6 +97,16 @@ def test_one_requests_failure_spares_its_neighbour(fragile, doomed, status, caus
     assert (failed.status_code, done) == (status, "[DONE]") and cause in failed.text
     assert "".join(chunk["choices"][0]["text"] for chunk in (first, *rest)) == text(fragile, **long)
     assert fragile.worker == worker
+
+
+def test_a_grammar_that_fails_leaves_no_memory_behind(hybrid):
+    def resident_after(number):
+        schema = {"type": "string", "pattern": f"^[xy](a{{1000}}){{40}}{number}$"}
+        assert "dictates" in hybrid.http.post(TEXT, json=SHORT | {"json_schema": schema}).text
+        return hybrid.worker.memory_info().rss
+
+    first, *_, last = map(resident_after, range(5))
+    assert last - first < 25e6  # each takes 15 MB while it runs
 
 
 def test_a_client_that_stops_reading_slows_nobody_and_is_dropped(hybrid):

@@ -48,6 +48,11 @@ class ReplyDecoderFactory:
         grammar = GrammarState(spec, token_text, compiled, inputs) if compiled else None
         return ReplyDecoder(spec, token_text, grammar)
 
+    def forget_grammars(self) -> None:
+        """A grammar's lexer grows with its replies, and one that failed may have left it huge."""
+        self._compile.cache_clear()
+        self._compile_input.cache_clear()
+
     def wait(self) -> None:
         """Until the vocabulary is indexed for grammars, which would slow the first replies."""
         wait([self._indexing])

@@ -124,6 +124,7 @@ class EngineCore:
                 generator.events.append(as_failure(error))
         if failure:
             generator.events.append(failure)
+            self._loaded.replies.forget_grammars()
         self.events += [(request.id, event) for event in generator.events]
         generator.events.clear()
         if done or failure:  # after a fault of the server's, its cells may be what is wrong
