@@ -115,6 +115,12 @@ def test_an_unknown_field_of_a_message_is_logged(notices):
     assert "'messages.images' has no effect" in notices.text and "annotations" not in notices.text
 
 
+def test_a_call_that_is_sent_back_as_it_was_streamed_draws_no_warning(notices):
+    call = b'{"index": 0, "id": "a", "type": "function", "function": {"name": "f"}}'
+    decode(b'{"messages": [{"role": "assistant", "tool_calls": [%s]}]}' % call, ChatBody)
+    assert not notices.text
+
+
 @pytest.mark.parametrize("strict", [None, True])
 def test_a_schema_is_strict_only_where_it_says_so(strict):
     named = {"name": "answer", "schema": SCHEMA, "strict": strict}

@@ -19,6 +19,8 @@ from slotwise.protocols.writer import ServingConfig, new_id
 
 class PastCall(Struct):
     id: str | None = None
+    type: Any = None  # this and `index` only repeat what the other fields and the order say
+    index: Any = None
     function: CalledTool | None = None
     custom: CalledTool | None = None
 
