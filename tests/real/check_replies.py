@@ -22,7 +22,7 @@ HOME = {
 }
 RESULTS = {
     ("get_home", "Ada Berg"): '{"name": "Ada Berg", "city": "Bergen"}',
-    ("get_weather", "Bergen"): '{"city": "Bergen", "temperature": "-7 °C"}',
+    ("get_weather", "Bergen"): "The temperature in Bergen is -7 °C.",
 }
 OSLO, SUM = "What is the weather in Oslo?", "What is 17 x 23?"
 
@@ -52,13 +52,16 @@ def calls(message):
 
 
 def test_a_task_of_thoughts_and_two_calls_is_served_from_the_cache(server):
-    task = "Find the city where Ada Berg lives, and then tell me the temperature there."
+    task = "Look up the city where Ada Berg lives, and then the temperature there. "
+    task += "Once you have the temperature, call no more tools and tell me in one sentence."
     messages, made, known = [{"role": "user", "content": task}], [], 0
-    for _ in range(5):
-        reply = chat(server, messages, [HOME, WEATHER], {"thinking_budget_tokens": 256})
+    # Allowed to call both tools at once, this model makes up the second call's city.
+    fields = {"thinking_budget_tokens": 128, "parallel_tool_calls": False}
+    for _ in range(3):
+        reply = chat(server, messages, [HOME, WEATHER], fields)
         message, usage = reply.choices[0].message, reply.usage
-        # All of the last prompt and of the last reply, whose end token was never computed.
-        assert usage.prompt_tokens_details.cached_tokens >= known - 1
+        # All of the last prompt and of the last reply, whose forced end was never computed.
+        assert usage.prompt_tokens_details.cached_tokens >= known - 2
         known = usage.total_tokens
         messages.append(message.to_dict())
         if not message.tool_calls:
