@@ -5,6 +5,7 @@ them with each character, and nothing tells beforehand whether they will.
 """
 
 import functools
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ from slotwise.chat.spec import Grammar
 from slotwise.core import effort, sandbox
 from slotwise.core.errors import FieldError, RequestError, StartupError
 from slotwise.decoding.token_text import TokenText
+from slotwise.decoding.token_tree import TokenTree
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -33,6 +35,7 @@ CREDIT_A_TOKEN = 0.25
 _LOAD_SECONDS = 60
 _WALKED = 256  # bytes at the start
 _TOO_COSTLY = "it takes too much time or memory, as when many of its alternatives start alike"
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*+"|\[(?:[^]\\]|\\.)*+]|#[^\r\n]*')  # or commented out
 
 _origins: WeakKeyDictionary[Vocabulary, sandbox.Origin] = WeakKeyDictionary()
 
@@ -118,19 +121,23 @@ def _identity(vocabulary: Vocabulary) -> object:
 
 _token_text: TokenText
 _byte_tokens: NDArray[np.int64]
+_tree: TokenTree
 _gbnf: Gbnf
+_names_tokens: bool  # as in <think>, which may fit where its prefixes do not
 
 
 def _load(path: Path, overrides: tuple[KvOverride, ...]) -> object:
-    global _token_text, _byte_tokens
+    global _token_text, _byte_tokens, _tree
     _token_text = TokenText(Vocabulary.load(path, overrides), frozenset())
     _byte_tokens = np.array(list(_token_text.bytes_.values()), np.int64)
+    _tree = TokenTree(_token_text)
     return _identity(_token_text.vocabulary)
 
 
 def _start(grammar: Grammar) -> bool:
-    global _gbnf
+    global _gbnf, _names_tokens
     _gbnf = Gbnf.parse(_token_text.vocabulary, grammar.text, grammar.root or "root")
+    _names_tokens = "<" in _QUOTED.sub("", grammar.text)
     fits = all(map(_gbnf.accept, _token_text.tokens(grammar.prefill)))
     # What every reply must pass through is tried now, while that holds up no step.
     ahead = _gbnf.copy()
@@ -147,7 +154,8 @@ def _allows(accepted: list[int], token: int) -> bool:
 
 
 def _allowed(accepted: list[int]) -> NDArray[np.bool_]:
-    return _after(accepted).allowed(np.arange(_token_text.vocabulary.size))
+    judge = _after(accepted).allowed
+    return judge(np.arange(_token_text.vocabulary.size)) if _names_tokens else _tree.allowed(judge)
 
 
 def _after(accepted: list[int]) -> Gbnf:
