@@ -82,6 +82,10 @@ def test_shortcuts_change_no_real_template_s_text(speakers, everywhere, monkeypa
         "m in messages %}{% if m.id == key %}{{ loop.index }}",
         "m in messages %}{% if m.id == key or m.n == 1 %}{{ m.n }}",
         "m in messages %}{% if m.id == ns.key %}{{ m.n }}{% set ns.key = 'c' %}",
+        "m in messages %}{% if m.id == ns.key %}{{ m.n }}{{ change(ns) }}",
+        "m in messages %}{% if absent is defined and m.id == absent.get('id') %}{{ m.n }}",
+        "m in messages %}{% if m.id == 'z' and loop.index0 < absent %}{% set ns.x = 1 %}",
+        "m in messages[1:] %}{% if 4 // m.n %}{% set ns.x = loop.index0 %}",
         "m in messages %}{% if m.n == at %}{{ m.id }}",
         "m in messages %}{% if m.id == 'c' %}{% set ns.x = loop.index0 %}{% endif %}{% endfor %}"
         "{% for m in [1] %}{% if messages[ns.x].update(id='d') %}",
@@ -89,6 +93,7 @@ def test_shortcuts_change_no_real_template_s_text(speakers, everywhere, monkeypa
 )
 def test_shortcuts_change_no_loop_s_meaning(monkeypatch, loop):
     source = (
+        "{% macro change(it) %}{% set it.key = 'c' %}{% endmacro %}"
         "{% for outer in messages %}{% set at, key = loop.index0, outer.id %}"
         "{% set ns = namespace(x=0, key=key) %}"
         "{% for " + loop + "{% endif %}{% endfor %}{{ ns.x }};{% endfor %}"

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime
+from functools import cached_property
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -45,10 +46,7 @@ class Template:
             self.variables = frozenset(meta.find_undeclared_variables(tree))
             self._shortcuts = Shortcuts(tree, _ENVIRONMENT)
             self._shortcuts.visit(tree)
-            for loop in list(tree.find_all(nodes.For)):
-                loop.iter = nodes.Filter(loop.iter, _CHECKED, [], [], None, None)
-            tree.set_lineno(1).set_environment(_ENVIRONMENT)
-            self._compiled = _ENVIRONMENT.from_string(tree)
+            self._compiled = _compile(tree)
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(f"line {error.lineno}: {error.message}") from error
         except (RecursionError, SyntaxError) as error:
@@ -78,12 +76,32 @@ class Template:
             context["tools"] = list(tools)
         try:
             with in_time():
-                return _joined(self._compiled.generate(context))
+                return self._text(context)
         except effort.GivenUp:
             raise
         except Exception as error:  # a template is a program, and can raise anything
             cause = unquote(str(error))
             raise TemplateError(f"the chat template failed: {cause}", param="messages") from error
+
+    def _text(self, context: Json) -> str:
+        try:
+            return _joined(self._compiled.generate(context))
+        except Exception as error:
+            if isinstance(error, effort.GivenUp) or not self._shortcuts.is_constant:
+                raise
+        # A search may have tried a test where the template itself would not.
+        return _joined(self._plain.generate(context))
+
+    @cached_property
+    def _plain(self) -> jinja2.Template:
+        return _compile(_ENVIRONMENT.parse(self.source))
+
+
+def _compile(tree: nodes.Template) -> jinja2.Template:
+    for loop in list(tree.find_all(nodes.For)):
+        loop.iter = nodes.Filter(loop.iter, _CHECKED, [], [], None, None)
+    tree.set_lineno(1).set_environment(_ENVIRONMENT)
+    return _ENVIRONMENT.from_string(tree)
 
 
 def _joined(chunks: Iterator[str]) -> str:

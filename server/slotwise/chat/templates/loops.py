@@ -27,7 +27,9 @@ class Shortcuts(NodeTransformer):
     def __init__(self, tree: nodes.Template, environment: Environment) -> None:
         self._environment = environment
         # What is found in a list can be remembered only if nothing in it can change.
-        self._is_constant = not any(it.attr in _CHANGERS for it in tree.find_all(nodes.Getattr))
+        self.is_constant = not any(it.attr in _CHANGERS for it in tree.find_all(nodes.Getattr))
+        made = (it for it in tree.find_all(nodes.Assign) if "namespace" in _names(it.node))
+        self._namespaces = {name for it in made for name in _names(it.target)}
         self.tests: list[Template] = []  # each prints a 1 or a 0 for each of its `items`
 
     def visit_For(self, loop: nodes.For) -> nodes.Node:
@@ -37,8 +39,8 @@ class Shortcuts(NodeTransformer):
         if isinstance(loop.target, nodes.Name) and isinstance(branch := loop.body[0], nodes.If):
             item = loop.target.name
             _stop_once_settled(branch, item)
-            if self._is_constant and _is_history(loop.iter):
-                _visit_holders(loop, item)
+            if self.is_constant and _is_history(loop.iter):
+                _visit_holders(loop, item, self._namespaces)
                 self._visit_last_match(loop, branch, item)
         return loop
 
@@ -85,9 +87,11 @@ def _stop_once_settled(branch: nodes.If, item: str) -> None:
             branch.else_ = [nodes.Break()]
 
 
-def _visit_holders(loop: nodes.For, item: str) -> None:
+def _visit_holders(loop: nodes.For, item: str, namespaces: set[str]) -> None:
     """A loop that acts only where part of an item equals a key needs only the items holding it."""
     changed = {each.name for each in loop.find_all(nodes.NSRef)}
+    if any(isinstance(call.node, nodes.Name) for call in loop.find_all(nodes.Call)):
+        changed |= namespaces  # a macro can change any
     if not any("loop" in _names(each) for each in loop.body):
         key = _key(loop.body, {item})
         if key and not _names(key) & changed:
