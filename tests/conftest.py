@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 import threading
@@ -10,6 +11,10 @@ from tests.support.random_models import write_dense, write_hybrid, write_sliding
 from tests.support.scripted_model import write_scripted
 
 ROOT = Path(__file__).parent.parent
+
+# Under nohup or in a background job these are ignored, and the servers would inherit that.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -126,7 +126,7 @@ def test_an_interrupted_download_leaves_nothing_behind(hub, draft_model, tmp_pat
         refusal("-hf", "a/b", "--offline", "--port", 0)
         assert leftovers()  # another start spares a download that is under way
         if killed:
-            server.worker.kill()
+            server.children("slotwise.models.hub")[0].kill()
             server.exit_code()
             refusal("-hf", "a/b", "--offline", "--port", 0)
         else:

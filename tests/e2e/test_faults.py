@@ -124,7 +124,9 @@ def test_clients_that_neither_send_nor_read_are_dropped(model):
     halves = [b"", b"GET / HTTP/1.1\r\nx", b"POST /tokenize HTTP/1.1\r\ncontent-length: 9\r\n\r\n{"]
     with Server(model, "-c", 8192, "--timeout", 1) as server, contextlib.ExitStack() as stack:
         stack.enter_context(server.send(TEXT, **ENDLESS, stream=True, logprobs=100))
-        wait_for(lambda: server.metrics()["llamacpp:tokens_predicted_total"] > 100)
+        # On a slow machine the client is dropped before it comes to that.
+        generated = "llamacpp:tokens_predicted_total"
+        wait_for(lambda: server.metrics()[generated] > 100 or "200 cancelled" in server.log)
         server.worker.suspend()  # the client's buffer is full, and the reply cannot end by itself
         socks = [stack.enter_context(server.connect()) for _ in halves]
         for sock, half in zip(socks, halves, strict=True):

@@ -137,14 +137,17 @@ class Server:
     def busy_slots(self):
         return [slot for slot in self.http.get("/slots").json() if slot["is_processing"]]
 
-    def workers(self):
-        """The process that holds the model, unless it is asleep or has died."""
+    def children(self, module):
         found = []
         for child in psutil.Process(self.pid).children():
             with suppress(psutil.NoSuchProcess):
-                if "slotwise.engine.worker" in child.cmdline():
+                if module in child.cmdline():
                     found.append(child)
         return found
+
+    def workers(self):
+        """The process that holds the model, unless it is asleep or has died."""
+        return self.children("slotwise.engine.worker")
 
     @property
     def worker(self):
