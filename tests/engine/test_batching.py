@@ -58,6 +58,13 @@ def test_a_fast_time_from_a_shallow_prompt_does_not_lengthen_the_chunks_of_a_dee
     assert token_budget(LIMITS, lambda n: cpu(n) * (3 if 64 <= n < 512 else 1), paced=True) <= 64
 
 
+def test_a_cpu_keeps_its_chunk_size_as_the_prompt_deepens():
+    def costs(tokens):
+        return 0.003 * tokens * (2 if tokens == SMALL else 1)
+
+    assert token_budget(LIMITS, costs, paced=True) == SMALL
+
+
 def test_streams_get_several_steps_after_a_chunk_that_must_be_long():
     def served(costs):
         batcher, demands = Batcher(LIMITS, costs), [demand(1, 9728), demand(2, 1, 5)]

@@ -18,6 +18,7 @@ ALONE = 1.0  # a newcomer or a hang-up waits so long
 _LEAST_ALONE = 512  # tokens
 _PATIENCE = 1024  # tokens; each so many in a chunk excuse another PACED
 _EFFICIENT = 0.75  # of full speed
+_DEEPER = 0.4  # the size in use looks so much slower than those timed earlier in a prompt
 _STREAMS_SHARE = 0.1  # of a long chunk's time, which streams get after it
 
 
@@ -113,6 +114,8 @@ def token_budget(limits: BatchLimits, costs: Callable[[int], float], paced: bool
     sizes = [min(LEAST << n, limits.ubatch) for n in range(limits.ubatch.bit_length())]
     speeds = {size: size / costs(size) for size in sizes}
     efficient = list(filter(is_efficient, speeds))
+    if paced and is_short(SMALL) and speeds.get(SMALL, 0) >= _DEEPER * max(speeds.values()):
+        efficient = [SMALL, *[size for size in efficient if size > SMALL]]
     size = max(filter(is_short, efficient), key=lambda it: (speeds[it], it), default=efficient[0])
     if size == limits.ubatch:
         size *= max(1, int((PACED if paced else ALONE) / costs(size)))
