@@ -10,7 +10,6 @@ import time
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Protocol
@@ -20,6 +19,7 @@ from slotwise.cache.checkpoints import NEAR, Checkpoints, covered
 from slotwise.cache.conversation import Conversation
 from slotwise.cache.match import Match
 from slotwise.cache.pool import KvPool, KvSequence
+from slotwise.cache.reads import Reads
 from slotwise.cache.slot_file import SlotPart
 from slotwise.cache.store import OffloadStore
 from slotwise.cache.tasks import Task, result
@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 TOOL_SECONDS = 0.2  # most of an agent's tools take less, and swapping it out and in takes more
 _NEARLY_FULL = 0.75
 _READ_AHEAD = 2  # blocks, so that the disk works while the model does
-_READING = 0.25  # the share of the RAM budget that all loads together may be reading from disk
 _EVICTING = 0.1  # seconds of a step that may go to evictions that can wait
 
 
@@ -62,7 +61,7 @@ class PrefixCache:
         self._evicts_eagerly = idle_is_slow and store.ram_budget > 0
         self.state_size = 0  # bytes in the newest checkpoint
         self._trees = [store.tree]  # and those of mounted files
-        self._reads: dict[KvSequence, dict[CacheEntry, Future[Blob]]] = {}  # not yet in the pool
+        self._reads = Reads(store)
 
     @property
     def is_writing(self) -> bool:
@@ -121,17 +120,15 @@ class PrefixCache:
     def load(self, seq: KvSequence, found: Match) -> Task[Counter[Tier]]:
         """Returns how many tokens each tier gave. What cannot be loaded is simply computed."""
         reused, complete = Counter[Tier]({"kv": seq.n_computed}), False
-        self._reads[seq] = {}
         try:
-            complete = yield from self._load(seq, found, reused)
+            with self._reads.loading(seq):
+                complete = yield from self._load(seq, found, reused)
         except (OSError, ValueError) as error:
             log.warning("a cached prompt cannot be used, and is computed again: %s", error)
             # All that follows is computed now, and is better stored afresh than trusted.
             unread = [block.cells for block, end in found.blocks if end > seq.n_computed]
             for suspect in filter(None, [*unread, found.state]):
                 self._store.drop(suspect)
-        finally:
-            del self._reads[seq]
         if self.stateful and not complete:  # cells are of no use without the state
             self._clear(seq)
             reused.clear()
@@ -297,8 +294,7 @@ class PrefixCache:
             return None
 
     def reserve(self, size: int) -> None:
-        """Free RAM for a blob that only passes through, as far as the disk can take the rest."""
-        self._store.make_room(size, used=1.0)  # only superseded checkpoints are older
+        self._store.reserve(size)
 
     def report(self, stats: Stats) -> None:
         stats.pool_used_tokens, stats.pool_active_tokens = self._pool.used, self._pool.active
@@ -317,9 +313,10 @@ class PrefixCache:
         for index, (block, end) in enumerate(found.blocks):
             if not (entry := block.cells) or entry.end < end:
                 return False
-            following = found.blocks[index + 1 : index + 1 + _READ_AHEAD]
+            ahead = found.blocks[index + 1 : index + 1 + _READ_AHEAD]
+            following = [it.cells for it, _ in ahead if it.cells]
             tier: Tier = "disk" if entry.blob is None else "ram"
-            blob = yield from self._fetch(seq, entry, [it.cells for it, _ in following if it.cells])
+            blob = yield from self._reads.fetch(seq, entry, following)
             if blob is None or not self.make_room(entry.end - block.start):
                 return False
             self._memory.add_cells(seq.id, blob, seq.n_computed, end)
@@ -328,42 +325,10 @@ class PrefixCache:
             seq.n_computed = end
             yield True
         if found.state:
-            state = yield from self._fetch(seq, found.state)
+            state = yield from self._reads.fetch(seq, found.state)
             if state is None:
                 return False
             self._memory.set_state(seq.id, state)
-        return True
-
-    def _fetch(
-        self, seq: KvSequence, entry: CacheEntry, following: Sequence[CacheEntry] = ()
-    ) -> Task[Blob | None]:
-        """An entry that was evicted meanwhile is a miss, and casts no doubt on the others."""
-        if entry not in self._reads[seq]:  # whoever waits must hold nothing
-            self._reads[seq].clear()
-        while not self._start_read(seq, entry):
-            yield False
-        for each in following:
-            if not self._start_read(seq, each):
-                break
-        try:
-            return (yield from result(self._reads[seq][entry]))
-        except (OSError, ValueError):
-            if entry in entry.block.entries:
-                raise
-            return None
-        finally:
-            del self._reads[seq][entry]
-
-    def _start_read(self, seq: KvSequence, entry: CacheEntry) -> bool:
-        """False if other reads take too much RAM. One can always run, however large it is."""
-        if entry in self._reads[seq]:
-            return True
-        if entry.blob is None:
-            taken = sum(it.size for reads in self._reads.values() for it in reads if not it.blob)
-            if taken and taken + entry.size > _READING * self._store.ram_budget:
-                return False
-            self.reserve(taken + entry.size)
-        self._reads[seq][entry] = self._store.fetch(entry)
         return True
 
     def _due(self) -> list[KvSequence]:

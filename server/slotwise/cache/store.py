@@ -114,6 +114,10 @@ class OffloadStore:
                 return False
         return True
 
+    def reserve(self, size: int) -> None:
+        """Free RAM for a blob that only passes through, as far as the disk can take the rest."""
+        self.make_room(size, used=1.0)  # only superseded checkpoints are older
+
     def put(
         self,
         tokens: Tokens,
