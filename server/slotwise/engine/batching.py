@@ -13,7 +13,7 @@ LEAST = 16  # tokens in a chunk, however slow the machine
 
 # Seconds that a chunk of prompt may take, unless a shorter one would be too slow.
 PACED = 0.1  # while others stream
-PACED_AT_WORST = 0.5  # for one below SMALL
+PACED_AT_WORST = 0.5  # for one of SMALL tokens or fewer
 ALONE = 1.0  # a newcomer or a hang-up waits so long
 _LEAST_ALONE = 512  # tokens
 _PATIENCE = 1024  # tokens; each so many in a chunk excuse another PACED

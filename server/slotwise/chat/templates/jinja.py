@@ -90,10 +90,10 @@ class Template:
             if isinstance(error, effort.GivenUp) or not self._shortcuts.is_constant:
                 raise
         # A search may have tried a test where the template itself would not.
-        return _joined(self._plain.generate(context))
+        return _joined(self._without_shortcuts.generate(context))
 
     @cached_property
-    def _plain(self) -> jinja2.Template:
+    def _without_shortcuts(self) -> jinja2.Template:
         return _compile(_ENVIRONMENT.parse(self.source))
 
 
