@@ -60,7 +60,7 @@ def test_a_task_of_thoughts_and_two_calls_is_served_from_the_cache(server):
     for _ in range(3):
         reply = chat(server, messages, [HOME, WEATHER], fields)
         message, usage = reply.choices[0].message, reply.usage
-        # All of the last prompt and of the last reply, whose forced end was never computed.
+        # All of the last prompt and of the last reply, but for its end.
         assert usage.prompt_tokens_details.cached_tokens >= known - 2
         known = usage.total_tokens
         messages.append(message.to_dict())
