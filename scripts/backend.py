@@ -137,7 +137,8 @@ def source() -> Path:
 
 
 def wheel() -> Path:
-    options = ["-DLLAVA_BUILD=OFF", "-DCMAKE_INSTALL_LIBDIR=llama_cpp/lib"]
+    # With video support, libmtmd hands whatever it cannot read to ffprobe.
+    options = ["-DLLAVA_BUILD=ON", "-DMTMD_VIDEO=OFF", "-DCMAKE_INSTALL_LIBDIR=llama_cpp/lib"]
     options += user_options()
 
     def build(folder: Path) -> None:
