@@ -92,7 +92,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         for name in "HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME":
             monkeypatch.setenv(name, str(tmp_path / "cache"))
-        for name in "HF_TOKEN", "HF_HUB_OFFLINE":
+        for name in "HF_TOKEN", "HF_HUB_OFFLINE", "LLAMA_CACHE", "MODEL_ENDPOINT":
             monkeypatch.delenv(name, raising=False)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server

@@ -8,13 +8,15 @@ import threading
 
 import pytest
 
+from slotwise.core.settings import Settings
+from slotwise.models import locate
 from slotwise.models.source import FALLBACK
 from tests.cli.test_parse import MODEL_CARD_LINES
 from tests.models.checkpoints import write_checkpoint
 from tests.models.splitting import split_model
 from tests.support.command import refusal, slotwise
 from tests.support.random_models import CHATML, write_hybrid
-from tests.support.server import Server, wait_for
+from tests.support.server import Server, is_gone, wait_for
 
 CPU_MOE, REASONING, LAYER_SPLIT, MTP = MODEL_CARD_LINES
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -114,24 +116,26 @@ def test_without_the_starter_its_fallback_is_converted_and_works_offline(hub):
 
 
 @pytest.mark.parametrize("killed", [False, True], ids=["ctrl-c", "kill -9"])
-def test_an_interrupted_download_leaves_nothing_behind(hub, draft_model, tmp_path, killed):
-    hub.publish("a/b", "m.gguf", draft_model)
+def test_an_interrupted_download_resumes(hub, draft_model, tmp_path, killed):
+    size = hub.publish("a/b", "m.gguf", draft_model).stat().st_size
     hub.stalls = True
 
-    def leftovers():
-        return list(tmp_path.rglob("*.incomplete"))
+    def unfinished():
+        return [path.stat().st_size for path in tmp_path.rglob("*.downloadInProgress")]
 
     with Server(None, "-hf", "a/b", wait=False) as server:
-        wait_for(lambda: hub.downloads)
-        refusal("-hf", "a/b", "--offline", "--port", 0)
-        assert leftovers()  # another start spares a download that is under way
+        wait_for(lambda: any(unfinished()))
+        (fetcher,) = server.children("slotwise.models.hub")
         if killed:
-            server.children("slotwise.models.hub")[0].kill()
-            server.exit_code()
-            refusal("-hf", "a/b", "--offline", "--port", 0)
-        else:
-            server.process.send_signal(signal.SIGINT)
-        wait_for(lambda: not leftovers(), 20)
+            fetcher.kill()
+        server.process.send_signal(signal.SIGKILL if killed else signal.SIGINT)
+        wait_for(lambda: is_gone(fetcher))
+    (kept,) = unfinished()
+    hub.stalls = False
+    assert locate(Settings(hf_repo="a/b")).read_bytes() == draft_model.read_bytes()
+    assert hub.ranges == [(0, size), (kept, size)]
+    assert 0 < kept <= size // 2
+    assert not unfinished()
 
 
 def test_offline_without_the_model(hub):

@@ -26,26 +26,26 @@ class Properties(Structure):
     )
 
 
-def _bind(name: str, result: Any, *arguments: Any) -> Any:
+def bind(name: str, result: Any, *arguments: Any) -> Any:
     function = _lib[f"ggml_{name}"]
     function.restype, function.argtypes = result, arguments
     return function
 
 
-load_modules = _bind("backend_load_all_from_path", None, c_char_p)
-register = _bind("backend_register", None, c_void_p)
+load_modules = bind("backend_load_all_from_path", None, c_char_p)
+register = bind("backend_register", None, c_void_p)
 
-backend_count = _bind("backend_reg_count", c_size_t)
-backend = _bind("backend_reg_get", c_void_p, c_size_t)
-backend_by_name = _bind("backend_reg_by_name", c_void_p, c_char_p)
-backend_name = _bind("backend_reg_name", c_char_p, c_void_p)
-backend_function = _bind("backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
+backend_count = bind("backend_reg_count", c_size_t)
+backend = bind("backend_reg_get", c_void_p, c_size_t)
+backend_by_name = bind("backend_reg_by_name", c_void_p, c_char_p)
+backend_name = bind("backend_reg_name", c_char_p, c_void_p)
+backend_function = bind("backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
 
-device_count = _bind("backend_dev_count", c_size_t)
-device = _bind("backend_dev_get", c_void_p, c_size_t)
-device_backend = _bind("backend_dev_backend_reg", c_void_p, c_void_p)
-device_properties = _bind("backend_dev_get_props", None, c_void_p, POINTER(Properties))
-device_buffer = _bind("backend_dev_buffer_type", c_void_p, c_void_p)
+device_count = bind("backend_dev_count", c_size_t)
+device = bind("backend_dev_get", c_void_p, c_size_t)
+device_backend = bind("backend_dev_backend_reg", c_void_p, c_void_p)
+device_properties = bind("backend_dev_get_props", None, c_void_p, POINTER(Properties))
+device_buffer = bind("backend_dev_buffer_type", c_void_p, c_void_p)
 
-buffer_name = _bind("backend_buft_name", c_char_p, c_void_p)
-row_size = _bind("row_size", c_size_t, c_int, c_int64)
+buffer_name = bind("backend_buft_name", c_char_p, c_void_p)
+row_size = bind("row_size", c_size_t, c_int, c_int64)

@@ -4,9 +4,11 @@ import contextlib
 import fcntl
 import json
 import os
+import shutil
 from pathlib import Path
 
 from slotwise.core.errors import StartupError
+from slotwise.core.text import amount
 
 LARGEST_TEXT = 16 * 2**20  # so that a model given in place of a config is not read whole
 
@@ -19,6 +21,13 @@ def shipped(folder: str) -> Path:
 
 def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slotwise"
+
+
+def require_space(folder: Path, size: int) -> None:
+    """Refuse before a long job, not near its end. The folder need not exist yet."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if size > (free := shutil.disk_usage(existing).free):
+        raise StartupError(f"this needs {amount(size)} in {folder}, where {amount(free)} is free")
 
 
 def remove_leftover(path: Path, lock: Path) -> None:

@@ -16,5 +16,9 @@ def compact_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
+def amount(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
 def common_start(*texts: str) -> str:
     return commonprefix(texts)  # noqa: RUF071 (these are not paths)

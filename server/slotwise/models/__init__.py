@@ -1,5 +1,5 @@
 """Find, download and convert a model."""
 
-from slotwise.models.source import locate, locate_draft
+from slotwise.models.source import locate, locate_companion, locate_draft
 
-__all__ = ["locate", "locate_draft"]
+__all__ = ["locate", "locate_companion", "locate_draft"]

@@ -3,6 +3,7 @@
 gguf's own reader builds an array for each token, which takes seconds and hundreds of megabytes.
 """
 
+import contextlib
 import math
 import mmap
 import re
@@ -54,10 +55,12 @@ class GgufHeader(NamedTuple):
     metadata: dict[str, Any]  # an array of strings has its length, but None for each string
     tensors: list[TensorInfo]
     size: int  # of the whole file
+    start: int  # of the tensors' data
+    spans: dict[str, tuple[int, int]]  # where each key's type and value lie
 
 
 class _HeaderReader:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytearray) -> None:
         self.data = data
         self.offset = 0
 
@@ -89,11 +92,26 @@ class _HeaderReader:
 
     def header(self) -> GgufHeader:
         _magic, _version, n_tensors, n_keys = self.unpack("4sIQQ")
-        metadata = {self.string(): self.value(*self.unpack("I")) for _ in range(n_keys)}
+        metadata, spans = {}, {}
+        for _ in range(n_keys):
+            key, start = self.string(), self.offset
+            metadata[key] = self.value(*self.unpack("I"))
+            spans[key] = start, self.offset
         tensors = [self.tensor() for _ in range(n_tensors)]
         padding = -self.offset % metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         ends = (padding + tensor.offset + tensor.size for tensor in tensors)
-        return GgufHeader(metadata, tensors, self.offset + max(ends, default=0))
+        size = self.offset + max(ends, default=0)
+        return GgufHeader(metadata, tensors, size, self.offset + padding, spans)
+
+
+def is_cut_short(start: bytearray) -> bool:
+    """Whether these first bytes of a file are a part of a header, whose length is not stored."""
+    with contextlib.suppress(ArithmeticError, KeyError, TypeError):  # more would not help
+        try:
+            _HeaderReader(start).header()
+        except struct.error:
+            return b"GGUF".startswith(start[:4])
+    return False
 
 
 def read_header(path: Path) -> GgufHeader:

@@ -1,17 +1,21 @@
 """From the flags that name a model to a checked file on disk."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
 from slotwise.core import child
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
+from slotwise.models.downloads import origin
 from slotwise.models.header import parts, read_header
+from slotwise.models.names import Companion, Reference
 
 STARTER = "lmstudio-community/Qwen3.5-0.8B-GGUF"
 STARTER_FILE = "Qwen3.5-0.8B-Q8_0.gguf"
 FALLBACK = "HuggingFaceTB/SmolLM2-360M-Instruct"
+REPO_LIKE = r"(https?:/)?(hf\.co/|huggingface\.co/)?\w[\w.-]*/\w[\w.-]*(:[\w-]+)?"
 
 log = logging.getLogger(__name__)
 
@@ -19,11 +23,13 @@ log = logging.getLogger(__name__)
 def locate(settings: Settings) -> Path:
     """The model's first file, downloaded and converted if need be."""
     if settings.hf_repo:
-        path = checked(_fetch(settings, settings.hf_repo, settings.hf_file))
+        path = _model(settings, Reference.parse(settings.hf_repo, settings.hf_file))
     elif settings.hf_file:
         raise StartupError("--hf-file needs --hf-repo")
+    elif settings.model:
+        path = checked(settings.model)
     else:
-        path = checked(settings.model or _starter(settings))
+        path = _starter(settings)
     if settings.override_kv or settings.logit_bias:
         metadata = read_header(path).metadata
         _check_overrides(settings, metadata)
@@ -33,8 +39,23 @@ def locate(settings: Settings) -> Path:
 
 def locate_draft(settings: Settings) -> Path | None:
     if settings.spec_draft_hf:
-        return checked(_fetch(settings, settings.spec_draft_hf))
+        return _model(settings, Reference.parse(settings.spec_draft_hf))
     return settings.spec_draft_model and checked(settings.spec_draft_model)
+
+
+def locate_companion(settings: Settings, model: Path, kind: Companion) -> Path | None:
+    """The projector or drafter that the hub has for a located model, from the same commit."""
+    wanted = origin(model) if settings.hf_repo or not settings.model else None
+    return wanted and fetch(settings, wanted, kind)
+
+
+def fetch(settings: Settings, wanted: Reference, kind: Companion | None = None) -> Path | None:
+    """Download in a child process, which takes its imports and its memory with it when it ends."""
+    try:
+        path = child.call("slotwise.models.hub", wanted, kind, settings.hf_token, settings.offline)
+    except child.Died as status:
+        raise StartupError(f"fetching {wanted} ended with status {status}") from None
+    return checked(path) if path else None
 
 
 def checked(path: Path) -> Path:
@@ -42,6 +63,9 @@ def checked(path: Path) -> Path:
     if path.is_dir():
         example = min((file.name for file in path.glob("*.gguf")), default="MODEL.gguf")
         raise StartupError(f"{path} is a folder; name a GGUF file, as in {path / example}")
+    if path.suffix != ".gguf" and re.fullmatch(REPO_LIKE, str(path)) and not path.exists():
+        name = str(path).replace(":/", "://")  # as it was typed
+        raise StartupError(f"there is no file {name}; for a model on the hub, write -hf {name}")
     files = [path]
     if (count := read_header(path).metadata.get("split.count", 0)) > 1:
         files = [path.with_name(name) for name in parts(path.name)]
@@ -72,16 +96,13 @@ def _check_biases(settings: Settings, metadata: dict[str, Any]) -> None:
 
 def _starter(settings: Settings) -> Path:
     try:
-        return _fetch(settings, STARTER, STARTER_FILE)
+        return _model(settings, Reference(STARTER, file=STARTER_FILE))
     except StartupError as error:
         log.warning("the starter model is not available (%s); using %s", error, FALLBACK)
-        return _fetch(settings, FALLBACK)
+        return _model(settings, Reference(FALLBACK))
 
 
-def _fetch(settings: Settings, name: str, file: str | None = None) -> Path:
-    """Download in a child process, which takes its imports and its memory with it when it ends."""
-    try:
-        path = child.call("slotwise.models.hub", name, file, settings.hf_token, settings.offline)
-    except child.Died as status:
-        raise StartupError(f"fetching {name} ended with status {status}") from None
-    return Path(path)
+def _model(settings: Settings, wanted: Reference) -> Path:
+    path = fetch(settings, wanted)
+    assert path  # only a companion may be absent
+    return path

@@ -18,8 +18,9 @@ from slotwise.core.settings import Settings, engine
 from slotwise.core.settings.engine import Devices, Source
 from slotwise.core.settings.flag import Listed, flag
 from slotwise.core.settings.serving import Logs
+from slotwise.core.text import amount
 from slotwise.models.plan.machine import Machine, imagined_gpus
-from slotwise.models.plan.report import PlanReport, amount, report
+from slotwise.models.plan.report import PlanReport, report
 
 
 def _size(text: Any) -> int:

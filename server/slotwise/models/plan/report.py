@@ -7,6 +7,7 @@ import msgspec
 
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import ModelSettings
+from slotwise.core.text import amount
 from slotwise.models.plan import search
 from slotwise.models.plan.estimate import Estimator
 from slotwise.models.plan.machine import RAM, Machine
@@ -83,10 +84,6 @@ def _options(settings: ModelSettings, estimator: Estimator) -> Iterator[ContextO
             kv_cache, total = usage.parts["KV cache"].total(), usage.total.total()
             fits, placement = not usage.shortage, flags(chosen)
             yield ContextOption(length, kind, kv_cache, total, fits, placement)
-
-
-def amount(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
 def flags(settings: ModelSettings) -> str:
