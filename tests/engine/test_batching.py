@@ -65,6 +65,14 @@ def test_a_cpu_keeps_its_chunk_size_as_the_prompt_deepens():
     assert token_budget(LIMITS, costs, paced=True) == SMALL
 
 
+def test_one_slow_pass_does_not_leave_a_prompt_to_the_shortest_chunks():
+    def costs(tokens):
+        return tokens / 10_000 * (1 if tokens <= 16 else 2)
+
+    assert token_budget(LIMITS, costs, paced=False) == 2048
+    assert token_budget(LIMITS, costs, paced=True) == 512
+
+
 def test_streams_get_several_steps_after_a_chunk_that_must_be_long():
     def served(costs):
         batcher, demands = Batcher(LIMITS, costs), [demand(1, 9728), demand(2, 1, 5)]

@@ -15,7 +15,7 @@ LEAST = 16  # tokens in a chunk, however slow the machine
 PACED = 0.1  # while others stream
 PACED_AT_WORST = 0.5  # for one of SMALL tokens or fewer
 ALONE = 1.0  # a newcomer or a hang-up waits so long
-_LEAST_ALONE = 512  # tokens
+_AMPLE = 512  # tokens; a chunk of so many may always run while nobody streams
 _PATIENCE = 1024  # tokens; each so many in a chunk excuse another PACED
 _EFFICIENT = 0.75  # of full speed
 _DEEPER = 0.4  # the size in use looks so much slower than those timed earlier in a prompt
@@ -103,7 +103,7 @@ def token_budget(limits: BatchLimits, costs: Callable[[int], float], paced: bool
 
     def is_short(size: int) -> bool:
         if not paced:
-            return size <= _LEAST_ALONE or costs(size) <= ALONE
+            return size <= _AMPLE or costs(size) <= ALONE
         return costs(size) <= (PACED_AT_WORST if size <= SMALL else PACED * (1 + size / _PATIENCE))
 
     def is_efficient(size: int) -> bool:
@@ -113,10 +113,12 @@ def token_budget(limits: BatchLimits, costs: Callable[[int], float], paced: bool
 
     sizes = [min(LEAST << n, limits.ubatch) for n in range(limits.ubatch.bit_length())]
     speeds = {size: size / costs(size) for size in sizes}
-    efficient = list(filter(is_efficient, speeds))
+    least = next(filter(is_efficient, speeds))
     if paced and is_short(SMALL) and speeds.get(SMALL, 0) >= _DEEPER * max(speeds.values()):
-        efficient = [SMALL, *[size for size in efficient if size > SMALL]]
-    size = max(filter(is_short, efficient), key=lambda it: (speeds[it], it), default=efficient[0])
+        least = SMALL
+    allowed = [size for size in sizes if size == least or (size > least and is_short(size))]
+    # Up to _AMPLE, a longer chunk that looks slower was only timed at a bad moment.
+    size = max(allowed, key=lambda it: (min(it, _AMPLE), speeds[it], it))
     if size == limits.ubatch:
         size *= max(1, int((PACED if paced else ALONE) / costs(size)))
     return min(size, limits.batch)
