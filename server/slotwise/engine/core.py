@@ -65,8 +65,10 @@ class EngineCore:
         batches = scheduler.schedule(drafts, blocked)
         n_streams = len([each for each in scheduler.running if each.n_generated])
         for batch in batches:
-            self._before_wait(self._loaded.costs(sum([len(it.item.tokens) for it in batch])))
+            seconds = self._loaded.costs(sum([len(it.item.tokens) for it in batch]))
+            self._before_wait(runner.blocking * seconds)
             pending = runner.submit(batch)
+            self._before_wait((1 - runner.blocking) * seconds)  # events leave while a GPU works
             outputs = runner.collect(pending)
             scheduler.update(batch, outputs)
             self._report(batch, outputs)

@@ -21,6 +21,7 @@ class PendingBatch(NamedTuple):
     batch: Batch
     snapshots: list[Snapshot | None]  # for each item
     started: float
+    submitted: float
 
 
 class Runner:
@@ -28,6 +29,7 @@ class Runner:
         self._context, self._memory = loaded.context, loaded.memory.main
         self._costs, self._drafter, self._totals = loaded.costs, loaded.speculator.model, totals
         self._on_device = loaded.drafts.snapshots
+        self.blocking = 1.0  # the share of the last pass that `submit` took: all, on a CPU
         self.generators: dict[Request, TokenGenerator] = {}  # a request without one only prefills
 
     def submit(self, batch: Batch) -> PendingBatch:
@@ -35,13 +37,14 @@ class Runner:
         snapshots = [self._snapshot(each) for each in batch]
         started = time.perf_counter()
         self._context.submit([each.item for each in batch])
-        return PendingBatch(batch, snapshots, started)
+        return PendingBatch(batch, snapshots, started, time.perf_counter())
 
     def collect(self, pending: PendingBatch) -> list[Output]:
         """Copy no state before this returns: that could disturb a neighbour's rollback."""
-        batch, snapshots, started = pending
+        batch, snapshots, started, submitted = pending
         logits = self._context.collect()
-        self._account(batch, time.perf_counter() - started)
+        self._account(batch, seconds := time.perf_counter() - started)
+        self.blocking = (submitted - started) / seconds
         outputs, row = [], 0
         for each, snapshot in zip(batch, snapshots, strict=True):
             outputs.append(self._verify(each, logits[row : row + each.item.outputs], snapshot))

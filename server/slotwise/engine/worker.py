@@ -68,7 +68,8 @@ class Worker:
         self._saving: Task[None] | None = None
         busy = "CPU" in loaded.served.devices and loaded.settings.n_threads >= physical_cores()
         self._hold = _HOLD_ON_BUSY_CORES if busy else _HOLD
-        self._sent = self._last_busy = time.monotonic()
+        self._last_busy = time.monotonic()
+        self._due: float | None = None  # when what is unreported must leave
 
     def run(self) -> None:
         core, patience = self._core, 0.0
@@ -130,14 +131,15 @@ class Worker:
         return _LONG_IDLE
 
     def _before_wait(self, seconds: float) -> None:
-        if self._core.urgent or time.monotonic() + seconds - self._sent >= self._hold:
+        now = time.monotonic()
+        self._due = self._due or now + self._hold
+        if self._core.urgent or now + seconds >= self._due:
             self._report()
 
     def _report(self) -> None:
         self._channel.send(m.Update(self._core.events, self._core.stats(), self._slots.changes()))
         self._core.events.clear()
-        self._core.urgent = False
-        self._sent = time.monotonic()
+        self._core.urgent, self._due = False, None
 
 
 def embed(channel: Channel, embedder: Embedder) -> None:
