@@ -17,8 +17,7 @@ _FIRST_GUESS = 1e-3  # seconds for a token
 _BUCKETS = 4  # for each doubling of the width
 _SAMPLES = 7
 _LIFETIME = 150  # times the seconds that went into a width's measurements
-_REVIEW = 16  # passes between redrawings of the curve, unless one is a surprise
-_SURPRISE = 0.2
+_REVIEW = 0.025  # seconds of passes between redrawings of the curve, each of which takes 50 µs
 _CHUNK = 64  # tokens; a pass of so many is taken for a chunk of prompt
 _NEGLIGIBLE = 0.05  # seconds
 _TO_HOST = 5e9  # bytes a second, into pageable memory
@@ -40,8 +39,7 @@ class CostModel:
     def __init__(self) -> None:
         self._samples = defaultdict[int, deque[_Sample]](lambda: deque(maxlen=_SAMPLES))
         self._measured_at: dict[int, float] = {}
-        self._clock = 0.0  # the seconds of all passes
-        self._passes = 0
+        self._clock = self._reviewed_at = 0.0  # the seconds of all passes
         self._shape: Hashable = None
         self.last_width = 0
         self._run: list[float] = []  # the first few passes since the shape changed
@@ -67,7 +65,6 @@ class CostModel:
     def observe(self, width: int, seconds: float, shape: Hashable = None) -> None:
         seconds = max(seconds, 1e-7)
         self._clock += seconds
-        self._passes += 1
         if switched := (width, shape) != (self.last_width, self._shape):
             self.last_width, self._shape, self._run = width, shape, [seconds]
         elif width < _CHUNK and 0 < len(self._run) < 3:
@@ -75,9 +72,7 @@ class CostModel:
         bucket = int(_BUCKETS * math.log2(width))
         self._samples[bucket].append(_Sample(width, seconds, switched))
         self._measured_at[bucket] = self._clock
-        is_new = len(self._samples[bucket]) < _SAMPLES
-        error = seconds / (self(width) + switched * self.switch) - 1
-        if is_new or abs(error) > _SURPRISE or self._passes % _REVIEW == 0:
+        if len(self._samples[bucket]) < _SAMPLES or self._clock - self._reviewed_at >= _REVIEW:
             self._review()
 
     def observe_copy(self, seconds: float) -> None:
@@ -92,7 +87,7 @@ class CostModel:
             self.switch = max(0.0, median_low(self._switches))
 
     def _review(self) -> None:
-        points, widest = {}, max(self._samples)
+        points, widest, self._reviewed_at = {}, max(self._samples), self._clock
         for bucket, samples in sorted(self._samples.items()):
             seconds = [max(it - switched * self.switch, it / 2) for _, it, switched in samples]
             age = self._clock - self._measured_at[bucket]

@@ -17,7 +17,8 @@ from slotwise.core.errors import RequestError
 from slotwise.core.events import Token
 from slotwise.core.sampling import Options, Sampling
 
-_COLUMNS = 512
+_BLOCKS = 512
+_EACH_BLOCK = np.arange(_BLOCKS)
 _LOWEST = float(np.finfo(np.float32).min)
 _PENALTIES = ("penalties", "dry")
 _KEEP_THE_BEST = {"top_n_sigma", "top_k", "top_p", "min_p", "temperature"}
@@ -91,18 +92,22 @@ def score(token: int, logits: Rows, count: int) -> tuple[float, tuple[tuple[int,
 def best(logits: Rows, count: int | None) -> NDArray[np.intp]:
     """Some ids that include those of the `count` highest logits, and no banned token.
 
-    Seen as columns, the row has `count` logits at or above the count-th highest column maximum.
+    Cut into blocks, the row has `count` logits at or above the count-th highest block maximum, and
+    only the blocks that reach it need a second look.
     """
-    threshold = _LOWEST
-    if count is None or count > _COLUMNS or len(logits) < 4 * _COLUMNS:
+    if count is None or count > _BLOCKS or len(logits) < 4 * _BLOCKS:
         _check(logits[logits.argmax()])
-    else:
-        whole = len(logits) - len(logits) % _COLUMNS
-        maxima = logits[:whole].reshape(-1, _COLUMNS).max(axis=0)
-        maxima.sort()
-        _check(logits[whole:].max(initial=maxima[-1]))
-        threshold = max(threshold, maxima[-count])
-    return (logits >= threshold).nonzero()[0]
+        return (logits >= _LOWEST).nonzero()[0]
+    width = len(logits) // _BLOCKS
+    whole = _BLOCKS * width
+    maxima = np.maximum.reduceat(logits[:whole], width * _EACH_BLOCK)
+    ranked = np.sort(maxima)
+    _check(logits[whole:].max(initial=ranked[-1]))
+    threshold = max(_LOWEST, ranked[-count])
+    blocks = (maxima >= threshold).nonzero()[0]
+    found = (logits[:whole].reshape(_BLOCKS, width)[blocks] >= threshold).ravel().nonzero()[0]
+    rest = whole + (logits[whole:] >= threshold).nonzero()[0]
+    return np.concatenate([blocks[found // width] * width + found % width, rest])
 
 
 def _check(highest: float) -> None:

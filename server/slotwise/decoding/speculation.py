@@ -148,7 +148,8 @@ class Speculator:
                 guesses = step(
                     {it.stream.seq_id: (it.start - it.known + index, going[it]) for it in going}
                 )
-                policy.guessing.observe(len(going), time.perf_counter() - started)
+                if adaptive:
+                    policy.guessing.observe(len(going), time.perf_counter() - started)
                 for line, (token, sure) in zip(list(going), guesses, strict=True):
                     if (at := index + 1 - line.known) < 0:
                         going[line] = line.stream.tokens[at]
