@@ -23,8 +23,11 @@ DRAFT_ROOM = 128  # tokens that a slot needs beyond its reply
 CHECKPOINTS_OFF = "--ctx-checkpoints 0"
 MTP = "--spec-type draft-mtp"
 LOOKUP = "--spec-default"
-BEST = f"-kvu {CHECKPOINTS_OFF}"
+# Without its cache in RAM it copies nothing, and computes again whatever has left the pool.
+CACHE_OFF = "--cache-ram 0"
+BEST = f"-kvu {CHECKPOINTS_OFF} {CACHE_OFF}"
 BEST_MOE = f"{BEST} -ub 2048"
+CACHING = f"-kvu {CHECKPOINTS_OFF} -ub 2048"
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,7 @@ JOBS = (
         turns=5,
         cast=to_the_brim,
         context=65_536,
+        tuned=[BEST_MOE, CACHING],
     ),
     Job(
         name="recorded-compaction",
@@ -134,7 +138,7 @@ JOBS = (
         at_once=2,
         turns=9,
         cast=two_leads,
-        tuned=[BEST_MOE, "-kvu -ub 2048"],
+        tuned=[BEST_MOE, CACHING, f"-kvu {CACHE_OFF} -ub 2048"],
     ),
 )
 
