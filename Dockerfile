@@ -1,9 +1,12 @@
 # docker build --target cpu|cuda|vulkan -t slotwise .
 
+# Debian or Ubuntu, with g++-14 and Python 3.11 or later.
+ARG BASE=ubuntu:24.04
+ARG MICROMAMBA_IMAGE=mambaorg/micromamba:2
 # 13.0 compiles for Blackwell. Keep off 13.2, which has miscompiled quantised kernels.
 ARG CUDA_IMAGE=nvidia/cuda:13.0.1-devel-ubuntu24.04
 
-FROM ubuntu:24.04 AS build
+FROM ${BASE} AS build
 RUN apt-get update && apt-get install -y --no-install-recommends \
     ca-certificates g++-14 make python3-venv
 # One CPU backend is compiled for each instruction set, and the best is picked at start-up.
@@ -20,18 +23,24 @@ FROM ${CUDA_IMAGE} AS toolkit
 
 FROM build AS build-cuda
 COPY --from=toolkit /usr/local/cuda/ /usr/local/cuda/
+# Such as 89 or 86,120. Without it, all from Turing to Blackwell are compiled.
+ARG CUDA_ARCHITECTURES
+# How many compilers run at once; by default, about one for each core.
+ARG CMAKE_BUILD_PARALLEL_LEVEL
 RUN --mount=type=cache,target=/root/.cache \
     BACKEND=cuda CUDAHOSTCXX=g++-14 scripts/install.sh /opt/slotwise
 
+FROM ${MICROMAMBA_IMAGE} AS micromamba
+
 FROM build AS build-vulkan
 # Ubuntu's own glslc is too old for several of the cooperative-matrix shaders.
-COPY --from=mambaorg/micromamba:2 /bin/micromamba /usr/local/bin/
+COPY --from=micromamba /bin/micromamba /usr/local/bin/
 ENV VULKAN_SDK=/opt/vulkan
 RUN micromamba create -y -p $VULKAN_SDK -c conda-forge \
     shaderc=2025.3 libvulkan-headers libvulkan-loader spirv-headers
 RUN --mount=type=cache,target=/root/.cache BACKEND=vulkan scripts/install.sh /opt/slotwise
 
-FROM ubuntu:24.04 AS runtime
+FROM ${BASE} AS runtime
 RUN apt-get update && apt-get install -y --no-install-recommends \
     ca-certificates curl libgomp1 python3 \
     && rm -rf /var/lib/apt/lists/* \
@@ -49,7 +58,8 @@ FROM runtime AS cuda
 COPY --from=toolkit /usr/local/cuda/lib64/libcudart.so.13 /usr/local/cuda/lib64/libcublas.so.13 \
     /usr/local/cuda/lib64/libcublasLt.so.13 /usr/local/lib/
 RUN ldconfig
-ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# The driver compiles kernels for a card that has none in the image, and keeps them in its cache.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility CUDA_CACHE_PATH=/cache/nv
 COPY --from=build-cuda /opt/slotwise /opt/slotwise
 USER slotwise
 

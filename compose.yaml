@@ -27,7 +27,10 @@ services:
   cuda:
     <<: *published
     profiles: [cuda]
-    build: { context: ., target: cuda }
+    build:
+      context: .
+      target: cuda
+      args: { CUDA_ARCHITECTURES: "${CUDA_ARCHITECTURES:-}" } # such as 89; by default, all
     deploy:
       resources:
         reservations:

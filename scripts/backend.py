@@ -5,6 +5,7 @@
     backend.py module NAME    compile cuda, vulkan or rpc as a module that the bindings can load
     backend.py backends       add the modules that BACKEND names to the installed bindings
     backend.py llama-server   compile llama-server from the same commit
+    backend.py llama-quantize likewise
 
 Each command prints the path of its result; progress goes to standard error. Results live in the
 user's cache folder, so every checkout shares them. No package needs to be installed.
@@ -35,6 +36,7 @@ import toolchains
 VERSION = "0.3.38"
 SOURCE_SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slotwise" / "build"
+PREBUILT = Path(sys.prefix) / "prebuilt"  # names the backend, if prebuilt.py installed the bindings
 
 
 def cached(name: str, make: Callable[[Path], None]) -> Path:
@@ -184,6 +186,10 @@ def installed_modules() -> Path:
 def backends() -> Path:
     """Make the installed modules those of BACKEND. Its last value is kept for runs without one."""
     folder = installed_modules()
+    if PREBUILT.exists():  # it has its backend, and a module of ours might not fit it
+        if os.environ.get("BACKEND", "") not in ("", "auto", name := PREBUILT.read_text()):
+            sys.exit(f"The prebuilt wheel has {name} alone. Delete .venv, and add PREBUILT=no.")
+        return folder
     folder.mkdir(exist_ok=True)
     memo = folder / "choice"
     choice = os.environ.get("BACKEND") or (memo.read_text() if memo.exists() else "auto")
@@ -226,10 +232,18 @@ def llama_server() -> Path:
     return cached(f"llama-server-{VERSION}-{fingerprint(options)}", build) / "bin" / "llama-server"
 
 
+def llama_quantize() -> Path:
+    """It shares nearly all its code with llama-server, so it is built in the same folder."""
+    program = llama_server().with_name("llama-quantize")
+    if not program.exists():
+        run("cmake", "--build", program.parents[1], "--target", program.name)
+    return program
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Fetch and compile llama.cpp, once per machine.")
     commands = parser.add_subparsers(required=True)
-    for command in (source, wheel, module, backends, llama_server):
+    for command in (source, wheel, module, backends, llama_server, llama_quantize):
         subparser = commands.add_parser(command.__name__.replace("_", "-"))
         subparser.set_defaults(command=command)
         if command is module:

@@ -12,9 +12,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "server"))
 from slotwise.core.cards import cards
 
 GPU_BACKENDS = ("cuda", "vulkan")
+NVCC_PLACES = ["nvcc", "/usr/local/cuda/bin/nvcc"]
 NEEDS_VULKAN_HEADERS = 272  # 1.3.272 added vk::LayerSettingEXT
 INSTALL_CUDA = """\
-Install the CUDA toolkit, 12.9 to 13.1. With NVIDIA's repository set up:
+Install the CUDA toolkit, 12.9 to 13.1; a card before Turing needs 12.9. From NVIDIA's repository:
     sudo apt install cuda-toolkit-13-0       (Fedora: sudo dnf install cuda-toolkit-13-0)
 If it is installed elsewhere than /usr/local/cuda, set CUDACXX to its nvcc."""
 # The later shaderc packages pair glslang with an optimiser that refuses its output.
@@ -53,21 +54,36 @@ def options(backend: str) -> list[str]:
 
 
 def _cuda() -> list[str]:
-    places = [os.environ.get("CUDACXX", "nvcc"), "/usr/local/cuda/bin/nvcc"]
-    if not (nvcc := next(filter(None, map(shutil.which, places)), None)):
-        raise Missing(f"The CUDA backend needs nvcc.\n{INSTALL_CUDA}")
-    release = re.search(r"release (\d+\.\d+)", _output(nvcc, "--version"))
-    if not release:
-        raise Missing(f"{nvcc} does not run.\n{INSTALL_CUDA}")
-    if release[1] == "13.2":
+    # With none, as in an image build, llama.cpp picks all that the toolkit can compile for.
+    architectures = re.findall(
+        r"[^\s,;]+", os.environ.get("CUDA_ARCHITECTURES", "").replace(".", "")
+    )
+    architectures = architectures or sorted({card.architecture for card in cards()} - {""})
+    nvcc, release = _nvcc(architectures)
+    if release == "13.2":
         print(
             "CUDA 13.2 has miscompiled quantised kernels: run `slotwise doctor`.", file=sys.stderr
         )
-    chosen = [f"-DCMAKE_CUDA_COMPILER={Path(nvcc).resolve()}", f"-DSLOTWISE_CUDA={release[1]}"]
-    # With no card, as in an image build, llama.cpp picks all that the toolkit can compile for.
-    if architectures := sorted({card.architecture for card in cards()} - {""}):
+    chosen = [f"-DCMAKE_CUDA_COMPILER={Path(nvcc).resolve()}", f"-DSLOTWISE_CUDA={release}"]
+    if architectures:
         chosen.append(f"-DCMAKE_CUDA_ARCHITECTURES={';'.join(architectures)}")
     return chosen
+
+
+def _nvcc(architectures: list[str]) -> tuple[str, str]:
+    """The first that can build for all of them, and its release. A distribution's is often old."""
+    places = [os.environ["CUDACXX"]] if os.environ.get("CUDACXX") else NVCC_PLACES
+    numbers = {re.sub(r"(?<=\d)[af]?(-real|-virtual)?$", "", name) for name in architectures}
+    problems = []
+    for nvcc in filter(None, map(shutil.which, places)):
+        known = re.findall(r"compute_(\d+)", _output(nvcc, "--list-gpu-arch"))
+        if not (release := re.search(r"release (\d+\.\d+)", _output(nvcc, "--version"))):
+            problems.append(f"{nvcc} does not run.")
+        elif lacking := sorted(numbers.difference(known)):
+            problems.append(f"{nvcc} is CUDA {release[1]}, which cannot build for sm_{lacking[0]}.")
+        else:
+            return nvcc, release[1]
+    raise Missing("\n".join([*(problems or ["The CUDA backend needs nvcc."]), INSTALL_CUDA]))
 
 
 def _vulkan() -> list[str]:

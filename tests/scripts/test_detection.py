@@ -44,13 +44,25 @@ def test_cards_need_a_driver(tmp_path, program):
 
 
 def test_cuda_is_built_for_the_cards_that_are_present(toolchains, program, capsys):
-    program("nvcc", "Cuda compilation tools, release 13.2, V13.2.51")
+    program("nvcc", "Cuda compilation tools, release 13.2, V13.2.51\ncompute_120\ncompute_121")
     program("nvidia-smi", status=9)
     assert "cuda" not in toolchains.detected()
     program("nvidia-smi", "NVIDIA GB10, 12.1\nNVIDIA GeForce RTX 5090, 12.0")
     assert toolchains.detected()[0] == "cuda"
     assert "-DCMAKE_CUDA_ARCHITECTURES=120;121" in toolchains.options("cuda")
     assert "13.2 has miscompiled" in capsys.readouterr().err
+
+
+def test_nvcc_is_checked_against_the_card_before_compiling(toolchains, program, monkeypatch):
+    monkeypatch.setattr(toolchains, "NVCC_PLACES", ["nvcc", "newer-nvcc"])
+    program("nvidia-smi", "NVIDIA GeForce RTX 5090, 12.0")
+    program("nvcc", "release 12.0, V12.0.140\ncompute_61\ncompute_89")
+    with pytest.raises(toolchains.Missing, match=r"CUDA 12\.0, which cannot build for sm_120"):
+        toolchains.options("cuda")
+    program("newer-nvcc", "release 13.0, V13.0.88\ncompute_89\ncompute_120")
+    assert "-DSLOTWISE_CUDA=13.0" in toolchains.options("cuda")
+    monkeypatch.setenv("CUDA_ARCHITECTURES", "8.9, 120a-real")
+    assert "-DCMAKE_CUDA_ARCHITECTURES=89;120a-real" in toolchains.options("cuda")
 
 
 def test_backends_can_be_combined(toolchains):
