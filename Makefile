@@ -4,6 +4,7 @@ INSTALL := $(BIN)/pip install -q --disable-pip-version-check --no-deps
 
 .PHONY: run test lint bench setup install flags lock
 .PHONY: test-parity test-vulkan test-gpu test-page test-cluster test-agents test-real soak fuzz
+.PHONY: soak-router
 
 run: setup
 	$(BIN)/slotwise $(ARGS)
@@ -76,6 +77,9 @@ test-cluster: setup .venv/routers/.ready
 
 soak: setup
 	$(BIN)/python -m tests.soak $(ARGS)
+
+soak-router: setup
+	$(BIN)/python -m tests.soak_router $(ARGS)
 
 # SEED=N repeats a run. SCALE is how many times more cases it tries than `make test`.
 fuzz: setup

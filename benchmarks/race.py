@@ -87,12 +87,12 @@ def race(workload: Workload, ours: Contender, *others: Contender) -> Result:
 def measure(workload: Workload, contender: Contender) -> Run:
     flags = f"{workload.flags} {contender.flags}".split()
     with tempfile.TemporaryDirectory(prefix="slotwise-bench-") as folder:
-        command = [*contender.program, "-m", workload.model(), *flags]
+        command = [*contender.program, *models(workload, Path(folder)), *flags]
         device = workload.simulate(Path(folder)) if workload.simulate else {}
         server = Server(command, {**workload.env, **contender.env, **device}, Path(folder))
         try:
             server.start()
-            server.chat(exactly(4, message("user", "Hello.")))
+            server.chat(exactly(4, message("user", "Hello."), model="first"))
             server.replies.clear()
             run = tally(server, workload.run(server))
             server.stop()
@@ -102,6 +102,16 @@ def measure(workload: Workload, contender: Contender) -> Run:
             raise RunFailed(f"{contender.label}: {error}") from error
         finally:
             server.kill()
+
+
+def models(workload: Workload, folder: Path) -> list[str | Path]:
+    """The flags that name them."""
+    if not workload.second:
+        return ["-m", workload.model()]
+    (folder / "models").mkdir()
+    for name, model in ("first", workload.model), ("second", workload.second):
+        (folder / "models" / f"{name}.gguf").symlink_to(model())
+    return ["--models-dir", folder / "models"]
 
 
 def tally(server: Server, figures: Sequence[float]) -> Run:

@@ -65,6 +65,26 @@ def restart(server):
 
 
 @workload(
+    smol_135m,
+    "-c 8192 -np 4 -t 2 --models-max 1",
+    Metric("first token", "s", goal=5),
+    Metric("the swap away", "s"),
+    second=hybrid,
+)
+def swap(server):
+    """A router with room for one model answers a prompt of 4,500 tokens, then a short one with
+    another model, then the first again. Both times count from the request to its first token, so
+    they hold one model's exit and the other's load. The files are in the system's cache.
+    """
+    system = message("system", manual(0, 16_000))
+    request = exactly(4, system, message("user", QUESTIONS[0]), model="first")
+    server.chat(request)
+    away = server.chat(exactly(4, message("user", "Hello."), model="second"))
+    back = server.chat(request)
+    return back.first_token - back.sent, away.first_token - away.sent
+
+
+@workload(
     hybrid,
     "-c 32768 -np 4 -t 2",
     Metric("time per history", "s", goal=0.95),

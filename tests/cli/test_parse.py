@@ -179,7 +179,8 @@ def test_a_flag_that_cannot_matter_gets_a_note_and_keeps_its_value_to_itself():
         ("--rope-scale 2 --rope-freq-scale 1", "--rope-freq-scale has no effect beside"),
         ("--fit off -fitt 0", "--fit-target has no effect with --fit off"),
         ("--cache-disk 0 --cache-dir d", "--cache-dir has no effect with --cache-disk 0"),
-        ("--pooling mean", "--pooling has no effect without --embeddings"),
+        ("--rerank --pooling mean", "--pooling has no effect beside --reranking"),
+        ("--models-max 2", "--models-max has no effect without --models-dir"),
         ("--embeddings --pooling cls -ngld 1 -np 2", "--parallel, --spec-draft-ngl have no effect"),
         ("-ngld 1", "--spec-draft-ngl has no effect without a draft model"),
         ("-md d --spec-type none", "--spec-draft-model has no effect with --spec-type none"),
@@ -276,7 +277,7 @@ def test_a_command_can_add_flags_of_its_own():
 
 def test_a_command_notes_the_server_flags_that_it_does_not_use():
     words = ["--preset", "qwen3.6-35b-a3b-32gb", "--port", "1", "-ngl", "3"]
-    devices, _, notes = parse(Devices, words, {"LLAMA_ARG_HOST": "::", "LLAMA_ARG_PORT": "2"})
+    devices, _, notes, *_ = parse(Devices, words, {"LLAMA_ARG_HOST": "::", "LLAMA_ARG_PORT": "2"})
     assert Settings.of(devices) == Settings(n_gpu_layers=3)
     (note,) = notes
     assert "--hf-repo, --port, --temperature" in note

@@ -13,11 +13,13 @@ from slotwise.web.routing import body_type
 from tests.support.bodies import Bodies
 from tests.support.fuzzing import SCALE, SEED
 from tests.support.random_models import write_hybrid
+from tests.support.rerankers import CrossEncoder
 from tests.support.server import Server, events
 
 COUNT = 60 * SCALE
 ROUTES = [route for router in routers(Settings()) for route in router.routes]
 PATHS = [route.path for route in ROUTES if route.include_in_schema and body_type(route.endpoint)]
+SERVERS = {"/embeddings": "embedder", "/rerank": "reranker"}
 FIM_PARTS = ("pre", "suf", "mid")
 READ_BYTES = 20_000  # of a stream, before hanging up
 
@@ -39,6 +41,12 @@ def embedder(dense_model):
         yield server
 
 
+@pytest.fixture(scope="module")
+def reranker(tmp_path_factory):
+    with Server(CrossEncoder().write(tmp_path_factory.mktemp("any") / "bert.gguf")) as server:
+        yield server
+
+
 def outcome(server, path, body):
     """The status, and the field blamed. An error that ends a stream shows in the log."""
     with server.http.stream("POST", path, content=body) as response:
@@ -54,7 +62,7 @@ def outcome(server, path, body):
 
 @pytest.mark.parametrize("path", PATHS)
 def test_any_body_gets_an_answer_or_a_refusal(request, path):
-    server = request.getfixturevalue("embedder" if "embedding" in path else "generator")
+    server = request.getfixturevalue(SERVERS.get(path.removeprefix("/v1"), "generator"))
     spec, worker = server.http.get("/openapi.json").json(), server.worker
     schema = spec["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
     chance = random.Random(f"{SEED}{path}")

@@ -102,7 +102,7 @@ def test_a_large_body_holds_up_no_other_while_it_is_computed(minilm):
 def test_an_encoder_refuses_to_generate(minilm):
     reply = minilm.http.post("/completion", json={"prompt": "Hello"})
     assert reply.status_code == 501
-    assert "--embeddings" in reply.json()["error"]["message"]
+    assert "gives embeddings" in reply.json()["error"]["message"]
 
 
 def test_without_the_flag_the_error_names_it(hybrid):

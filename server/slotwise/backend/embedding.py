@@ -15,17 +15,25 @@ from slotwise.core.settings import ModelSettings
 
 
 class EmbeddingContext:
-    """Takes as many tokens and inputs as its shape has room for, and computes `ubatch` at once."""
+    """Takes as many tokens and inputs as its shape has room for, a micro-batch at a time.
+
+    With `from_rows`, each token's input embedding is given with it.
+    """
 
     def __init__(
-        self, model: Model, settings: ModelSettings, pooling: str, shape: ContextShape, ubatch: int
+        self,
+        model: Model,
+        settings: ModelSettings,
+        pooling: str,
+        shape: ContextShape,
+        from_rows: bool = False,
     ) -> None:
         self._encodes = llama_cpp.llama_model_has_encoder(model.pointer)
         if self._encodes and llama_cpp.llama_model_has_decoder(model.pointer):
             raise StartupError("--embeddings does not work with an encoder-decoder model")
         params = parameters(settings, shape)
         params.embeddings, params.pooling_type = True, POOLINGS.index(pooling)
-        params.n_batch, params.n_ubatch = shape.n_ctx, ubatch
+        params.n_batch, params.n_ubatch = shape.n_ctx, shape.ubatch or shape.n_ctx
         with library.listening() as log:
             self._pointer: Any = llama_cpp.llama_init_from_model(model.pointer, params)
         if not self._pointer:
@@ -33,14 +41,20 @@ class EmbeddingContext:
         self._model = model
         self._pooled = pooling != "none"
         self._n_ctx, self._sequences = shape.n_ctx, shape.sequences
-        self._batch = BatchBuffer(shape.n_ctx)
+        scores = llama_cpp.llama_model_n_cls_out(model.pointer)
+        self._width = scores if pooling == "rank" else model.n_embd_out
+        self._batch = BatchBuffer(shape.n_ctx, model.n_embd if from_rows else 0)
+        if from_rows:
+            self._batch.struct.token = None
 
-    def embed(self, inputs: Sequence[Sequence[int]]) -> list[Rows]:
+    def embed(self, inputs: Sequence[Sequence[int]], given: Rows | None = None) -> list[Rows]:
         tokens = [token for each in inputs for token in each]
         if not all(inputs) or len(inputs) > self._sequences or not 0 < len(tokens) <= self._n_ctx:
             raise ValueError(f"an input must have from 1 to {self._n_ctx} tokens")
         self._model.vocabulary.check(tokens)
         self._batch.fill([BatchItem(id, 0, each, len(each)) for id, each in enumerate(inputs)])
+        if given is not None:
+            self._batch.hidden[: len(tokens)] = given
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._pointer), False)
         run = llama_cpp.llama_encode if self._encodes else llama_cpp.llama_decode
         with library.listening() as log:
@@ -60,4 +74,4 @@ class EmbeddingContext:
     def _rows(self, pointer: Any, count: int) -> Rows:
         if not pointer:
             raise RuntimeError("llama.cpp returned no embeddings")
-        return np.array(np.ctypeslib.as_array(pointer, (count, self._model.n_embd_out)), np.float32)
+        return np.array(np.ctypeslib.as_array(pointer, (count, self._width)), np.float32)

@@ -47,10 +47,12 @@ class CacheFile:
     size: int
     modified: float
     entry: CacheEntry | None = None  # None: another model's, which only counts against the budget
+    identity: str = ""
+    start: int = 0  # of its block
 
     @property
     def rank(self) -> tuple[float, int, bool]:
-        return self.entry.rank if self.entry else (self.modified, 0, False)
+        return self.entry.rank if self.entry else (self.modified, -self.start, False)
 
 
 class Disk:
@@ -58,13 +60,14 @@ class Disk:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder = folder
         self._identity = identity
+        self._removing: set[Path] = set()
         # Two threads, so that a request never waits for a queue of writes.
         self._reader = ThreadPoolExecutor(1, "cache-reader")
         self._writer = ThreadPoolExecutor(1, "cache-writer")
 
     def file(self, entry: CacheEntry) -> CacheFile:
         path = self.folder / self._label(entry).name
-        return CacheFile(path, entry.size + OVERHEAD, entry.last_used, entry)
+        return CacheFile(path, entry.size + OVERHEAD, entry.last_used, entry, self._identity)
 
     def write(self, file: CacheFile, entry: CacheEntry, blob: Blob) -> Future[None]:
         label, used = msgspec.json.encode(self._label(entry)), entry.last_used
@@ -94,7 +97,9 @@ class Disk:
         self._writer.submit(os.utime, file.path, (used, used))
 
     def remove(self, file: CacheFile) -> None:
-        self._writer.submit(file.path.unlink, missing_ok=True)
+        self._removing.add(file.path)
+        removal = self._writer.submit(file.path.unlink, missing_ok=True)
+        removal.add_done_callback(lambda _: self._removing.discard(file.path))
 
     def barrier(self) -> Future[None]:
         """Done when all earlier writes and removals are."""
@@ -107,16 +112,9 @@ class Disk:
     def scan(self, tree: PrefixTree) -> list[CacheFile]:
         """Put this model's files into the tree. Returns every file that slotwise has written."""
         records.remove_leftovers(self.folder)
-        files, ours = [], []
-        for path in filter(lambda path: _NAME.fullmatch(path.name), self.folder.iterdir()):
-            with contextlib.suppress(OSError):
-                status = path.stat()
-                files.append(
-                    file := CacheFile(path, status.st_size, min(status.st_mtime, time.time()))
-                )
-                with path.open("rb") as stream, contextlib.suppress(records.Damaged):
-                    if label := self._parse(records.peek(stream), path):
-                        ours.append((label, file))
+        found = list(filter(None, map(self._examine, self._paths())))
+        files = [file for _, file in found]
+        ours = [(label, file) for label, file in found if label]
         blocks: dict[bytes, KvBlock] = {}
         for label, file in sorted(ours, key=lambda pair: (pair[0].start, -pair[0].end)):
             parent = blocks.get(label.parent) if label.start else tree.root(label.parent)
@@ -132,6 +130,44 @@ class Disk:
                 if each and each.cells:
                     each.cells.last_used = max(each.cells.last_used, newest)
         return files
+
+    def survey(
+        self, written: list[CacheFile], known: set[Path]
+    ) -> tuple[list[CacheFile], list[CacheFile]]:
+        """The files that are not known, and those of the written that have gone."""
+        removing, gone = self._removing.copy(), []
+        for file in written:
+            try:
+                modified = file.path.stat().st_mtime
+            except OSError:
+                gone.append(file)
+                continue
+            if not file.entry:
+                file.modified = max(file.modified, min(modified, time.time()))
+        with contextlib.suppress(OSError):
+            found = map(self._examine, set(self._paths()) - known - removing)
+            return [file for _, file in filter(None, found)], gone
+        return [], gone
+
+    def _paths(self) -> list[Path]:
+        return [path for path in self.folder.iterdir() if _NAME.fullmatch(path.name)]
+
+    def _examine(self, path: Path) -> tuple[FileLabel | None, CacheFile] | None:
+        """With its label, if that is this model's."""
+        try:
+            status = path.stat()
+        except OSError:
+            return None
+        file = CacheFile(path, status.st_size, min(status.st_mtime, time.time()))
+        with (
+            contextlib.suppress(OSError, ValueError, msgspec.DecodeError),
+            path.open("rb") as stream,
+        ):
+            text = records.peek(stream)
+            label = msgspec.json.decode(text, type=FileLabel)
+            file.identity, file.start = label.identity, label.start
+            return self._parse(text, path), file
+        return None, file
 
     def _label(self, entry: CacheEntry) -> FileLabel:
         block = entry.block

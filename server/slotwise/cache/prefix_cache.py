@@ -293,6 +293,9 @@ class PrefixCache:
             self._store.drop(entry)
             return None
 
+    def share_ram(self, shares: int) -> None:
+        self._store.share_ram(shares)
+
     def reserve(self, size: int) -> None:
         self._store.reserve(size)
 

@@ -4,16 +4,15 @@ The oldest quarter of a full RAM tier is written ahead of its eviction, so the d
 only when it falls behind. An entry can only ever displace those that rank below it.
 """
 
-import heapq
 import logging
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from typing import Generic, TypeVar
 
 from slotwise.cache.disk import EXPIRY, CacheFile, Disk
+from slotwise.cache.lru import LruHeap
+from slotwise.cache.shares import DiskShares
 from slotwise.cache.tasks import Task, result
 from slotwise.cache.tokens import Tokens
 from slotwise.cache.tree import Blob, CacheEntry, KvBlock, PrefixTree, TreePath
@@ -24,53 +23,13 @@ IN_TRANSIT = 256 * 2**20  # bytes on their way to disk, when there is no RAM tie
 _SUPERSEDED = 512 * 2**20  # bytes; beyond that, their pages are better used for new checkpoints
 _LONGEST_WAIT = 2  # seconds; it stalls the streams, but so would computing a lost prompt again
 _RETRY = 60  # seconds without writing, after a write has failed
-
-T = TypeVar("T", CacheEntry, CacheFile)
-
-
-class LruHeap(Generic[T]):
-    """A set with its total size. A member's rank may rise unannounced; if it falls, add it anew."""
-
-    def __init__(self) -> None:
-        self.bytes = 0
-        self._members: dict[int, T] = {}
-        self._heap: list[tuple[tuple[float, int, bool], int]] = []  # `least` skips stale ones
-
-    def __contains__(self, member: T) -> bool:
-        return id(member) in self._members
-
-    def __iter__(self) -> Iterator[T]:
-        return iter(list(self._members.values()))
-
-    def add(self, member: T) -> None:
-        if member not in self:
-            self._members[id(member)] = member
-            self.bytes += member.size
-        heapq.heappush(self._heap, (member.rank, id(member)))
-        if len(self._heap) > 2 * len(self._members) + 64:
-            self._heap = sorted((each.rank, key) for key, each in self._members.items())
-
-    def discard(self, member: T) -> None:
-        if self._members.pop(id(member), None) is not None:
-            self.bytes -= member.size
-
-    def least(self) -> T | None:
-        while self._heap:
-            rank, key = self._heap[0]
-            member = self._members.get(key)
-            if member is None:
-                heapq.heappop(self._heap)
-            elif member.rank != rank:
-                heapq.heapreplace(self._heap, (member.rank, key))
-            else:
-                return member
-        return None
+_SURVEY = 1  # seconds for which writes trust what is known of other workers' files
 
 
 class OffloadStore:
     def __init__(self, tree: PrefixTree, ram: float, disk: Disk | None, disk_bytes: int) -> None:
         self.tree = tree
-        self._keeps_ram = ram > 0
+        self._keeps_ram, self._all_ram = ram > 0, ram
         self.ram_budget = ram or (IN_TRANSIT if disk else 0)
         self._disk, self._disk_budget = disk, disk_bytes
         self._ram: LruHeap[CacheEntry] = LruHeap()  # without those being written
@@ -78,9 +37,9 @@ class OffloadStore:
         self._superseded: dict[CacheEntry, None] = {}  # in RAM, the oldest first
         self._writing: deque[tuple[CacheEntry, Future[None]]] = deque()
         self._writing_bytes = 0
-        self._files: LruHeap[CacheFile] = LruHeap()
+        self._files = DiskShares()
         self._file_of: dict[CacheEntry, CacheFile] = {}
-        self._failed_at = self._paid_off_at = -math.inf
+        self._failed_at = self._paid_off_at = self._surveyed_at = -math.inf
         for file in disk.scan(tree) if disk else ():
             self._file(file)
         self._make_disk_room()
@@ -96,6 +55,12 @@ class OffloadStore:
     @property
     def is_writing(self) -> bool:
         return bool(self._writing)
+
+    def share_ram(self, shares: int) -> None:
+        """Keep to one of so many equal parts of the RAM budget. The excess goes to disk."""
+        if self._keeps_ram:
+            self.ram_budget = self._all_ram / shares
+            self.make_room(0, math.inf)
 
     def make_room(self, size: int, used: float) -> bool:
         """Ask before making a blob, so that memory never exceeds the budget."""
@@ -259,6 +224,7 @@ class OffloadStore:
     def _write(self, entry: CacheEntry) -> None:
         assert self._disk is not None and entry.blob is not None
         self._unwritten.discard(entry)
+        self._survey(self._disk)
         file = self._disk.file(entry)
         if time.monotonic() - self._failed_at > _RETRY and self._make_disk_room(file):
             self._file(file)
@@ -284,14 +250,28 @@ class OffloadStore:
         size = newcomer.size if newcomer else 0
         if size > self._disk_budget:
             return False
-        while file := self._files.least():
-            if self._files.bytes + size <= self._disk_budget:
-                if file.rank[0] > time.time() - EXPIRY:
-                    break
-            elif newcomer and file.rank >= newcomer.rank:
+        while (file := self._files.oldest()) and file.rank[0] <= time.time() - EXPIRY:
+            self._unfile(file)
+        while self._files.bytes + size > self._disk_budget:
+            if not (file := self._files.victim(newcomer)):
                 return False
             self._unfile(file)
         return True
+
+    def _survey(self, disk: Disk) -> None:
+        """Catch up with the files that other workers have written, used or evicted."""
+        if time.monotonic() - self._surveyed_at < _SURVEY:
+            return
+        unfinished = {entry for entry, _ in self._writing}
+        known = [file for file in self._files if file.entry not in unfinished]
+        added, gone = disk.survey(known, {file.path for file in self._files})
+        for file in gone:
+            self._unfile(file)
+            if file.entry and file.entry in self._ram and file.entry.last_used:
+                self._unwritten.add(file.entry)
+        for file in added:
+            self._file(file)
+        self._surveyed_at = time.monotonic()
 
     def _file(self, file: CacheFile) -> None:
         self._files.add(file)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 
 from slotwise.cli import reference
-from slotwise.cli.parse import S, parse
+from slotwise.cli.parse import Parsed, S, parse
 from slotwise.cli.precedence import no_effect
 from slotwise.core.settings import Settings
 from slotwise.core.settings.flag import Section
@@ -16,12 +16,16 @@ log = logging.getLogger(__name__)
 
 
 def read(model: type[S], words: Sequence[str], command: str, *, prints: bool = True) -> S:
+    return read_all(model, words, command, prints=prints).settings
+
+
+def read_all(model: type[S], words: Sequence[str], command: str, *, prints: bool) -> Parsed[S]:
     """The flags, with logging set up. One such as --help ends the process here.
 
     A command that `prints` its results has standard output to itself.
     """
-    flags, general, notes = parse(model, words, os.environ)
-    settings = Settings.of(flags)
+    parsed = parse(model, words, os.environ)
+    settings, general = Settings.of(parsed.settings), parsed.general
     settings.start_logging(spare_stdout=prints)
     if general.help:
         print(reference.help_text(model, command), flush=True)
@@ -33,9 +37,9 @@ def read(model: type[S], words: Sequence[str], command: str, *, prints: bool = T
         devices = list(map(str, accelerators(settings.rpc))) or ["(none: models run on the CPU)"]
         print("Available devices:", *devices, sep="\n  ")
     else:
-        for note in notes:
+        for note in parsed.notes:
             log.warning("%s", note)
-        return flags
+        return parsed
     sys.exit(0)
 
 

@@ -25,6 +25,8 @@ class Parsed(NamedTuple, Generic[S]):
     settings: S
     general: GeneralFlags
     notes: list[str]  # about flags that have no effect, or a bad one
+    layer: Layer  # all that was given
+    typed: set[str]  # the fields of the command line
 
 
 def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) -> Parsed[S]:
@@ -32,28 +34,33 @@ def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) 
     notes: list[str] = []
     outdated = {old for old, new in RENAMED.items() if environment.get(new)}  # the new name wins
     current = {name: value for name, value in environment.items() if name not in outdated}
-    exported = _layer(from_environment(current, variables(model)), notes)
-    typed = _layer(from_words(words, table), notes)
+    exported = layer_of(from_environment(current, variables(model)), notes)
+    typed = layer_of(from_words(words, table), notes)
     # As in llama-server, a list given in both places holds both: no API key is dropped.
     direct = overlay(exported, {field: exported.get(field, []) + typed[field] for field in typed})
-    general = _validate(GeneralFlags, direct)
+    general = validate(GeneralFlags, direct)
     if general.escape:
         for field in direct.keys() & {"reverse_prompt", "dry_sequence_breakers"}:
             direct[field] = [_unescaped(use) for use in direct[field]]
     merged: Layer = {}
     for name in general.config:
-        merged = overlay(merged, _layer(from_config(name, table), notes))
+        merged = overlay(merged, layer_of(from_config(name, table), notes))
     merged = overlay(merged, direct)
-    general = _validate(GeneralFlags, merged)
-    if general.spec_default:
-        use = merged["spec_default"][-1]._replace(value="ngram-mod")
-        merged["spec_type"] = [*merged.get("spec_type", ()), use]
-    command_flags = _validate(model, merged)
-
     # Variables get no note: a container image sets them for the server, whichever command is run.
     only_exported = exported.keys() - typed.keys()
     if unused := merged.keys() - {*only_exported, *model.model_fields, *GeneralFlags.model_fields}:
         notes.append(no_effect(unused, "in this command"))
+    command_flags, more = settle(model, merged)
+    return Parsed(command_flags, validate(GeneralFlags, merged), notes + more, merged, set(typed))
+
+
+def settle(model: type[S], merged: Layer) -> tuple[S, list[str]]:
+    """The settings that all sources come to, and notes on them."""
+    general, notes = validate(GeneralFlags, merged), list[str]()
+    if general.spec_default:
+        use = merged["spec_default"][-1]._replace(value="ngram-mod")
+        merged = merged | {"spec_type": [*merged.get("spec_type", ()), use]}
+    command_flags = validate(model, merged)
     if not general.jinja:
         notes.append("--no-jinja has no effect: templates are always Jinja")
     if any(not str(use.value).strip(", ") for use in merged.get("api_key", ())):
@@ -64,10 +71,10 @@ def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) 
     threads, cpus = max(settings.n_threads, settings.n_threads_batch), os.cpu_count()
     if cpus and threads > cpus:  # as in a line that was copied from a larger machine
         notes.append(f"{threads} threads on {cpus} CPUs will be very slow; ask for fewer")
-    return Parsed(command_flags, general, notes)
+    return command_flags, notes
 
 
-def _layer(uses: Iterable[FlagUse], notes: list[str]) -> Layer:
+def layer_of(uses: Iterable[FlagUse], notes: list[str]) -> Layer:
     """Settings by field. Any other flag of llama-server's is refused, or added to `notes`."""
     layer: Layer = {}
     for use in uses:
@@ -87,7 +94,7 @@ def _unescaped(use: FlagUse) -> FlagUse:
     return use._replace(value=re.sub(r"\\(.)", lambda m: ESCAPES.get(m[1], m[0]), use.value))
 
 
-def _validate(model: type[S], layer: Layer) -> S:
+def validate(model: type[S], layer: Layer) -> S:
     given = {option.field: option for option in options(model) if option.field in layer}
     values = {field: _value(option, layer[field]) for field, option in given.items()}
     try:

@@ -23,13 +23,14 @@ OVERRULES = (
     ("load_mode", "mlock"),
     ("chat_template_file", "chat_template"),
     ("rope_scale", "rope_freq_scale"),
+    ("reranking", "pooling"),
 )
 # Likewise between layers, but two of these within a layer are an error.
 EXCLUSIVE = ("grammar", "grammar_file", "json_schema", "json_schema_file")
 
 # What a command that computes one sequence of its own has no use for.
 SERVING = {"ctx_size", "parallel", "cont_batching", "kv_unified", "embeddings", "pooling"}
-SERVING |= {"sleep_idle_seconds", "hang_seconds", "alias", "tags"}
+SERVING |= {"sleep_idle_seconds", "hang_seconds", "alias", "tags", "reranking"}
 # What a server of embeddings has no use for.
 GENERATING = {
     *Samplers.model_fields,
@@ -64,10 +65,10 @@ def notes_on_overruled(settings: Settings) -> Iterator[str]:
 
 
 def _overruled(settings: Settings) -> Iterator[tuple[set[str], str]]:
-    if settings.embeddings:
-        yield GENERATING, "with --embeddings"
-    else:
-        yield {"pooling"}, "without --embeddings"
+    if settings.embeddings or settings.reranking:
+        yield GENERATING, "on a model that embeds or reranks"
+    if not settings.is_router:
+        yield {"models_max", "models_autoload"}, "without --models-dir or --models-preset"
     for winner, _ in OVERRULES:
         if getattr(settings, winner):
             losers = {second for first, second in OVERRULES if first == winner}

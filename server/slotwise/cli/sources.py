@@ -81,23 +81,35 @@ def presets() -> dict[str, Path]:
 
 def from_config(name: str, table: Table) -> Iterator[FlagUse]:
     """A key is a flag without its dashes. Paths are relative to the file."""
-    path = _find_config(name)
+    path, keys = _find_config(name), keys_of(table)
+    document, text = read_toml(path)
+    for key, value in document.items():
+        where = f"{path}, line {line_of(key, text)}: {key}"
+        yield from_key(key, value, where, keys, path.parent)
+
+
+def read_toml(path: Path) -> tuple[dict[str, Any], str]:
+    """The document, and its text."""
     text = read_text(path)
     try:
-        document = tomllib.loads(text)
+        return tomllib.loads(text), text
     except (ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not valid TOML: {error}") from None
-    keys = {flag.lstrip("-"): spelling for flag, spelling in table.items() if _is_key(spelling)}
-    for key, value in document.items():
-        where = f"{path}, line {_line_of(key, text)}: {key}"
-        spelling = keys.get(key.replace("_", "-").lstrip("-"))
-        if spelling is None:
-            hint = "; keys go under no [heading]" if isinstance(value, dict) else ""
-            raise StartupError(f"{where} is not a setting{hint or suggestion(key.lower(), keys)}")
-        option = spelling.option
-        if isinstance(option, Option) and option.is_path and isinstance(value, str):
-            value = value if value.startswith("~") else path.parent / value
-        yield _use(spelling, value, where)
+
+
+def keys_of(table: Table) -> dict[str, Spelling]:
+    return {flag.lstrip("-"): spelling for flag, spelling in table.items() if _is_key(spelling)}
+
+
+def from_key(key: str, value: Any, where: str, keys: Table, folder: Path) -> FlagUse:
+    spelling = keys.get(key.replace("_", "-").lstrip("-"))
+    if spelling is None:
+        hint = "; keys go under no [heading]" if isinstance(value, dict) else ""
+        raise StartupError(f"{where} is not a setting{hint or suggestion(key.lower(), keys)}")
+    option = spelling.option
+    if isinstance(option, Option) and option.is_path and isinstance(value, str):
+        value = value if value.startswith("~") else folder / value
+    return _use(spelling, value, where)
 
 
 def _is_key(spelling: Spelling) -> bool:
@@ -117,7 +129,7 @@ def _find_config(name: str) -> Path:
     raise StartupError(f"{name} is neither a file nor a preset ({', '.join(presets())})")
 
 
-def _line_of(key: str, text: str) -> int:
+def line_of(key: str, text: str) -> int:
     """tomllib keeps no positions."""
     match = re.search(rf"""^[ \t\["']*{re.escape(key)}["' \t]*[=.\]]""", text, re.MULTILINE)
     return text.count("\n", 0, match.start() if match else 0) + 1

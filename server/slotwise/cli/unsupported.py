@@ -86,8 +86,7 @@ NOTED = {
     "the server runs no tools and opens no tunnel": """
         -no-ag --no-agent, --no-ui-mcp-proxy --no-webui-mcp-proxy, --tools-runtime X,
         --ui-mcp-proxy-allow-private-urls, --allow-unauthenticated-tools, --connect-code X""",
-    "a server has one model": """
-        --models-max X, --models-memory-margin X, --models-autoload, --no-models-autoload""",
+    "models make way until --fit-target is free": "--models-memory-margin X",
     "/props is read-only": "--props LLAMA_ARG_ENDPOINT_PROPS",
     "no LoRA adapter is loaded": "--lora-init-without-apply",
     "replies are always parsed": "--no-skip-chat-parsing",
@@ -113,7 +112,6 @@ REFUSED = {
         --gpt-oss-120b-default, --vision-gemma-4b-default, --vision-gemma-12b-default,
         --embd-bge-small-en-default, --embd-e5-small-en-default, --embd-gte-small-default""",
     "a draft model needs the main model's vocabulary": "--spec-draft-replace --spec-replace X X",
-    "start one server for each model": "--models-dir X, --models-preset X",
     "a reply ends when its context is full; raise -c": "--context-shift",
     "use --no-kv-unified, which gives each slot -c divided by -np": "--kv-unified-per-slot X",
     "there is no adaptive-p sampler": "--adaptive-target X, --adaptive-decay X",
@@ -121,7 +119,6 @@ REFUSED = {
     "for unparsed thoughts use --reasoning-format none": "--skip-chat-parsing",
     "infill prompts always start with the prefix": "--spm-infill",
     "send embd_normalize with each request": "--embd-normalize X",
-    "there is no reranking route": "--rerank --reranking",
     "drafts are only accepted when they are right": "--spec-synth-len X, --spec-synth-rates X",
     "the server runs no tools and opens no tunnel": """
         --tools X, -ag --agent, --mcp-servers-config X, --mcp-servers-json X,

@@ -8,6 +8,9 @@ import json
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from logging.handlers import WatchedFileHandler
 from pathlib import Path
@@ -17,6 +20,7 @@ from slotwise.core.errors import StartupError
 # What can end a line, drive a terminal or reverse the text that follows.
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 log = logging.getLogger(__name__)
+subject = ContextVar("subject", default="")  # the model that is spoken of, where there are several
 
 _NAME_LENGTH = 80
 _MOST_NOTICES = 500  # clients choose the names, and must not be able to fill the log
@@ -26,7 +30,8 @@ _logged: set[tuple[str, str]] = set()
 class _TextLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        text = f"{self.formatTime(record, '%H:%M:%S')} {level}{record.getMessage()}"
+        model = f"[{subject.get()}] " if subject.get() else ""
+        text = f"{self.formatTime(record, '%H:%M:%S')} {level}{model}{record.getMessage()}"
         lines = text.split("\n") if hasattr(record, "multiline") else [text]
         if record.exc_info:
             lines += self.formatException(record.exc_info).split("\n")
@@ -40,6 +45,7 @@ class _JsonLines(logging.Formatter):
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),
+            **({"model": subject.get()} if subject.get() else {}),
             **getattr(record, "fields", {}),
         }
         if record.exc_info:
@@ -71,6 +77,16 @@ def configure(
     logging.basicConfig(level=logging.WARNING, handlers=handlers, force=True)
     logging.getLogger("slotwise").setLevel(logging.DEBUG if verbose else logging.INFO)
     logging.disable(logging.WARNING if quiet else logging.NOTSET)
+
+
+@contextmanager
+def about(model: str) -> Iterator[None]:
+    """Lines name this model meanwhile, and so do those of the tasks that start meanwhile."""
+    token = subject.set(model)
+    try:
+        yield
+    finally:
+        subject.reset(token)
 
 
 def log_once(message: str, name: str) -> None:

@@ -10,6 +10,14 @@ Tier = Literal["kv", "ram", "disk"]
 MemoryKind = Literal["attention", "sliding-window", "recurrent"]
 
 
+class Bounds(Struct, frozen=True):
+    """What a request is checked against."""
+
+    n_ctx: int
+    slots: int
+    n_embd: int
+
+
 class Served(Struct, frozen=True):
     """What was really loaded and allocated."""
 
@@ -27,6 +35,11 @@ class Served(Struct, frozen=True):
     cache_ram_bytes: int = 0
     cache_disk_bytes: int = 0
     cache_folder: str | None = None
+    mapped_bytes: int = 0  # of weights, which the system counts as free RAM
+
+    @property
+    def bounds(self) -> Bounds:
+        return Bounds(self.n_ctx, self.slots, self.n_embd)
 
 
 class SlotStats(Struct, frozen=True, array_like=True, gc=False):

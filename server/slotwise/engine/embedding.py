@@ -1,4 +1,9 @@
-"""What the worker runs with --embeddings: short inputs share a pass of the model."""
+"""What the worker of an embedding or reranking model runs: short inputs share a pass."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
 
 from slotwise.backend.context import ContextShape, Rows
 from slotwise.backend.embedding import EmbeddingContext
@@ -6,36 +11,59 @@ from slotwise.backend.model import Model
 from slotwise.core.embedding import packed, pooling
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import ModelSettings
+from slotwise.models import kinds
+from slotwise.models.header import parts, read_header
+from slotwise.models.segments import Segments
+
+log = logging.getLogger(__name__)
 
 _SEQUENCES = 64
-_ONE_PASS = 2048  # tokens, unless -ub says more; a pass needs memory for the square of it
-_MANY_PASSES = 8192  # tokens, unless -c says otherwise
 
 
 class Embedder:
     def __init__(self, model: Model, settings: ModelSettings) -> None:
         metadata = model.vocabulary.metadata
         kind = pooling(settings.pooling, metadata)
-        if kind == "rank":
-            raise StartupError("this is a reranking model, and reranking is not supported")
-        causal = metadata.get(f"{metadata['general.architecture']}.attention.causal") != "false"
-        # Only the last token of a causal model has seen all of an input that was read in parts.
-        divisible = causal and kind == "last"
-        wanted = settings.ctx_size or _MANY_PASSES
-        if not divisible:
-            wanted = min(wanted, max(settings.n_ubatch, _ONE_PASS))
-        self.n_ctx = min(wanted, model.n_ctx_train)
+        self._segments = _prepare_to_rank(model) if kind == "rank" else None
+        divisible = kinds.reads_in_parts(settings, metadata)
+        self.n_ctx = kinds.longest_input(settings, metadata)
         self._pass_tokens = min(settings.n_ubatch, self.n_ctx)
         # llama.cpp would read a recurrent model's inputs side by side, and so in parts.
         self._sequences = 1 if model.is_recurrent else min(_SEQUENCES, self._pass_tokens)
-        shape = ContextShape(self.n_ctx, self._sequences, outputs=self.n_ctx)
         ubatch = self._pass_tokens if divisible else self.n_ctx
-        self._context = EmbeddingContext(model, settings, kind, shape, ubatch)
+        shape = ContextShape(self.n_ctx, self._sequences, outputs=self.n_ctx, ubatch=ubatch)
+        self._context = EmbeddingContext(model, settings, kind, shape, self._segments is not None)
+        self._vocabulary = model.vocabulary
 
-    def embed(self, inputs: list[list[int]]) -> list[Rows]:
-        """For each input one row, or without pooling one for each token. Not normalised."""
-        runs = packed(inputs, self._pass_tokens, self._sequences)
-        return [rows for run in runs for rows in self._context.embed(run)]
+    def embed(self, inputs: list[list[int]], splits: Sequence[int] = ()) -> list[Rows]:
+        """For each input one row, or without pooling one for each token. Not normalised.
+
+        A reranker's row holds its scores, and `splits` says where each pair's document starts.
+        """
+        results: list[Rows] = []
+        for run in packed(inputs, self._pass_tokens, self._sequences):
+            given = None
+            if self._segments:
+                self._vocabulary.check([token for tokens in run for token in tokens])
+                given = np.concatenate(list(map(self._segments.rows, run, splits[len(results) :])))
+            results += self._context.embed(run, given)
+        return results
 
     def close(self) -> None:
         self._context.close()
+
+
+def _prepare_to_rank(model: Model) -> Segments | None:
+    """llama.cpp ranks with any model, whether or not its scores can mean anything."""
+    path = model.vocabulary.path
+    headers = [read_header(path.with_name(name)) for name in parts(path.name)]
+    head = kinds.HEAD & {tensor.name for header in headers for tensor in header.tensors}
+    if not head:
+        raise StartupError(f"{path} cannot rerank: it has no classification head")
+    if headers[0].metadata.get("general.architecture") == "bert" and "cls.weight" not in head:
+        log.warning(
+            "%s lacks BERT's pooler, which llama.cpp's converter drops, so it ranks wrongly: "
+            "add bert.pooler.dense.weight and .bias to the file as cls.weight and cls.bias",
+            path.name,
+        )
+    return Segments(path, headers[0]) if Segments.are_used(headers[0]) else None

@@ -60,9 +60,9 @@ class LoadedModel(NamedTuple):
     replies: ReplyDecoderFactory
 
 
-def load(settings: ModelSettings, path: Path, stack: ExitStack) -> LoadedModel:
-    """Closing the stack frees everything."""
-    settings = plan.fit(settings, path)
+def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 0) -> LoadedModel:
+    """Closing the stack frees everything. `reserved` is the RAM that other models have mapped."""
+    settings = plan.fit(settings, path, reserved)
     metadata = read_header(path).metadata
     drafts = layout.speculation(settings, metadata)
     model = stack.enter_context(Model(path, settings, mtp=drafts.mtp))
@@ -85,7 +85,7 @@ def load(settings: ModelSettings, path: Path, stack: ExitStack) -> LoadedModel:
 
     memory = JointMemory(Memory(context), drafter)
     identity = _identity(settings, context, path, drafts.drafter)
-    ram, (disk, disk_bytes) = _ram_budget(settings, model), _disk(settings, identity)
+    ram, (disk, disk_bytes) = _ram_budget(settings, model, reserved), _disk(settings, identity)
     store = stack.enter_context(closing(OffloadStore(PrefixTree(identity), ram, disk, disk_bytes)))
     # Moving cells takes one for a blank window.
     capacity = context.n_ctx - 1 if memory.windowed else context.n_ctx
@@ -120,6 +120,7 @@ def describe(model: Model, n_ctx: int) -> Served:
         n_embd=model.n_embd,
         n_params=model.n_params,
         size_bytes=model.size_bytes,
+        mapped_bytes=model.mapped_bytes,
     )
 
 
@@ -154,11 +155,11 @@ def _idle_cells_slow_attention(context: Context, settings: ModelSettings) -> boo
     return not context.row_lists or (converted and on_cuda)
 
 
-def _ram_budget(settings: ModelSettings, model: Model) -> float:
+def _ram_budget(settings: ModelSettings, model: Model, reserved: int) -> float:
     if settings.cache_ram is not None:
         return math.inf if settings.cache_ram < 0 else settings.cache_ram * _MIB
     # The system counts mapped weights as free memory, but those that the CPU reads must stay.
-    free = system_memory()[0] - model.mapped_bytes
+    free = system_memory()[0] - model.mapped_bytes - reserved
     return max(0, min(_LARGEST_TIER, free // 2 // _MIB * _MIB))
 
 

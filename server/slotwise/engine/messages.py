@@ -32,10 +32,23 @@ class _MessageBase(Struct, tag=True, array_like=True):
     pass
 
 
-class Load(_MessageBase):
+class _AboutModel(_MessageBase):
     settings: str  # JSON
     path: bytes
+    label: str = ""  # for the log
+    reserved: int = 0  # bytes of RAM that look free, but hold the weights of other models
+
+
+class Plan(_AboutModel):
+    """Before a Load, any number of times: is there room?"""
+
+
+class Load(_AboutModel):
     slots: dict[int, Conversation] = {}  # as earlier workers left them
+
+
+class ShareRam(_MessageBase):
+    shares: int  # the models that divide --cache-ram
 
 
 class Submit(_MessageBase):
@@ -57,13 +70,18 @@ class SlotAction(_MessageBase):
 class Embed(_MessageBase):
     id: int
     inputs: list[list[int]]
+    splits: list[int] = []  # for a reranker: where each pair's document starts
 
 
 class Stop(_MessageBase):
     """Save the cache and exit."""
 
 
-Command = Load | Submit | Cancel | SlotAction | Embed | Stop
+Command = Plan | Load | ShareRam | Submit | Cancel | SlotAction | Embed | Stop
+
+
+class Planned(_MessageBase):
+    lacking: list[str]  # the places that are too full
 
 
 class Loaded(_MessageBase):
@@ -89,7 +107,7 @@ class Answer(_MessageBase):
     matrices: list[tuple[int, bytes]] = []
 
 
-WorkerReport = Loaded | Fatal | Update | Answer
+WorkerReport = Planned | Loaded | Fatal | Update | Answer
 
 _encode = msgspec.msgpack.Encoder(enc_hook=Tokens.tobytes).encode
 

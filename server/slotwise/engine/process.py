@@ -6,13 +6,14 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping
-from typing import Self
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, Self, TypeVar
 
 from slotwise.core import child
 from slotwise.core.errors import StartupError
-from slotwise.core.stats import Served
 from slotwise.engine import messages as m
+
+T = TypeVar("T", m.Planned, m.Loaded)
 
 _LARGE_PAGES = "glibc.malloc.hugetlb=1"  # for the KV pool and its copies
 
@@ -33,8 +34,7 @@ class WorkerProcess(asyncio.Protocol):
         self._popen, self._on_report = popen, on_report
         self._reader: m.FrameReader[m.WorkerReport] = m.FrameReader(m.WorkerReport)
         self._cause: str | None = None
-        self._served: Served | None = None
-        self._loading_over = asyncio.Event()
+        self._answers: asyncio.Queue[m.Planned | m.Loaded | None] = asyncio.Queue()
         self.closed = asyncio.Event()
         self.last_report = time.monotonic()
 
@@ -53,11 +53,16 @@ class WorkerProcess(asyncio.Protocol):
         self._cause = self._cause or cause
         self._popen.kill()
 
-    async def loaded(self) -> Served:
-        await self._loading_over.wait()
-        if self._served is None:
+    def ask(self, order: m.Plan | m.Load, kind: type[T]) -> Coroutine[Any, Any, T]:
+        """The order leaves at once. Awaiting raises StartupError if the worker ends instead."""
+
+        async def answer() -> T:
+            if isinstance(report := await self._answers.get(), kind):
+                return report
             raise StartupError(await self.ended())
-        return self._served
+
+        self.send(m.frame(order))
+        return answer()
 
     async def ended(self) -> str:
         """Wait for its end, and say what caused it."""
@@ -65,7 +70,9 @@ class WorkerProcess(asyncio.Protocol):
         with contextlib.suppress(subprocess.TimeoutExpired):
             await asyncio.to_thread(self._popen.wait, 5)
         self._popen.kill()
-        await asyncio.to_thread(self._popen.communicate)
+        await asyncio.to_thread(self._popen.wait)
+        assert self._popen.stdin is not None
+        self._popen.stdin.close()
         status = self._popen.returncode
         if self._cause:
             return self._cause
@@ -83,12 +90,11 @@ class WorkerProcess(asyncio.Protocol):
         for report in self._reader.feed(data):
             if isinstance(report, m.Fatal):
                 self._cause = report.cause
-            elif isinstance(report, m.Loaded):
-                self._served = report.served
-                self._loading_over.set()
+            elif isinstance(report, m.Planned | m.Loaded):
+                self._answers.put_nowait(report)
             else:
                 self._on_report(report)
 
     def connection_lost(self, _: Exception | None) -> None:
         self.closed.set()
-        self._loading_over.set()
+        self._answers.put_nowait(None)

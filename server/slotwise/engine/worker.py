@@ -16,7 +16,7 @@ from slotwise.backend.model import Model
 from slotwise.cache.conversation import Conversation
 from slotwise.cache.prefix_cache import TOOL_SECONDS
 from slotwise.cache.tasks import Task
-from slotwise.core import child
+from slotwise.core import child, logs
 from slotwise.core.cores import physical_cores
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.events import Failed
@@ -27,7 +27,9 @@ from slotwise.engine import messages as m
 from slotwise.engine.core import EngineCore
 from slotwise.engine.embedding import Embedder
 from slotwise.engine.slots import SlotActions
-from slotwise.models.plan import warn_of_devices
+from slotwise.models import kinds
+from slotwise.models.header import read_header
+from slotwise.models.plan import room, warn_of_devices
 
 log = logging.getLogger("slotwise.engine.worker")
 
@@ -96,6 +98,8 @@ class Worker:
                     self._core.cancel(command.id)
                 case m.SlotAction():
                     self._tasks[command.id] = self._slots.perform(command)
+                case m.ShareRam():
+                    self._cache.share_ram(command.shares)
                 case m.Stop():
                     return False
         return True
@@ -145,17 +149,26 @@ class Worker:
 def embed(channel: Channel, embedder: Embedder) -> None:
     while isinstance(command := channel.receive(None), m.Embed):
         try:
-            matrices = [(len(rows), rows.tobytes()) for rows in embedder.embed(command.inputs)]
+            results = embedder.embed(command.inputs, command.splits)
+            matrices = [(len(rows), rows.tobytes()) for rows in results]
             channel.send(m.Answer(command.id, matrices=matrices))
         except ValueError as error:
             channel.send(m.Answer(command.id, Failed(str(error), 400)))
 
 
-def serve(channel: Channel, stack: ExitStack) -> None:
-    if not isinstance(order := channel.receive(None), m.Load):
-        return
+def _model_of(order: m.Plan | m.Load) -> tuple[Settings, Path]:
     settings, path = Settings.model_validate_json(order.settings), Path(os.fsdecode(order.path))
     settings.start_logging()
+    logs.subject.set(order.label)
+    return kinds.recognised(settings, read_header(path)), path
+
+
+def serve(channel: Channel, stack: ExitStack) -> None:
+    while isinstance(order := channel.receive(None), m.Plan):
+        channel.send(m.Planned(room.lacking(*_model_of(order), order.reserved)))
+    if not isinstance(order, m.Load):
+        return
+    settings, path = _model_of(order)
     if settings.embeddings:
         warn_of_devices(settings)
         model = stack.enter_context(Model(path, settings))
@@ -164,7 +177,9 @@ def serve(channel: Channel, stack: ExitStack) -> None:
         channel.send(m.Loaded(loading.describe(model, embedder.n_ctx)))
         embed(channel, embedder)
     else:
-        loaded = loading.load(settings, path, stack)
+        if settings.pooling:
+            log.warning("--pooling has no effect without --embeddings")
+        loaded = loading.load(settings, path, stack, order.reserved)
         worker = Worker(channel, loaded, order.slots)
         gc.freeze()  # what was loaded stays: the collector need not walk it between two tokens
         channel.send(m.Loaded(loaded.served))

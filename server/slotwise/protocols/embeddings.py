@@ -25,6 +25,7 @@ class EmbeddingsBody(RequestBody):
     content: PromptField | None = None  # llama-server's name for it
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, Meta(ge=1)] | None = None
+    truncate: bool | None = None  # cut an input that is too long, instead of refusing it
     # -1: none; 0: the largest value fills an int16; otherwise the p of a p-norm.
     embd_normalize: Annotated[int, Meta(ge=-1, le=64)] | None = None
 

@@ -15,6 +15,7 @@ from msgspec import structs
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from slotwise.core import logs
 from slotwise.core.errors import ContextOverflow, RequestError
 from slotwise.core.events import Usage
 from slotwise.protocols.errors import openai_error
@@ -41,6 +42,7 @@ class RequestRecord:
     format_error: ErrorFormatter = openai_error
     usage: Usage | None = None
     finish_reason: str = ""
+    model: str = ""  # where there are several
     owner: str = ""  # a digest of the API key
 
     def refuse(self, error: RequestError) -> None:
@@ -78,7 +80,7 @@ class AccessLog:
 
     def _log(self, record: RequestRecord, method: str, path: bytes) -> None:
         outcome = record.outcome or ("ok" if record.status < 400 else "refused")
-        self._metrics.requests.labels(record.route, outcome).inc()
+        self._metrics.count(record.model, record.route, outcome)
         # Health checks and scrapes would drown everything else.
         polled = method in ("GET", "HEAD") and record.status in (200, 304, 503)
         level = logging.DEBUG if polled else logging.INFO
@@ -101,7 +103,8 @@ class AccessLog:
         if record.usage:
             fields |= structs.asdict(record.usage) | {"finish_reason": record.finish_reason}
             line += f": {_describe(record.usage)}, {record.finish_reason}"
-        log.log(level, "%s", line, extra={"fields": fields})
+        with logs.about(record.model):
+            log.log(level, "%s", line, extra={"fields": fields})
 
 
 def _why(error: RequestError) -> dict[str, str]:

@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from msgspec import structs
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from slotwise.core.errors import FieldError, RequestError
 from slotwise.core.events import Event, Failed, Finished, Progress, PromptToken, Started
+from slotwise.core.stats import Bounds
 from slotwise.engine.client import MODEL_REPLACED
 from slotwise.engine.messages import Job
 from slotwise.engine.stream import EventStream
@@ -21,8 +22,11 @@ from slotwise.protocols.reports import total
 from slotwise.protocols.turn import Turn
 from slotwise.protocols.writer import ResponseWriter, ServingConfig
 from slotwise.web.access_log import record_of
+from slotwise.web.preprocessor import Preprocessor
 from slotwise.web.replies import JsonResponse, explain
-from slotwise.web.state import AppState, ServedModel, for_client, in_thread
+from slotwise.web.served_model import Lease, ServedModel
+from slotwise.web.state import AppState, granted
+from slotwise.web.threads import for_client, in_thread
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -36,38 +40,32 @@ async def generate(
     request: Request, model: ServedModel, open_writer: Callable[[ServingConfig], ResponseWriter]
 ) -> Response:
     """Prepare a reply. `open_writer` runs in a thread."""
+    model.require("text")
     _require_room(model, replies=1, tokens=1)  # before the work of preparing
-    if model.engine.state == "sleeping":  # so that a failure is a status, and not half a stream
-        await model.engine.wake()
-    preprocessor, served = model.preprocessor, model.engine.served
+    preprocessor, bounds = model.preprocessor, model.bounds
 
-    def prepare() -> tuple[ResponseWriter, list[Job]]:
-        sizes = {"n_ctx": served.n_ctx, "n_batch": model.settings.batch_size}
+    def prepare() -> _GenerationResponse:
+        sizes = {"n_ctx": bounds.n_ctx, "n_batch": model.settings.batch_size}
         writer = open_writer(structs.replace(preprocessor.serving, **sizes))
-        owner = record_of(request.scope).owner
-        return writer, preprocessor.jobs(writer.generation, served, owner)
+        return _GenerationResponse(request, model, writer, preprocessor, bounds)
 
-    writer, jobs = await for_client(request, prepare)
-    if preprocessor is not model.preprocessor:
-        raise RequestError(MODEL_REPLACED, status=503)
-    return _GenerationResponse(request, model, writer, jobs)
+    return await for_client(request, prepare)
 
 
 def _require_room(model: ServedModel, replies: int, tokens: int) -> None:
-    if model.engine.pending + replies > limits.QUEUE:
+    if model.pending + replies > limits.QUEUE:
         raise RequestError(f"the queue is full ({limits.QUEUE} replies)", status=429)
     if model.queued_tokens and model.queued_tokens + tokens > limits.QUEUE_TOKENS:
         raise RequestError(f"the queue is full ({limits.QUEUE_TOKENS} tokens)", status=429)
 
 
 @contextmanager
-def _queued(model: ServedModel, jobs: list[Job]) -> Iterator[EventStream]:
+def _queued(model: ServedModel, jobs: list[Job]) -> Iterator[None]:
     tokens = sum(len(job.prompt.tokens) for job in jobs)
     _require_room(model, len(jobs), tokens)
     model.queued_tokens += tokens
     try:
-        with model.engine.submit(jobs) as stream:
-            yield stream
+        yield
     finally:
         model.queued_tokens -= tokens
 
@@ -76,12 +74,24 @@ class _GenerationResponse(Response):
     """Carries the engine's events to the client, for as long as the client is there."""
 
     def __init__(
-        self, request: Request, model: ServedModel, writer: ResponseWriter, jobs: list[Job]
+        self,
+        request: Request,
+        model: ServedModel,
+        writer: ResponseWriter,
+        preprocessor: Preprocessor,
+        bounds: Bounds,
     ) -> None:
+        """It blocks while it makes the jobs."""
         state = AppState.of(request)
         self.background = None
-        self._model, self._writer, self._jobs = model, writer, jobs
-        self._record, self._metrics = record_of(request.scope), state.metrics
+        self._request, self._registry, self._record = (
+            request,
+            state.registry,
+            record_of(request.scope),
+        )
+        self._model, self._writer, self._metrics = model, writer, state.metrics.of(model.label)
+        self._preprocessor, self._bounds = preprocessor, bounds
+        self._jobs = jobs = self._make_jobs()
         self._last_output = [0.0] * len(jobs)
         self._finished: dict[int, Finished] = {}
         ping = writer.generation.ping_seconds
@@ -93,18 +103,50 @@ class _GenerationResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             opening = self._writer.begin([job.prompt for job in self._jobs])
-            with _queued(self._model, self._jobs) as stream:
-                if self._writer.generation.stream:
-                    delivery = self._stream(stream, opening, send)
-                else:
-                    delivery = self._whole(stream, scope, receive, send)
-                await self._supervise(asyncio.create_task(delivery), stream, receive)
+            with _queued(self._model, self._jobs), self._registry.lease(self._model) as lease:
+                opening = await self._wait_for_model(lease, opening, send)
+                with self._model.engine.submit(self._jobs) as stream:
+                    if self._writer.generation.stream:
+                        delivery = self._stream(stream, opening, send)
+                    else:
+                        delivery = self._whole(stream, scope, receive, send)
+                    await self._supervise(asyncio.create_task(delivery), stream, receive)
+        except ClientDisconnect:
+            self._record.outcome = "cancelled"
+            if not self._streaming:
+                raise
         except Exception as caught:
             if not self._streaming:
                 raise
             error = explain(caught, self._record)
             self._record.refuse(error)
             await send({"type": "http.response.body", "body": self._writer.fail(error)})
+
+    def _make_jobs(self) -> list[Job]:
+        return self._preprocessor.jobs(self._writer.generation, self._bounds, self._record.owner)
+
+    async def _wait_for_model(self, lease: Lease, opening: bytes, send: Send) -> bytes:
+        """Returns what is left to send of the opening.
+
+        A stream starts with its first keep-alive, so that a quick failure is still a status.
+        """
+        model = self._model
+        ping = self._ping if self._writer.generation.stream and self._registry.is_router else None
+        while not await granted(self._request, lease, ping):
+            await self._start_stream(send)
+            data, opening = opening or self._writer.keep_alive(), b""
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+        if model.preprocessor is not self._preprocessor:
+            raise RequestError(MODEL_REPLACED, status=503)
+        if model.bounds != self._bounds:  # the planner has chosen another context
+            self._bounds = model.bounds
+            self._jobs = await in_thread(self._make_jobs)
+        return opening
+
+    async def _start_stream(self, send: Send) -> None:
+        if not self._streaming:
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            self._streaming = True
 
     async def _supervise(
         self, delivery: asyncio.Task[None], stream: EventStream, receive: Receive
@@ -147,8 +189,7 @@ class _GenerationResponse(Response):
 
     async def _stream(self, stream: EventStream, opening: bytes, send: Send) -> None:
         """All that has arrived since the last write leaves in one."""
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._streaming = True
+        await self._start_stream(send)
         frames, observe, ping = self._writer.frames, self._observe, self._ping
         data = opening
         now = written = time.monotonic()

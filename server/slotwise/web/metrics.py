@@ -1,14 +1,17 @@
 """Prometheus series: llama-server's under their own names, and ours under `slotwise:`.
 
 The engine's numbers are read from its latest snapshot at each scrape, so a scrape neither waits
-for a decode nor wakes a sleeping engine.
+for a decode nor wakes a sleeping engine. A router adds the label `model` to every series.
 """
 
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from typing import get_args
+from functools import cache
+from typing import TypeVar, get_args
+from weakref import WeakKeyDictionary
 
+from msgspec import structs
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -21,7 +24,10 @@ from prometheus_client.registry import Collector
 
 from slotwise.core.events import Finished
 from slotwise.core.stats import Tier
-from slotwise.engine.client import EngineClient
+from slotwise.web.registry import Registry
+from slotwise.web.served_model import ServedModel
+
+M = TypeVar("M", Counter, Histogram)
 
 _WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 _GAPS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -32,14 +38,15 @@ _Series = tuple[str, str, float | tuple[str, Mapping[str, float]]]
 
 
 class Metrics:
-    def __init__(self, engine: EngineClient) -> None:
+    def __init__(self, models: Registry) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._labels = ["model"] if models.is_router else []
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self.registry.register(_EngineSeries(engine))
-        self.requests = self._counter("requests", "HTTP requests.", "route", "outcome")
-        self._replies = self._counter("replies", "Replies that ran to their end.", "reason")
-        self._reasoning = self._counter("reasoning_tokens", "Generated tokens spent on reasoning.")
+        self.registry.register(_EngineSeries(models))
+        self._requests = self._counter("requests", "HTTP requests.", "route", "outcome")
+        self.replies = self._counter("replies", "Replies that ran to their end.", "reason")
+        self.reasoning = self._counter("reasoning_tokens", "Generated tokens spent on reasoning.")
         self.queue = self._histogram("queue_seconds", "Time spent waiting for a slot.", _WAITS)
         self.first_token = self._histogram(
             "time_to_first_token_seconds", "Time from a request to its first output.", _WAITS
@@ -47,24 +54,53 @@ class Metrics:
         self.between_tokens = self._histogram(
             "time_between_tokens_seconds", "Time from one step's output to the next.", _GAPS
         )
-        self._prompt = self._histogram(
+        self.prompt = self._histogram(
             "request_prompt_tokens", "Tokens in a prompt, cached or not.", _SIZES
         )
-        self._completion = self._histogram(
-            "request_completion_tokens", "Tokens in a reply.", _SIZES
+        self.completion = self._histogram("request_completion_tokens", "Tokens in a reply.", _SIZES)
+        self.of = cache(lambda model: ReplyMetrics(self, model))
+
+    def count(self, model: str, route: str, outcome: str) -> None:
+        self._requests.labels(*([model] if self._labels else []), route, outcome).inc()
+
+    def _counter(self, name: str, help: str, *labels: str) -> Counter:
+        return Counter(f"slotwise:{name}", help, [*self._labels, *labels], registry=self.registry)
+
+    def _histogram(self, name: str, help: str, buckets: Sequence[float]) -> Histogram:
+        name = f"slotwise:{name}"
+        return Histogram(name, help, self._labels, buckets=buckets, registry=self.registry)
+
+
+class ReplyMetrics:
+    """One model's part of the series that replies feed. An only model has no label."""
+
+    def __init__(self, metrics: Metrics, model: str) -> None:
+        def own(series: M) -> M:
+            return series.labels(model) if model else series
+
+        self._replies, self._labels = metrics.replies, [model] if model else []
+        self._reasoning, self.queue = own(metrics.reasoning), own(metrics.queue)
+        self.first_token, self.between_tokens = (
+            own(metrics.first_token),
+            own(metrics.between_tokens),
         )
+        self._prompt, self._completion = own(metrics.prompt), own(metrics.completion)
 
     def finish(self, end: Finished) -> None:
-        self._replies.labels(end.reason).inc()
+        self._replies.labels(*self._labels, end.reason).inc()
         self._reasoning.inc(end.usage.reasoning_tokens)
         self._prompt.observe(end.usage.prompt_tokens)
         self._completion.observe(end.usage.completion_tokens)
 
-    def _counter(self, name: str, help: str, *labels: str) -> Counter:
-        return Counter(f"slotwise:{name}", help, labels, registry=self.registry)
 
-    def _histogram(self, name: str, help: str, buckets: Sequence[float]) -> Histogram:
-        return Histogram(f"slotwise:{name}", help, buckets=buckets, registry=self.registry)
+class OneModel(Collector):
+    def __init__(self, metrics: Metrics, model: str) -> None:
+        self._registry, self._model = metrics.registry, model
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._registry.collect():
+            family.samples = [it for it in family.samples if it.labels.get("model") == self._model]
+            yield family
 
 
 class RecentSpeed:
@@ -87,28 +123,31 @@ class RecentSpeed:
 
 
 class _EngineSeries(Collector):
-    def __init__(self, engine: EngineClient) -> None:
-        self._engine = engine
-        self._prompt_speed, self._generation_speed = RecentSpeed(), RecentSpeed()
+    def __init__(self, models: Registry) -> None:
+        self._models = models
+        self._speeds = WeakKeyDictionary[ServedModel, tuple[RecentSpeed, RecentSpeed]]()
 
     def collect(self) -> Iterator[Metric]:
-        for name, help, value in (*self._llama_server(), *self._own()):
-            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            if isinstance(value, tuple):
-                label, values = value
-                series = family(name, help, labels=[label])
-                for key, each in values.items():
-                    series.add_metric([key], each)
-                yield series
-            else:
-                yield family(name, help, value)
+        families: dict[str, Metric] = {}
+        for model in (it for it in self._models.models.values() if it.engine.file):
+            labels = {"model": model.label} if model.label else {}
+            for name, help, value in (*self._llama_server(model), *self._own(model)):
+                family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                series = families.setdefault(name, family(name, help))
+                if isinstance(value, tuple):
+                    for key, each in value[1].items():
+                        series.add_sample(name, labels | {value[0]: key}, each)
+                else:
+                    series.add_sample(name, labels, value)
+        return iter(families.values())
 
-    def _llama_server(self) -> Iterator[_Series]:
-        stats = self._engine.stats
+    def _llama_server(self, model: ServedModel) -> Iterator[_Series]:
+        stats = model.engine.stats
+        speeds = self._speeds.setdefault(model, (RecentSpeed(), RecentSpeed()))
         prompt = stats.prompt_tokens_total, stats.prompt_seconds_total
         generated = stats.generated_tokens_total, stats.generated_seconds_total
-        reading = self._prompt_speed.read(*prompt, time.monotonic())
-        writing = self._generation_speed.read(*generated, time.monotonic())
+        reading = speeds[0].read(*prompt, time.monotonic())
+        writing = speeds[1].read(*generated, time.monotonic())
         reused = sum(stats.reused_tokens_total.values())
         busy = sum(slot.job is not None for slot in stats.slots)
         batching = _ratio(stats.busy_slots_total, stats.decodes_total)
@@ -122,7 +161,7 @@ class _EngineSeries(Collector):
             ("tokens_predicted_seconds_total", "Time spent generating.", generated[1]),
             ("predicted_tokens_seconds", "Recent generated tokens per second.", writing),
             ("requests_processing", "Replies that hold a slot.", busy),
-            ("requests_deferred", "Replies that wait.", max(self._engine.pending - busy, 0)),
+            ("requests_deferred", "Replies that wait.", max(model.pending - busy, 0)),
             ("n_tokens_max", "The longest sequence so far.", stats.longest_sequence),
             ("n_decode_total", "Calls of llama_decode.", stats.decodes_total),
             ("n_busy_slots_per_decode", "Mean slots in one such call.", batching),
@@ -137,13 +176,18 @@ class _EngineSeries(Collector):
         ]
         return ((f"llamacpp:{name}", help, value) for name, help, value in series)
 
-    def _own(self) -> Iterator[_Series]:
-        stats, served, state = self._engine.stats, self._engine.served, self._engine.state
+    def _own(self, model: ServedModel) -> Iterator[_Series]:
+        stats, served = model.engine.stats, model.engine.served
+        is_loaded = model.engine.state in ("ready", "restarting")
+        state = model.engine.state if is_loaded else "sleeping"
+        if model.label and not is_loaded:  # so that a sum over models is what the server has
+            served = structs.replace(served, slots=0, pool_tokens=0, cache_ram_bytes=0)
         states = {name: int(name == state) for name in ("ready", "sleeping", "restarting")}
         used, active = stats.pool_used_tokens, stats.pool_active_tokens
         reused = {tier: stats.reused_tokens_total.get(tier, 0) for tier in get_args(Tier)}
         held = {"ram": stats.cache_ram_bytes, "disk": stats.cache_disk_bytes}
-        budgets = {"ram": served.cache_ram_bytes, "disk": served.cache_disk_bytes}
+        ram = served.cache_ram_bytes // model.engine.ram_shares
+        budgets = {"ram": ram, "disk": served.cache_disk_bytes}
         series: list[_Series] = [
             ("engine_state", "1 for the state that the engine is in.", ("state", states)),
             ("engine_restarts_total", "Times the worker was replaced.", stats.restarts_total),

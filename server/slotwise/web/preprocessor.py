@@ -20,7 +20,7 @@ from slotwise.core.errors import ContextOverflow, FieldError, RequestError, Star
 from slotwise.core.messages import ChatRequest, Prompt
 from slotwise.core.sampling import Options
 from slotwise.core.settings import Settings
-from slotwise.core.stats import Served
+from slotwise.core.stats import Bounds
 from slotwise.decoding.matchers import validate_grammar
 from slotwise.engine.messages import Job
 from slotwise.protocols import limits
@@ -50,16 +50,16 @@ class Preprocessor:
             cause = error.message.removeprefix(f"{error.param}: ")
             raise StartupError(f"{self.serving.constraint.param}: {cause}") from None
 
-    def jobs(self, generation: GenerationRequest, served: Served, owner: str) -> list[Job]:
+    def jobs(self, generation: GenerationRequest, bounds: Bounds, owner: str) -> list[Job]:
         """One job for each reply. `owner` keeps one API key's cache from another's."""
         sampling, options = generation.sampling, generation.options
-        if options.id_slot is not None and options.id_slot >= served.slots:
-            reason = f"slots run from 0 to {served.slots - 1}, got {options.id_slot}"
+        if options.id_slot is not None and options.id_slot >= bounds.slots:
+            reason = f"slots run from 0 to {bounds.slots - 1}, got {options.id_slot}"
             raise FieldError("id_slot", reason)
         if owner or options.cache_salt:
             salt = hashlib.sha256(json.dumps([owner, options.cache_salt]).encode()).hexdigest()
             options = structs.replace(options, cache_salt=salt)
-        prompts, reply = self._prompts(structs.replace(generation, options=options), served.n_ctx)
+        prompts, reply = self._prompts(structs.replace(generation, options=options), bounds.n_ctx)
         validate_grammar(reply, self.vocabulary)
         samplings = [sampling.nth(n) for n in range(generation.n)]
         return [Job(prompt, each, options, reply) for prompt in prompts for each in samplings]

@@ -12,14 +12,18 @@ from fastapi import APIRouter, Depends, Request, Response
 from starlette.requests import ClientDisconnect
 
 from slotwise.backend import library
-from slotwise.core.errors import RequestError
+from slotwise.core.catalogue import Kind
+from slotwise.core.errors import FieldError, RequestError
+from slotwise.core.settings.flag import NO
 from slotwise.protocols import limits
 from slotwise.protocols.body import decode
 from slotwise.protocols.errors import openai_error
 from slotwise.protocols.writer import ErrorFormatter
 from slotwise.web.access_log import record_of
 from slotwise.web.replies import explain
-from slotwise.web.state import AppState, ServedModel, in_thread
+from slotwise.web.served_model import ServedModel
+from slotwise.web.state import AppState, loaded
+from slotwise.web.threads import in_thread
 
 T = TypeVar("T")
 Handler = Callable[..., Awaitable[Response]]
@@ -70,18 +74,6 @@ class Router(APIRouter):
             state.body_bytes -= record.body_bytes
 
 
-async def _loaded_model(request: Request) -> ServedModel:
-    model = AppState.of(request).model
-    if not model.is_loaded:
-        raise RequestError("Loading model", status=503)
-    if request.method == "POST" and model.engine.is_outdated:  # even to count tokens
-        await model.engine.wake()
-    return model
-
-
-ModelDep = Annotated[ServedModel, Depends(_loaded_model)]
-
-
 @cache
 def body_type(handler: Handler) -> Any:
     """The T of the handler's `body: Body[T]`, or None."""
@@ -103,6 +95,50 @@ async def _decoded_body(request: Request) -> AsyncIterator[Any]:
 
 
 Body = Annotated[T, Depends(_decoded_body, scope="function")]
+
+
+def named_model(request: Request, name: str | None = None, kind: Kind = "text") -> ServedModel:
+    """By this name, or else by the query's. A router's log and metrics then tell which it is."""
+    registry = AppState.of(request).registry
+    if not registry.is_ready:
+        raise RequestError("Loading model", status=503)
+    model = registry.find(name or request.query_params.get("model"), kind)
+    record_of(request.scope).model = model.label
+    return model
+
+
+async def usable_model(request: Request, name: str | None, kind: Kind = "text") -> ServedModel:
+    """With its vocabulary read. Its worker takes a lease."""
+    model, settings = named_model(request, name, kind), AppState.of(request).settings
+    asked = request.query_params.get("autoload", str(settings.models_autoload))
+    if settings.is_router and model.status == "unloaded" and asked.lower() in NO:
+        raise FieldError("model", f"{model.name} is not loaded; POST /models/load does that")
+    await model.read()
+    return model
+
+
+async def described_model(request: Request) -> ServedModel:
+    """The query's model. It is loaded if it never was, since only a worker knows its context."""
+    model = named_model(request)
+    if not model.engine.file or not model.is_read:
+        await usable_model(request, None)
+    if not model.engine.file:
+        async with loaded(request, model):
+            pass
+    return model
+
+
+def _model_of_body(kind: Kind) -> Any:
+    async def dependency(request: Request, body: Body[Any]) -> ServedModel:
+        return await usable_model(request, body.model, kind)
+
+    return Depends(dependency)
+
+
+# For a handler with a body. The kind only decides which model serves a request that names none.
+ModelDep = Annotated[ServedModel, _model_of_body("text")]
+EmbedderDep = Annotated[ServedModel, _model_of_body("embedding")]
+RerankerDep = Annotated[ServedModel, _model_of_body("reranking")]
 
 
 async def _read(request: Request) -> bytes:

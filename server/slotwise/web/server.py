@@ -20,6 +20,7 @@ from typing import Any
 import uvicorn
 import uvloop
 
+from slotwise.core.catalogue import Catalogue
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
 from slotwise.web import summary
@@ -31,20 +32,21 @@ from slotwise.web.state import AppState
 log = logging.getLogger("slotwise")
 
 _LAST_WORDS_SECONDS = 1  # for replies that were cut short to say so
+_RETRY_SECONDS = 60  # after a failed wake: a balancer that saw /health fail sends no request
 
 
 def serve(
-    settings: Settings, model_path: Path, sockets: Sequence[socket.socket] | None = None
+    settings: Settings, models: Path | Catalogue, sockets: Sequence[socket.socket] | None = None
 ) -> None:
-    """Serve until a signal comes. Raises StartupError if the engine cannot start or stay up."""
+    """Serve until a signal comes. Raises StartupError if an only model cannot load or stay up."""
     # While a thread renders a long history, streams wait this long for each turn with the GIL.
     sys.setswitchinterval(0.0005)
     allow_connections()
-    uvloop.run(_run(settings, model_path, list(sockets or listen(settings))))
+    uvloop.run(_run(settings, models, list(sockets or listen(settings))))
 
 
-async def _run(settings: Settings, model_path: Path, sockets: list[socket.socket]) -> None:
-    state = AppState(settings, model_path)
+async def _run(settings: Settings, models: Path | Catalogue, sockets: list[socket.socket]) -> None:
+    state = AppState(settings, models)
     server = _Server(_configure(state))
     for sock in sockets:
         try:
@@ -54,7 +56,8 @@ async def _run(settings: Settings, model_path: Path, sockets: list[socket.socket
     summary.warn_if_open(settings, sockets)
     signalled = asyncio.create_task(_first_signal(state).wait())
     serving = asyncio.create_task(server.serve(list(sockets)))
-    running = asyncio.create_task(_load_and_watch(state, sockets))
+    watch = _route if state.registry.is_router else _load_and_watch
+    running = asyncio.create_task(watch(state, sockets))
     try:
         tasks: list[asyncio.Task[Any]] = [signalled, serving, running]
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -62,28 +65,46 @@ async def _run(settings: Settings, model_path: Path, sockets: list[socket.socket
         if running.done():
             raise StartupError(running.result())
         running.cancel()
-        if state.model.engine.state != "loading":
+        if state.registry.is_ready:
             await _drain(state, serving)
     finally:
-        state.model.engine.kill()
+        state.registry.kill()
         await asyncio.wait([serving], timeout=_LAST_WORDS_SECONDS)
         server.force_exit = True
 
 
 async def _load_and_watch(state: AppState, sockets: Sequence[socket.socket]) -> str:
-    """Returns only when the engine has given up, with the cause."""
-    await state.model.load()
+    """For an only model. Returns when it cannot start or stay up, with the cause."""
+    registry, model = state.registry, state.registry.find(None)
+    registry.load(model)
+    await registry.until(lambda: model.status != "loading")
+    if model.failure:
+        return model.failure
+    registry.is_ready = True
     gc.freeze()  # what was loaded stays: the collector need not walk it between two tokens
     summary.announce(state, sockets)
-    return await state.model.engine.failure()
+    while not await registry.until(lambda: model.status == "unloaded", _RETRY_SECONDS):
+        if model.failure:
+            registry.load(model)
+    return model.failure or "it was unloaded"
+
+
+async def _route(state: AppState, sockets: Sequence[socket.socket]) -> str:
+    """For several models, none of which can end the server."""
+    gc.freeze()
+    summary.announce(state, sockets)
+    for model in state.registry.models.values():
+        if model.spec.load_on_startup:
+            state.registry.load(model)
+    return await asyncio.Future[str]()
 
 
 async def _drain(state: AppState, serving: asyncio.Task[None]) -> None:
     grace = state.settings.shutdown_grace
-    if pending := state.model.engine.pending:
+    if pending := state.registry.pending:
         log.info("stopping: %d replies have %g s to finish; signal again to quit", pending, grace)
     await asyncio.wait([serving], timeout=grace)
-    await state.model.engine.stop()
+    await state.registry.stop()
     log.info("stopped")
 
 
@@ -92,7 +113,7 @@ def _first_signal(state: AppState) -> asyncio.Event:
 
     def handle(number: int) -> None:
         if signalled.is_set():
-            state.model.engine.kill()
+            state.registry.kill()
             os._exit(128 + number)  # a normal exit would wait for threads that are tokenizing
         signalled.set()
 

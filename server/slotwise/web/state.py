@@ -1,81 +1,28 @@
 """What all requests share."""
 
 import asyncio
-import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import TypeVar, TypeVarTuple
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
-from slotwise.core import effort
+from slotwise.core.catalogue import Catalogue
 from slotwise.core.settings import ServerSettings, Settings
-from slotwise.engine.client import EngineClient
 from slotwise.protocols.responses.store import ResponseStore
 from slotwise.web.access import AccessPolicy
 from slotwise.web.metrics import Metrics
-from slotwise.web.preprocessor import Preprocessor
-
-T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
-
-_threads = ThreadPoolExecutor(4, thread_name_prefix="prepare")
-
-
-async def in_thread(function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-    """Run blocking work where it cannot hold up the streams."""
-    return await asyncio.get_running_loop().run_in_executor(_threads, function, *arguments)
-
-
-async def for_client(request: Request, function: Callable[[], T]) -> T:
-    """The same for work that is given up when its client leaves. The body must have been read."""
-    unwanted = threading.Event()
-
-    def work() -> T:
-        with effort.until(unwanted):
-            return function()
-
-    async def watch() -> None:
-        await request.receive()  # all that can still be received is the connection's end
-        unwanted.set()
-
-    watcher = asyncio.create_task(watch())
-    try:
-        return await in_thread(work)
-    except effort.GivenUp:
-        if unwanted.is_set():
-            raise ClientDisconnect from None
-        raise
-    finally:
-        watcher.cancel()
-
-
-class ServedModel:
-    """One model: its settings, its vocabulary and template in this process, and its worker."""
-
-    preprocessor: Preprocessor  # once it is loaded
-
-    def __init__(self, settings: Settings, path: Path) -> None:
-        self.settings, self.path = settings, path
-        self.engine = EngineClient(settings, path, self._read)
-        self.is_loaded = False
-        self.queued_tokens = 0  # in the prompts of running and waiting replies
-
-    async def load(self) -> None:
-        await self.engine.start()
-        self.is_loaded = True
-
-    async def _read(self) -> None:
-        self.preprocessor = await in_thread(Preprocessor, self.settings, self.path)
+from slotwise.web.registry import Registry
+from slotwise.web.served_model import Lease, ServedModel
 
 
 class AppState:
-    def __init__(self, settings: Settings, model_path: Path) -> None:
+    def __init__(self, settings: Settings, models: Path | Catalogue) -> None:
         self.settings: ServerSettings = settings
-        self.model = ServedModel(settings, model_path)
+        self.registry = Registry(settings, models)
         self.access = AccessPolicy(settings)
-        self.metrics = Metrics(self.model.engine)
+        self.metrics = Metrics(self.registry)
         self.responses = ResponseStore()
         self.body_bytes = 0  # of the requests in progress
         self.large_body_lock = asyncio.Lock()
@@ -84,3 +31,32 @@ class AppState:
     def of(request: Request) -> "AppState":
         state: AppState = request.app.state.slotwise
         return state
+
+
+@asynccontextmanager
+async def loaded(request: Request, model: ServedModel) -> AsyncIterator[None]:
+    """The model's worker runs, and is not evicted, for the length of the block."""
+    with AppState.of(request).registry.lease(model) as lease:
+        await granted(request, lease)
+        yield
+
+
+async def granted(request: Request, lease: Lease, seconds: float | None = None) -> bool:
+    """False if the time runs out. Raises if the client leaves or the model cannot be loaded."""
+
+    async def hang_up() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    if not lease.done():
+        watcher = asyncio.create_task(hang_up())
+        both: set[asyncio.Future[Any]] = {lease, watcher}
+        try:
+            await asyncio.wait(both, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            if watcher.done():
+                raise ClientDisconnect
+        finally:
+            watcher.cancel()
+    if lease.done():
+        lease.result()
+    return lease.done()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from slotwise.core.settings import ServerSettings
 from slotwise.core.stats import Served
+from slotwise.web.served_model import ServedModel
 from slotwise.web.sockets import address, is_local
 from slotwise.web.state import AppState
 
@@ -16,19 +17,10 @@ _QUESTION = '{"messages": [{"role": "user", "content": "Hello"}], "stream": true
 
 
 def announce(state: AppState, sockets: Sequence[socket.socket]) -> None:
-    settings, served, model = state.settings, state.model.engine.served, state.model.preprocessor
+    settings, registry = state.settings, state.registry
     urls = [_url(settings, sock) for sock in sockets]
-    facts = {
-        "model": f"{model.serving.model} ({served.description}, {_size(served.size_bytes)})",
-        "device": ", ".join(served.devices),
-        "context": _context(served),
-        "slots": f"{served.slots}",
-        "template": f"{model.chat.template_name}, format {model.chat.format.name}",
-        "cache": _cache(served),
-        "drafts": ", ".join(served.drafters) or "none",
-        "url": ", ".join(urls),
-        "try": _curl(settings, sockets[0], urls[0]),
-    }
+    facts = _router_facts(state) if registry.is_router else _model_facts(registry.find(None))
+    facts |= {"url": ", ".join(urls), "try": _curl(settings, sockets[0], urls[0])}
     lines = "".join(f"\n{name:<9}{value}" for name, value in facts.items())
     log.info("ready%s", lines, extra={"fields": facts, "multiline": True})
 
@@ -37,6 +29,28 @@ def warn_if_open(settings: ServerSettings, sockets: Sequence[socket.socket]) -> 
     exposed = [address(sock) for sock in sockets if not is_local(sock)]
     if exposed and not settings.api_keys():
         log.warning("anyone who can reach %s can use this server: set --api-key", exposed[0])
+
+
+def _model_facts(model: ServedModel) -> dict[str, str]:
+    served, chat = model.engine.served, model.preprocessor.chat
+    return {
+        "model": f"{model.name} ({served.description}, {_size(served.size_bytes)})",
+        "device": ", ".join(served.devices),
+        "context": _context(served),
+        "slots": f"{served.slots}",
+        "template": f"{chat.template_name}, format {chat.format.name}",
+        "cache": _cache(served),
+        "drafts": ", ".join(served.drafters) or "none",
+    }
+
+
+def _router_facts(state: AppState) -> dict[str, str]:
+    most, autoload = state.settings.models_max, state.settings.models_autoload
+    room = f"up to {most} at once" if most else "as many as fit"
+    return {
+        "models": ", ".join(state.registry.models) or "none",
+        "loading": f"{room}, {'on first use' if autoload else 'by POST /models/load'}",
+    }
 
 
 def _url(settings: ServerSettings, sock: socket.socket) -> str:

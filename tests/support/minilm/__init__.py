@@ -28,7 +28,7 @@ def write_minilm(path: Path) -> Path:
     out.add_token_type_count(shape["type_vocab_size"])
     out.add_causal_attention(False)
     out.add_pooling_type(gguf.PoolingType.MEAN)
-    _add_vocabulary(out, words.read_text(encoding="utf-8").removesuffix("\n").split("\n"))
+    add_vocabulary(out, words.read_text(encoding="utf-8").removesuffix("\n").split("\n"))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, shape["num_hidden_layers"])
     for name, tensor in load_file(weights).items():
         if not name.startswith(("pooler.", "embeddings.position_ids")):
@@ -40,7 +40,7 @@ def write_minilm(path: Path) -> Path:
     return path
 
 
-def _add_vocabulary(out: gguf.GGUFWriter, words: list[str]) -> None:
+def add_vocabulary(out: gguf.GGUFWriter, words: list[str]) -> None:
     """WordPiece marks the pieces that go on a word; llama.cpp marks those that start one."""
     out.add_tokenizer_model("bert")
     out.add_token_list(

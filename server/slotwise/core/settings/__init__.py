@@ -16,7 +16,7 @@ from slotwise.core.settings.engine import (
 )
 from slotwise.core.settings.flag import Section
 from slotwise.core.settings.replies import Chat, Samplers
-from slotwise.core.settings.serving import Access, Http, Logs
+from slotwise.core.settings.serving import Access, Http, Logs, Models
 
 
 class ModelSettings(
@@ -25,7 +25,7 @@ class ModelSettings(
     """What belongs to one served model."""
 
 
-class ServerSettings(Http, Access, Logs):
+class ServerSettings(Models, Http, Access, Logs):
     """What belongs to the server, whichever model it serves."""
 
 

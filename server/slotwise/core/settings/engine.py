@@ -171,8 +171,11 @@ class ContextSettings(Section):
     hang_seconds: Annotated[float, Field(gt=0)] = flag(
         300, "Restart the engine if one step takes longer than this."
     )
-    embeddings: bool = flag(False, "Serve embeddings.", "--embedding")
-    pooling: Literal["none", "mean", "cls", "last"] | None = flag(
+    embeddings: bool | None = flag(
+        None, "Serve embeddings; by default, if the model is made for them.", "--embedding"
+    )
+    reranking: bool = flag(False, "Rerank, even if the model's file does not say so.", "--rerank")
+    pooling: Literal["none", "mean", "cls", "last", "rank"] | None = flag(
         None, "How token embeddings become one; by default, as the model says."
     )
 

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 from slotwise.core import logs
 from slotwise.core.errors import StartupError
 from slotwise.core.files import read_text
-from slotwise.core.settings.flag import ApiKeys, FilePath, Listed, Positive, Section, flag
+from slotwise.core.settings.flag import ApiKeys, Count, FilePath, Listed, Positive, Section, flag
 
 
 class Http(Section):
@@ -81,6 +81,23 @@ class Access(Section):
         if not keys:
             raise StartupError(f"{self.api_key_file} holds no key")
         return (*self.api_key, *keys)
+
+
+class Models(Section):
+    """Several models"""
+
+    models_dir: FilePath | None = flag(
+        None, "Serve each GGUF file and each subfolder of this folder as a model."
+    )
+    models_preset: FilePath | None = flag(
+        None, "Serve the models of this INI or TOML file, which has a section of flags for each."
+    )
+    models_max: Count = flag(4, "The most models in memory at once; 0 is no limit.")
+    models_autoload: bool = flag(True, "Load a model when a request names it.")
+
+    @property
+    def is_router(self) -> bool:
+        return bool(self.models_dir or self.models_preset)
 
 
 class Logs(Section):

@@ -14,10 +14,10 @@ from slotwise.models.plan.usage import MemoryUsage
 log = logging.getLogger(__name__)
 
 
-def fit(settings: ModelSettings, path: Path) -> ModelSettings:
+def fit(settings: ModelSettings, path: Path, reserved: int = 0) -> ModelSettings:
     """The settings with the context size and the placement filled in."""
     warn_of_devices(settings)
-    with Estimator(settings, path, Machine.here(settings)) as estimator:
+    with Estimator(settings, path, Machine.here(settings, reserved)) as estimator:
         natural = search.natural_context(settings, estimator)
         if settings.fit == "off":
             return settings.model_copy(update={"ctx_size": natural})

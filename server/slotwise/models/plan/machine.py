@@ -25,8 +25,10 @@ class Machine:
     ram_total: int
 
     @classmethod
-    def here(cls, settings: ModelSettings) -> "Machine":
-        return cls(tuple(devices.accelerators(settings.rpc)), *system_memory())
+    def here(cls, settings: ModelSettings, reserved: int = 0) -> "Machine":
+        """`reserved` is RAM that looks free, but holds the mapped weights of other models."""
+        free, total = system_memory()
+        return cls(tuple(devices.accelerators(settings.rpc)), max(free - reserved, 0), total)
 
     @property
     def is_imagined(self) -> bool:

@@ -8,7 +8,8 @@ from slotwise.web.access_log import record_of
 from slotwise.web.generation import generate
 from slotwise.web.replies import JsonResponse
 from slotwise.web.routing import Body, ModelDep, Router
-from slotwise.web.state import AppState, for_client
+from slotwise.web.state import AppState
+from slotwise.web.threads import for_client
 
 router = Router()
 

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import cast, get_args
 
 from fastapi import Request, Response
 from msgspec import Struct
@@ -9,9 +10,11 @@ from msgspec import Struct
 from slotwise.core.errors import FieldError, RequestError
 from slotwise.core.messages import Json
 from slotwise.core.stats import Served, SlotStats
+from slotwise.engine.messages import Action
 from slotwise.web.replies import JsonResponse
-from slotwise.web.routing import Body, ModelDep, Router
-from slotwise.web.state import AppState, ServedModel
+from slotwise.web.routing import Body, ModelDep, Router, described_model
+from slotwise.web.served_model import ServedModel
+from slotwise.web.state import AppState, loaded
 
 router = Router()
 
@@ -22,20 +25,30 @@ _LONGEST_NAME = 200  # bytes; the file system's 255, less room for a temporary s
 
 class SlotBody(Struct):
     filename: str | None = None
+    model: str | None = None
 
 
 @router.on("GET", "/slots")
-async def slots(request: Request, model: ModelDep, fail_on_no_slot: str = "") -> Response:
+async def slots(request: Request, model: str = "", fail_on_no_slot: str = "") -> Response:
     """Show what each slot is doing"""
-    if not AppState.of(request).settings.slots:
+    state = AppState.of(request)
+    if not state.settings.slots:
         raise RequestError("/slots was turned off with --no-slots", status=501)
-    engine = model.engine
-    known = {slot.id: slot for slot in engine.stats.slots}
-    slots = [known.get(id) or SlotStats(id) for id in range(engine.served.slots)]
-    full = all(slot.job is not None for slot in slots)
-    if full and fail_on_no_slot:
+    if state.registry.is_router and not model:
+        models = [each for each in state.registry.models.values() if each.status == "loaded"]
+    else:
+        models = [await described_model(request)]
+    slots = [slot for each in models for slot in _slots_of(each)]
+    if fail_on_no_slot and slots and all(slot["is_processing"] for slot in slots):
         raise RequestError("no slot available", status=503)
-    return JsonResponse([_describe(slot, engine.served) for slot in slots])
+    return JsonResponse(slots)
+
+
+def _slots_of(model: ServedModel) -> list[Json]:
+    served, known = model.engine.served, {slot.id: slot for slot in model.engine.stats.slots}
+    slots = (known.get(id) or SlotStats(id) for id in range(served.slots))
+    named = {"model": model.label} if model.label else {}
+    return [_describe(slot, served) | named for slot in slots]
 
 
 def _describe(slot: SlotStats, served: Served) -> Json:
@@ -62,24 +75,25 @@ def _describe(slot: SlotStats, served: Served) -> Json:
 
 
 @router.on("POST", "/slots/{id_slot}")
-async def act(model: ModelDep, body: Body[SlotBody], id_slot: str, action: str = "") -> Response:
+async def act(
+    request: Request, model: ModelDep, body: Body[SlotBody], id_slot: str, action: str = ""
+) -> Response:
     """Save, restore or erase"""
-    engine = model.engine
-    if id_slot not in map(str, range(engine.served.slots)):
-        raise FieldError("id_slot", f"slots run from 0 to {engine.served.slots - 1}")
-    id = int(id_slot)
+    model.require("text")
+    if id_slot not in map(str, range(model.bounds.slots)):
+        raise FieldError("id_slot", f"slots run from 0 to {model.bounds.slots - 1}")
+    if action not in get_args(Action):
+        raise FieldError("action", "expected save, restore or erase")
+    id, path = int(id_slot), Path() if action == "erase" else _file(model, body)
+    async with loaded(request, model):
+        report = await model.engine.slot_action(cast(Action, action), id, path)
     match action:
         case "erase":
-            report = await engine.slot_action("erase", id)
             return JsonResponse({"id_slot": id, "n_erased": report.tokens})
         case "save":
-            report = await engine.slot_action("save", id, _file(model, body))
             counts = {"n_saved": report.tokens, "n_written": report.bytes}
-        case "restore":
-            report = await engine.slot_action("restore", id, _file(model, body))
-            counts = {"n_restored": report.tokens, "n_read": report.bytes}
         case _:
-            raise FieldError("action", "expected save, restore or erase")
+            counts = {"n_restored": report.tokens, "n_read": report.bytes}
     timings = {f"{action}_ms": report.seconds * 1000}
     return JsonResponse({"id_slot": id, "filename": body.filename, **counts, "timings": timings})
 

@@ -13,7 +13,7 @@ from slotwise.protocols.openai.completions import CompletionBody, CompletionWrit
 from slotwise.web.generation import generate
 from slotwise.web.replies import JsonResponse
 from slotwise.web.routing import Body, ModelDep, Router
-from slotwise.web.state import for_client
+from slotwise.web.threads import for_client
 
 router, anthropic = Router(), Router(anthropic_error)
 

@@ -9,7 +9,7 @@ from slotwise.protocols.fields import check_token
 from slotwise.protocols.openai.chat import ChatBody
 from slotwise.web.replies import JsonResponse
 from slotwise.web.routing import Body, ModelDep, Router
-from slotwise.web.state import for_client, in_thread
+from slotwise.web.threads import for_client, in_thread
 
 router = Router()
 
@@ -19,10 +19,12 @@ class TokenizeBody(Struct):
     add_special: bool | None = None
     parse_special: bool | None = None
     with_pieces: bool | None = None
+    model: str | None = None
 
 
 class DetokenizeBody(Struct):
     tokens: list[int] | None = None
+    model: str | None = None
 
 
 class _TokenPiece(Struct, gc=False):

@@ -98,7 +98,7 @@ function showState(state, notice) {
 }
 
 async function refresh() {
-  props ??= await (await request("props")).json();
+  if (!props || props.role === "router") props = await (await request("props")).json();
   let state = "ready";
   if (props.endpoint_metrics) {
     const metric = parseMetrics(await (await request("metrics")).text());
