@@ -1,5 +1,7 @@
 """`slotwise bench`. Nothing here looks at how large a speed is."""
 
+import csv
+import itertools
 import json
 import re
 import statistics
@@ -33,3 +35,21 @@ def test_json_with_a_servers_preset(moe_model):
 
 def test_a_wrong_device_is_refused_before_any_run(draft_model):
     assert "no device Nope0" in refusal("bench", "-m", draft_model, "-dev", "none,Nope0")
+
+
+def test_lists_of_values_and_models_give_every_combination(dense_model, draft_model):
+    lists = ["-m", dense_model, "-m", draft_model, "-ctk", "f16,q8_0", "-mmp", "0,1", "-fa", 1]
+    done = slotwise("bench", *lists, "-t", 1, "-p", 0, "-n", 1, "-r", 1, "-o", "csv")
+    rows = csv.DictReader(done.stdout.splitlines())
+    assert [(row["file"], row["type_k"], row["mmap"]) for row in rows] == list(
+        itertools.product(["dense.gguf", "draft.gguf"], ["f16", "q8_0"], ["False", "True"])
+    )
+
+
+def test_a_combination_that_cannot_run_is_left_out(draft_model):
+    lists = ["-fa", "0,1", "-ctv", "q8_0", "-ub", "16,32"]
+    done = slotwise("bench", "-m", draft_model, *lists, "-t", 1, "-p", 0, "-n", 1, "-r", 1)
+    header, _, *rows = (re.split(r" *\| *", line)[8:-2] for line in done.stdout.splitlines())
+    assert header == ["flash_attn", "ubatch_size", "test"]
+    assert rows == [["on", "16", "tg1"], ["on", "32", "tg1"]]
+    assert (done.returncode, done.stderr.count("left out flash_attn off")) == (1, 2)

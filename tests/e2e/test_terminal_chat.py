@@ -52,12 +52,18 @@ def test_a_model_that_cannot_start_says_why(model):
 
 
 def test_lines_are_turns_until_they_are_cleared(remote):
-    lines = ["Hi\r", "", "x" * 2000, "And?", "Hi", "/clear", "And?", "/exit", "Hi"]
+    lines = ["Hi\r", "", "x" * 2000, "And?", "Hi", "/clear", "/help", "And?", "/bye", "Hi"]
     done = slotwise(*remote, stdin="\n".join(lines))
     hello = "Hello\u2028€ [b]"
     assert done.stdout.split("\n") == [hello, "Again", hello, "And what?", ""]
     assert "400: prompt is too long" in done.stderr
+    assert "/clear starts over" in done.stderr
     assert done.returncode == 1
+
+
+def test_piped_text_is_part_of_the_question(remote):
+    assert slotwise(*remote, "-f", "-", stdin="And?").stdout == "And what?\n"
+    assert "prompt is too long" in refusal(*remote, "-p", "Hi", stdin="x" * 2000)
 
 
 def test_flags_travel_with_the_request_or_get_a_note(remote, tmp_path):

@@ -26,6 +26,8 @@ def _run(words: list[str]) -> int:
     name = "serve"
     if words and re.fullmatch("[a-zA-Z][a-zA-Z-]*", words[0]):
         name, *words = words
+    if name == "help":
+        return _run([*words[:1], "--help"])
     if name not in commands.names():
         raise StartupError(f"unknown command {name}{suggestion(name, commands.names())}")
     status: int = commands.load(name).run(words)

@@ -37,11 +37,13 @@ class Option(NamedTuple):
 
     @property
     def name(self) -> str:
-        return long_flag(self.field)
+        return self.flag.operand or long_flag(self.field)
 
     @property
     def names(self) -> list[str]:
         """Short ones first."""
+        if self.flag.operand:
+            return []
         return sorted([self.name, *self.flag.names], key=lambda name: name.startswith("--"))
 
     @property
@@ -91,6 +93,10 @@ def options(model: type[Section]) -> list[Option]:
         for each in info.metadata
         if isinstance(each, Flag)
     ]
+
+
+def operands(model: type[Section]) -> list[Option]:
+    return [option for option in options(model) if option.flag.operand]
 
 
 class Spelling(NamedTuple):

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from slotwise.cli import commands
-from slotwise.cli.options import GeneralFlags, Option, options
+from slotwise.cli.options import GeneralFlags, Option, operands, options
 from slotwise.cli.sources import presets
 from slotwise.cli.unsupported import RENAMED, UNSUPPORTED
 from slotwise.core.files import read_text
 from slotwise.core.settings import Settings
+from slotwise.core.settings.engine import Source
 from slotwise.core.settings.flag import Section
 
 INTRODUCTION = """\
@@ -38,15 +39,24 @@ def _sections(model: type[Section]) -> Iterator[tuple[str, list[Option]]]:
 
 
 def help_text(model: type[Section], command: str) -> str:
-    lines = ["Usage: slotwise [COMMAND] [FLAGS]", "", "Commands:"]
-    for name in commands.names() if command == "serve" else [command]:
-        lines.append(f"  {name:12}{commands.load(name).__doc__}")
-    for heading, own in _sections(model):
+    """The server's flags are listed once, under `serve`. Other commands name their headings."""
+    if command == "serve":
+        lines, elsewhere = ["Usage: slotwise [COMMAND] [FLAGS]", "", "Commands:"], set()
+        lines += [f"  {name:12}{commands.load(name).__doc__}" for name in commands.names()]
+    else:
+        usage = ["Usage: slotwise", command, *(each.name for each in operands(model)), "[FLAGS]"]
+        lines = [" ".join(usage), "", str(commands.load(command).__doc__)]
+        elsewhere = dict(_sections(Settings)).keys() - {Source.__doc__}
+    sections = list(_sections(model))
+    for heading, own in (section for section in sections if section[0] not in elsewhere):
         lines += ["", f"{heading}:"]
         for option in own:
             default = f" Default: {_default(option)}." if _default(option) else ""
-            lines.append(f"  {', '.join(_spellings(option))} {_placeholder(option)}".rstrip())
+            usage_line = f"{', '.join(_spellings(option))} {_placeholder(option)}"
+            lines.append(f"  {option.flag.operand or usage_line}".rstrip())
             lines += [f"      {line}" for line in textwrap.wrap(_help(option) + default, 90)]
+    if shared := "; ".join(heading for heading, _ in sections if heading in elsewhere):
+        lines += ["", *textwrap.wrap(f"It also takes these from `slotwise --help`: {shared}.", 96)]
     return "\n".join(lines)
 
 
@@ -101,6 +111,8 @@ def _placeholder(option: Option) -> str:
 
 
 def _default(option: Option) -> str:
+    if option.flag.operand:
+        return ""
     match option.info.get_default(call_default_factory=True):
         case None | False | {}:
             return ""

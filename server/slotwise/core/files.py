@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from typing import BinaryIO
 
 from slotwise.core.errors import StartupError
 from slotwise.core.text import amount
@@ -38,17 +39,21 @@ def remove_leftover(path: Path, lock: Path) -> None:
 
 
 def read_text(path: Path) -> str:
-    """A text file as any editor saves it, without its byte order mark and with plain newlines."""
     try:
         with path.open("rb") as file:
-            data = file.read(LARGEST_TEXT + 1)
+            return text_of(file, str(path))
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
+
+
+def text_of(file: BinaryIO, name: str) -> str:
+    """A text file as any editor saves it, without its byte order mark and with plain newlines."""
+    data = file.read(LARGEST_TEXT + 1)
     if len(data) > LARGEST_TEXT:
-        raise StartupError(f"{path} is too large to be a text file")
+        raise StartupError(f"{name} is too large to be a text file")
     try:
         text = data.decode(json.detect_encoding(data))  # Windows PowerShell writes UTF-16
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise StartupError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+        raise StartupError(f"{name}, line {line}: not UTF-8 text; save the file as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -43,7 +43,7 @@ class Reference(NamedTuple):
 
 def choose(wanted: Reference, names: Collection[str]) -> str:
     """The model's first file."""
-    if wanted.file in names:
+    if wanted.file and wanted.file in names:
         return parts(wanted.file)[0]
     available = models(names)
     tags = [wanted.quant] if wanted.quant else PREFERRED

@@ -9,15 +9,18 @@ from pathlib import Path, PurePosixPath
 from typing import BinaryIO, NamedTuple
 
 import huggingface_hub
-from huggingface_hub import constants, errors, utils
+from huggingface_hub import constants, errors, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from slotwise.core.errors import StartupError
 from slotwise.core.files import require_space
 from slotwise.core.progress import progress
 from slotwise.models.downloads import UNFINISHED, RepoFolder
+from slotwise.models.header import is_cut_short, parts
 from slotwise.models.names import Reference
 
 PAUSES = (0, 1, 4)  # seconds before each attempt; they start over whenever bytes have arrived
+LONGEST_HEADER = 64 * 2**20
 LONGEST_RANGE = 32 * 2**30  # the hub's own client asks for no more than 50 GB over plain HTTP
 
 
@@ -83,6 +86,18 @@ class Revision:
             raise StartupError(f"cannot download to {folder.path}: {error.strerror}") from None
         return list(targets.values())
 
+    def hollow(self, folder: Path, first: str) -> Path:
+        """A model as sparse files of headers alone. They load, so keep them out of any cache."""
+        for name in (part for part in parts(first) if not (folder / part).exists()):
+            size, start = self.file(name).size, bytearray()
+            while len(start) < min(size, LONGEST_HEADER) and is_cut_short(start):
+                stop = len(start) + min(max(len(start), 2**18), 2**21)
+                start += b"".join(self.read(name, len(start), min(stop, size)))
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(start)
+            os.truncate(folder / name, size)
+        return folder / first
+
     def read(self, name: str, start: int, stop: int) -> Iterator[bytes]:
         """Bytes of a file as they arrive. A broken connection is taken up where it broke."""
         pauses, problem = list(PAUSES), "the hub ended it early"
@@ -108,12 +123,12 @@ class Revision:
         return HubError(f"cannot download {name} from {self.repo}: {problem}")
 
     def _request(self, name: str, start: int, stop: int) -> Iterator[bytes]:
-        headers = utils.build_hf_headers(token=self._token)
+        headers = build_hf_headers(token=self._token)
         headers |= {"range": f"bytes={start}-{stop - 1}", "accept-encoding": "identity"}
         with huggingface_hub.get_session().stream(
             "GET", self._url(name), headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
         ) as response:
-            utils.hf_raise_for_status(response)
+            hf_raise_for_status(response)
             position = start if response.status_code == 206 else 0  # a mirror may ignore the range
             for chunk in response.iter_bytes():
                 if wanted := chunk[max(start - position, 0) : stop - position]:

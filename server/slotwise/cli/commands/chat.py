@@ -1,9 +1,12 @@
 """Talk in the terminal, to a model or to a running server."""
 
 import math
+import os
 import re
+import stat
 import sys
 from contextlib import AbstractContextManager, suppress
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -13,7 +16,8 @@ from slotwise import models
 from slotwise.cli import arguments
 from slotwise.cli.client import Conversation, ReplyFailed, http_client
 from slotwise.cli.private_server import private_server
-from slotwise.core.files import read_text
+from slotwise.core.errors import StartupError
+from slotwise.core.files import read_text, text_of
 from slotwise.core.settings import ModelSettings, Settings
 from slotwise.core.settings.flag import ApiKeys, FilePath, flag
 from slotwise.core.settings.replies import Samplers
@@ -41,8 +45,10 @@ stderr = Console(stderr=True, style="dim", highlight=False)  # standard output i
 class Flags(ModelSettings, Logs):
     """Conversation"""
 
-    prompt: str | None = flag(None, "Answer this once, and exit.", "-p")
-    file: FilePath | None = flag(None, "Likewise for a file's text, put after -p.", "-f")
+    prompt: str | None = flag(None, "Answer this once, and exit. Piped text follows it.", "-p")
+    file: FilePath | None = flag(
+        None, "Likewise for a file's text, put after -p; - is the input.", "-f"
+    )
     system_prompt: str | None = flag(None, "The system message.", "-sys")
     url: str | None = flag(None, "A running server, instead of a model.")
     api_key: ApiKeys = flag((), "That server's key.", env="LLAMA_API_KEY", repeat=True)
@@ -51,8 +57,12 @@ class Flags(ModelSettings, Logs):
 def run(words: list[str]) -> int:
     flags = arguments.read(Flags, words, "chat")
     question = [] if flags.prompt is None else [flags.prompt]
-    if flags.file:
+    if flags.file and flags.file != Path("-"):
         question.append(read_text(flags.file))
+    if flags.file == Path("-") or (question and _is_piped()):
+        question += filter(None, [text_of(sys.stdin.buffer, "standard input")])
+        if not question:
+            raise StartupError("-f -: there is no text on standard input")
     server: AbstractContextManager[httpx.Client]
     if flags.url:
         unsent = ModelSettings.model_fields.keys() - {*REQUEST_FIELDS, "hf_token"}
@@ -66,6 +76,12 @@ def run(words: list[str]) -> int:
             return _converse(conversation)
         _answer(conversation, "\n\n".join(question))
     return 0
+
+
+def _is_piped() -> bool:
+    """Not a socket: a service or ssh may hold one open, and never write to it."""
+    mode = os.fstat(0).st_mode if sys.stdin else 0
+    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
 
 
 def _own_server(flags: Flags) -> AbstractContextManager[httpx.Client]:
@@ -131,8 +147,10 @@ def _converse(conversation: Conversation) -> int:
     while True:
         try:
             match question := _read("\n> " if interactive else ""):
-                case "/exit":
+                case "/exit" | "/bye" | "/quit":
                     return status
+                case "/help" | "/?":
+                    stderr.out(HELP)
                 case "/clear":
                     conversation.history.clear()
                 case _ if question.strip():

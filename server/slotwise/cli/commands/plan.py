@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from slotwise import models
-from slotwise.cli import arguments
+from slotwise.cli import arguments, tables
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings, engine
 from slotwise.core.settings.engine import Devices, Source
@@ -45,15 +45,23 @@ class Flags(Source, Devices, engine.ContextSettings, engine.Rope, engine.Specula
 
 def run(words: list[str]) -> int:
     flags = arguments.read(Flags, words, "plan")
+
+    from slotwise.models.plan.survey import remote_report  # which imports the hub's client
+
     settings = Settings.of(flags)
-    path = models.locate(settings)
-    settings = settings.model_copy(update={"spec_draft_model": models.locate_draft(settings)})
-    plan = report(settings, path, _as_described(Machine.here(settings), flags))
+    machine = _as_described(Machine.here(settings), flags)
+    plan = remote_report(settings, machine) or _local_report(settings, machine)
     if flags.as_json:
         print(msgspec.json.format(msgspec.json.encode(plan)).decode())
     else:
         _show(plan, Console(markup=False, highlight=False, emoji=False))
     return 0 if plan.fits else 1
+
+
+def _local_report(settings: Settings, machine: Machine) -> PlanReport:
+    path = models.locate(settings)
+    settings = settings.model_copy(update={"spec_draft_model": models.locate_draft(settings)})
+    return report(settings, path, machine)
 
 
 def _as_described(machine: Machine, flags: Flags) -> Machine:
@@ -68,6 +76,13 @@ def _as_described(machine: Machine, flags: Flags) -> Machine:
 
 
 def _show(plan: PlanReport, console: Console) -> None:
+    if plan.quants:
+        rows = [
+            (q.name, amount(q.size), f"{q.context:,}" if q.fits else "-", q.flags, q.note)
+            for q in plan.quants
+        ]
+        tables.show(["quant", "size", "context", "flags", ""], rows, right={"size", "context"})
+        print(flush=True)
     console.print(plan.model, soft_wrap=True)
     console.print(_memory_table(plan))
     for name in plan.shared_with_ram:

@@ -22,6 +22,7 @@ class Flag(NamedTuple):
     env: list[str]
     repeat: bool  # each use adds to a list
     action: bool  # it has no variable and no negation
+    operand: str = ""  # what --help calls it, if it is a word without a flag before it
 
 
 def flag(
@@ -40,6 +41,13 @@ def flag(
     """
     field = Field(default)
     field.metadata.append(Flag(help, names.split(), off.split(), env.split(), repeat, action))
+    return field
+
+
+def operand(name: str, help: str, default: Any = ..., *, repeat: bool = False) -> Any:
+    """A field that takes the next word that belongs to no flag, or with `repeat` all of them."""
+    field = Field(default)
+    field.metadata.append(Flag(help, [], [], [], repeat, action=True, operand=name))
     return field
 
 

@@ -28,6 +28,18 @@ class ContextOption(msgspec.Struct):
     placement: str
 
 
+class Quant(msgspec.Struct):
+    """One of the models in a repository."""
+
+    name: str
+    file: str
+    size: int
+    fits: bool = False
+    context: int = 0
+    flags: str = ""  # that place it
+    note: str = ""
+
+
 class PlanReport(msgspec.Struct):
     model: str
     flags: str
@@ -41,16 +53,12 @@ class PlanReport(msgspec.Struct):
     checkpoint: int
     spare_ram: int
     options: list[ContextOption]
+    quants: list[Quant] = []
 
 
 def report(settings: ModelSettings, path: Path, machine: Machine) -> PlanReport:
     with Estimator(settings, path, machine) as estimator:
-        if settings.fit == "off":
-            length = search.natural_context(settings, estimator)
-            usage = estimator.measure(settings.model_copy(update={"ctx_size": length}))
-        else:
-            usage = search.fitted(settings, estimator)
-        refused = None
+        usage, refused = planned(settings, estimator), None
         if usage.shortage:
             refused = refusal(usage, search.nearest(settings, estimator))
         estimator.rough = True
@@ -72,6 +80,18 @@ def report(settings: ModelSettings, path: Path, machine: Machine) -> PlanReport:
     )
 
 
+def planned(settings: ModelSettings, estimator: Estimator) -> MemoryUsage:
+    """As the server would start."""
+    if settings.fit == "off":
+        length = search.natural_context(settings, estimator)
+        return estimator.measure(settings.model_copy(update={"ctx_size": length}))
+    return search.fitted(settings, estimator)
+
+
+def placement(settings: ModelSettings) -> str:
+    return flags(settings.model_copy(update={"ctx_size": None, "ubatch_size": None}))
+
+
 def _options(settings: ModelSettings, estimator: Estimator) -> Iterator[ContextOption]:
     for length in CONTEXTS:
         for kind in CACHE_TYPES:
@@ -80,10 +100,9 @@ def _options(settings: ModelSettings, estimator: Estimator) -> Iterator[ContextO
                 usage = search.fitted(settings.model_copy(update=change), estimator)
             except StartupError:  # such as a quantised cache without flash attention
                 continue
-            chosen = usage.settings.model_copy(update={"ctx_size": None, "ubatch_size": None})
             kv_cache, total = usage.parts["KV cache"].total(), usage.total.total()
-            fits, placement = not usage.shortage, flags(chosen)
-            yield ContextOption(length, kind, kv_cache, total, fits, placement)
+            fits, where = not usage.shortage, placement(usage.settings)
+            yield ContextOption(length, kind, kv_cache, total, fits, where)
 
 
 def flags(settings: ModelSettings) -> str:
