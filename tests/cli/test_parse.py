@@ -251,6 +251,12 @@ def test_more_threads_than_cpus_are_pointed_out(monkeypatch):
     assert parsed("-t 8 -tb 64").notes == ["64 threads on 8 CPUs will be very slow; ask for fewer"]
 
 
+def test_a_second_model_is_pointed_out():
+    assert parsed("-m a.gguf -m b.gguf").notes == [
+        "-m is given several times, and only the last counts"
+    ]
+
+
 def test_an_empty_key_is_pointed_out():
     assert parsed("--api-key ''").notes == ["an empty --api-key is no key"]
 

@@ -17,6 +17,7 @@ import msgspec
 from slotwise.cache import records
 from slotwise.cache.tokens import pack
 from slotwise.cache.tree import Blob, CacheEntry, KvBlock, PrefixTree, block_id
+from slotwise.core.files import remove_leftovers, replacing
 
 VERSION = 1
 EXPIRY = 7 * 24 * 3600  # seconds
@@ -33,6 +34,7 @@ class FileLabel(msgspec.Struct, frozen=True):
     end: int
     is_state: bool
     id: bytes = b""  # only of a block that has been cut, whose tokens no longer give it
+    model: str = ""  # its file's name, for people to read
 
     @property
     def name(self) -> str:
@@ -56,10 +58,10 @@ class CacheFile:
 
 
 class Disk:
-    def __init__(self, folder: Path, identity: str) -> None:
+    def __init__(self, folder: Path, identity: str, model: str = "") -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder = folder
-        self._identity = identity
+        self._identity, self._model = identity, model
         self._removing: set[Path] = set()
         # Two threads, so that a request never waits for a queue of writes.
         self._reader = ThreadPoolExecutor(1, "cache-reader")
@@ -74,7 +76,7 @@ class Disk:
 
         def work() -> None:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with records.replacing(file.path) as stream:
+            with replacing(file.path) as stream:
                 records.write(stream, label, blob)
             os.utime(file.path, (used, used))
 
@@ -111,8 +113,8 @@ class Disk:
 
     def scan(self, tree: PrefixTree) -> list[CacheFile]:
         """Put this model's files into the tree. Returns every file that slotwise has written."""
-        records.remove_leftovers(self.folder)
-        found = list(filter(None, map(self._examine, self._paths())))
+        remove_leftovers(self.folder)
+        found = list(filter(None, map(self._examine, paths(self.folder))))
         files = [file for _, file in found]
         ours = [(label, file) for label, file in found if label]
         blocks: dict[bytes, KvBlock] = {}
@@ -145,12 +147,9 @@ class Disk:
             if not file.entry:
                 file.modified = max(file.modified, min(modified, time.time()))
         with contextlib.suppress(OSError):
-            found = map(self._examine, set(self._paths()) - known - removing)
+            found = map(self._examine, set(paths(self.folder)) - known - removing)
             return [file for _, file in filter(None, found)], gone
         return [], gone
-
-    def _paths(self) -> list[Path]:
-        return [path for path in self.folder.iterdir() if _NAME.fullmatch(path.name)]
 
     def _examine(self, path: Path) -> tuple[FileLabel | None, CacheFile] | None:
         """With its label, if that is this model's."""
@@ -174,7 +173,8 @@ class Disk:
         assert block.parent is not None
         is_cut = block.id != block_id(block.parent.id, block.start, block.tokens)
         where = block.parent.id, block.start, block.tokens.tobytes(), entry.end
-        return FileLabel(self._identity, *where, entry.is_state, block.id if is_cut else b"")
+        own_id = block.id if is_cut else b""
+        return FileLabel(self._identity, *where, entry.is_state, own_id, self._model)
 
     def _parse(self, text: bytes, path: Path) -> FileLabel | None:
         """The label, if it is this model's and belongs under this name."""
@@ -184,6 +184,10 @@ class Disk:
             if label.identity == self._identity and label.name == path.name and fits:
                 return label
         return None
+
+
+def paths(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if _NAME.fullmatch(path.name)]
 
 
 def _adopt(block: KvBlock, label: FileLabel, file: CacheFile) -> CacheEntry | None:

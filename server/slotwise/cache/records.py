@@ -5,23 +5,18 @@
 The first part is JSON that describes the others. Reading, writing and checksums release the GIL.
 """
 
-import contextlib
-import fcntl
 import os
 import struct
-import tempfile
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from slotwise.cache.tree import Blob
-from slotwise.core.files import remove_leftover
+from slotwise.core.files import remove_leftovers as remove_leftovers
+from slotwise.core.files import replacing as replacing
 
 _MOST_PARTS = 16
-_TEMPORARY = ".slotwise-"  # no saved slot has a name that starts with a dot
 
 
 class Damaged(ValueError):
@@ -70,24 +65,3 @@ def _head(file: BinaryIO) -> tuple[bytes, tuple[int, ...]]:
     if sum(sizes) + 4 > os.fstat(file.fileno()).st_size - file.tell():
         raise Damaged("it is cut short")
     return head, sizes
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file for its owner alone, which takes its name only once it is complete."""
-    descriptor, temporary = tempfile.mkstemp(".part", _TEMPORARY, path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            with contextlib.suppress(OSError):  # without locks, no leftover is removed either
-                fcntl.flock(file, fcntl.LOCK_EX)
-            yield file
-            file.flush()
-            Path(temporary).replace(path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
-
-
-def remove_leftovers(folder: Path) -> None:
-    """Those of `replacing` in a process that was killed."""
-    for path in folder.glob(f"{_TEMPORARY}*.part"):
-        remove_leftover(path, lock=path)

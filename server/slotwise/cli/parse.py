@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
-from slotwise.cli.options import GeneralFlags, Option, flags, long_flag, options, variables
+from slotwise.cli.options import GeneralFlags, Option, flags, operands, options, variables
 from slotwise.cli.precedence import Layer, no_effect, notes_on_overruled, overlay
 from slotwise.cli.sources import FlagUse, from_config, from_environment, from_words
 from slotwise.cli.unsupported import RENAMED, UnsupportedFlag
@@ -35,7 +35,10 @@ def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) 
     outdated = {old for old, new in RENAMED.items() if environment.get(new)}  # the new name wins
     current = {name: value for name, value in environment.items() if name not in outdated}
     exported = layer_of(from_environment(current, variables(model)), notes)
-    typed = layer_of(from_words(words, table), notes)
+    typed = layer_of(from_words(words, table, operands(model)), notes)
+    for uses in (typed.get("model", []), typed.get("hf_repo", [])):
+        if len({use.value for use in uses}) > 1:
+            notes.append(f"{uses[-1].where} is given several times, and only the last counts")
     # As in llama-server, a list given in both places holds both: no API key is dropped.
     direct = overlay(exported, {field: exported.get(field, []) + typed[field] for field in typed})
     general = validate(GeneralFlags, direct)
@@ -106,7 +109,8 @@ def validate(model: type[S], layer: Layer) -> S:
         raise StartupError(reason)
     field = str(problem["loc"][0])
     if field not in given:
-        raise StartupError(f"{long_flag(field)} is required")
+        (name,) = (option.name for option in options(model) if option.field == field)
+        raise StartupError(f"{name} is required")
     shown = f" {problem['input']!r:.80}" if given[field].info.repr else ""  # never a key
     raise StartupError(f"{layer[field][-1].where}{shown}: {reason}")
 

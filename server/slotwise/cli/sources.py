@@ -25,13 +25,19 @@ class FlagUse(NamedTuple):
     where: str
 
 
-def from_words(words: Sequence[str], table: Table) -> Iterator[FlagUse]:
+def from_words(
+    words: Sequence[str], table: Table, operands: Sequence[Option] = ()
+) -> Iterator[FlagUse]:
     """Flags are matched whole: argparse would read an unknown -ctx as -c with the value tx."""
-    rest = list(words)
+    rest, unfilled = list(words), list(operands)
     while rest:
         word = rest.pop(0)
         name, equals, inline = _partition(word)
         if not name:  # a space after a line's backslash, or an empty "$EXTRA"
+            continue
+        if unfilled and not name.startswith(("-", *LONG_DASHES)):
+            operand = unfilled[0] if unfilled[0].flag.repeat else unfilled.pop(0)
+            yield FlagUse(operand, word, operand.name.strip("[.]"))
             continue
         if name not in table:
             raise StartupError(_unknown(word, table))

@@ -5,6 +5,8 @@ import fcntl
 import json
 import os
 import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,6 +14,7 @@ from slotwise.core.errors import StartupError
 from slotwise.core.text import amount
 
 LARGEST_TEXT = 16 * 2**20  # so that a model given in place of a config is not read whole
+_TEMPORARY = ".slotwise-"  # no saved slot has a name that starts with a dot
 
 
 def shipped(folder: str) -> Path:
@@ -31,11 +34,27 @@ def require_space(folder: Path, size: int) -> None:
         raise StartupError(f"this needs {amount(size)} in {folder}, where {amount(free)} is free")
 
 
-def remove_leftover(path: Path, lock: Path) -> None:
-    """Remove a half-written file, unless its writer lives: that holds `lock` for as long."""
-    with contextlib.suppress(OSError), lock.open("r+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        path.unlink()
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file for its owner alone, which takes its name only once it is complete."""
+    descriptor, temporary = tempfile.mkstemp(".part", _TEMPORARY, path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            with contextlib.suppress(OSError):  # without locks, no leftover is removed either
+                fcntl.flock(file, fcntl.LOCK_EX)
+            yield file
+            file.flush()
+            Path(temporary).replace(path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Those of `replacing` in a process that was killed."""
+    for path in folder.glob(f"{_TEMPORARY}*.part"):
+        with contextlib.suppress(OSError), path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # a writer that lives holds this
+            path.unlink()
 
 
 def read_text(path: Path) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from slotwise.core import child
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
+from slotwise.models import tq3
 from slotwise.models.downloads import origin
 from slotwise.models.header import parts, read_header
 from slotwise.models.names import Companion, Reference
@@ -30,10 +31,10 @@ def locate(settings: Settings) -> Path:
         path = checked(settings.model)
     else:
         path = _starter(settings)
-    if settings.override_kv or settings.logit_bias:
-        metadata = read_header(path).metadata
-        _check_overrides(settings, metadata)
-        _check_biases(settings, metadata)
+    header = read_header(path)
+    tq3.refuse(path, header)
+    _check_overrides(settings, header.metadata)
+    _check_biases(settings, header.metadata)
     return path
 
 
