@@ -1,0 +1,25 @@
+import subprocess
+
+import pytest
+
+from slotwise.cli.commands import completion
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("qu", ["quantize"]),
+        ("--ctx-s", ["--ctx-size"]),
+        ("-m x -ctk bf", ["bf16"]),
+        ("mtp g", ["graft"]),
+        ("quantize --allow", ["--allow-requantize"]),
+        ("bench -o js", ["json", "jsonl"]),
+        ("-m mod", []),  # which leaves it to the shell's file names
+    ],
+)
+def test_bash_completes_commands_flags_and_values(capsys, line, expected):
+    completion.run(["bash"])
+    script = capsys.readouterr().out
+    script += f"COMP_WORDS=(slotwise {line}); COMP_CWORD={len(line.split())}\n"
+    script += '_slotwise; echo "${COMPREPLY[@]}"'
+    assert subprocess.check_output(["bash"], input=script, text=True).split() == expected
