@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install -q --disable-pip-version-check --no-deps
 
 .PHONY: run test lint bench setup install flags lock
 .PHONY: test-parity test-vulkan test-gpu test-page test-cluster test-agents test-real soak fuzz
-.PHONY: soak-router
+.PHONY: soak-router test-image test-install
 
 run: setup
 	$(BIN)/slotwise $(ARGS)
@@ -22,6 +22,7 @@ bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # BACKEND=cuda, vulkan, cpu or several, between commas, overrides what is detected.
+# PREBUILT=yes or no answers the offer of a wheel that saves a GPU's compile.
 setup: .venv/.ready
 	@$(BIN)/python scripts/backend.py backends > /dev/null
 
@@ -31,8 +32,9 @@ setup: .venv/.ready
 	@echo "Installing the Python packages into .venv."
 	@$(PYTHON) -m venv .venv
 	@$(INSTALL) -r requirements.lock
-	@wheel=$$($(BIN)/python scripts/backend.py wheel) && $(INSTALL) --force-reinstall "$$wheel"
 	@$(INSTALL) --no-build-isolation -e .
+	@$(BIN)/python scripts/prebuilt.py || { \
+		wheel=$$($(BIN)/python scripts/backend.py wheel) && $(INSTALL) --force-reinstall "$$wheel"; }
 	@touch $@
 
 install:
@@ -66,6 +68,14 @@ test-gpu: setup
 test-page: setup
 	@$(BIN)/pip install -q --disable-pip-version-check playwright
 	$(BIN)/pytest tests/page/check_*.py $(ARGS)
+
+# Builds the CPU image with buildah, as root. BASE names its base, in place of debootstrap's.
+test-image: setup
+	$(BIN)/pytest -s tests/image/check_*.py $(ARGS)
+
+# Installs the last commit from a wheel and from a git URL, each into a new environment.
+test-install: setup
+	$(BIN)/pytest tests/scripts/check_install.py $(ARGS)
 
 test-cluster: setup .venv/routers/.ready
 	$(BIN)/pytest -s tests/cluster/check_*.py $(ARGS)
