@@ -14,6 +14,7 @@ from slotwise.core.settings import Settings
 from slotwise.models import checkup
 from tests.support.command import slotwise
 from tests.support.devices import RpcWorker
+from tests.support.minilm import write_minilm
 from tests.support.server import wait_for
 
 
@@ -49,6 +50,12 @@ def test_nan_weights_are_blamed_on_the_file(nan_model):
     assert result.returncode == 1
     assert "FAILED: its logits are NaN" in result.stdout
     assert "suspect the file" in result.stdout
+
+
+def test_a_healthy_embedding_model_is_well(tmp_path):
+    result = slotwise("doctor", "-m", write_minilm(tmp_path / "minilm.gguf"), "-t", 1)
+    assert "ok: its embeddings are finite" in result.stdout
+    assert result.returncode == 0
 
 
 def test_a_check_that_crashes_is_reported(dense_model):

@@ -63,6 +63,18 @@ def test_a_key_file_as_any_editor_saves_it(tmp_path, encoding, newline):
     assert Settings(api_key="flag", api_key_file=path).api_keys() == ("flag", "one", "two")
 
 
+@pytest.mark.parametrize("text", ["\"one\"\n'two'", '"one","two",', "one, two"])
+def test_keys_may_be_quoted_or_listed(tmp_path, text):
+    (path := tmp_path / "keys").write_text(text)
+    assert Settings(api_key_file=path).api_keys() == ("one", "two")
+
+
+def test_a_bare_comma_does_not_cut_a_key_into_weaker_ones(tmp_path, caplog):
+    (path := tmp_path / "keys").write_text("a,secret")
+    assert Settings(api_key_file=path).api_keys() == ("a,secret",)
+    assert "line 1 is one key, commas and all" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -128,6 +128,10 @@ def test_a_wrong_route_gets_the_same_error_shape(hybrid, method, path, status):
     assert path in refusal(hybrid.http.request(method, path), status)["message"]
 
 
+def test_ollamas_routes_name_the_base_url(hybrid):
+    assert "base URL ending in /v1" in refusal(hybrid.http.get("/api/tags"), 404)["message"]
+
+
 @pytest.mark.parametrize(
     ("body", "status", "words"),
     [

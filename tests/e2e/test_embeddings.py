@@ -34,6 +34,11 @@ def test_vectors_match_another_runtime_s(minilm):
     np.testing.assert_allclose(vectors, VECTORS, atol=1e-3)
 
 
+def test_another_tokenizers_ids_get_langchains_remedy(minilm):
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        embed(minilm, [[9906, 100_000]])
+
+
 def test_a_batch_that_needs_several_passes_keeps_its_order(minilm):
     vectors, _ = embed(minilm, TEXTS[:2] * 40)
     np.testing.assert_allclose(vectors, np.tile(VECTORS[:2], (40, 1)), atol=1e-3)

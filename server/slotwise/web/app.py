@@ -38,6 +38,11 @@ async def _no_route(request: Request, problem: HTTPException) -> Response:
     except RequestError as error:
         return await _refuse(request, error)
     message = f"there is no route {request.method} {request.scope['path'][:200]}"
+    if request.scope["path"].startswith("/api/"):
+        base = f"{AppState.of(request).settings.path_prefix}/v1"
+        message += (
+            f"; this is not Ollama: choose an OpenAI provider, with a base URL ending in {base}"
+        )
     response = await _refuse(request, RequestError(message, status=problem.status_code))
     response.headers.update(problem.headers or {})
     return response

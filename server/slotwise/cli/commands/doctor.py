@@ -1,12 +1,15 @@
 """Check the build and the devices, and compare each device's output with the CPU's."""
 
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
+
+import numpy as np
 
 from slotwise import models
 from slotwise.backend import build, devices
-from slotwise.backend.context import Context, ContextShape
+from slotwise.backend.context import Context, ContextShape, Rows
 from slotwise.backend.model import Model
 from slotwise.cli import arguments, precedence
 from slotwise.core import child
@@ -14,15 +17,20 @@ from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings, engine
 from slotwise.core.settings.engine import Devices, Source
 from slotwise.core.settings.serving import Logs
-from slotwise.models import checkup, plan
+from slotwise.engine.embedding import Embedder
+from slotwise.models import checkup, kinds, plan
 from slotwise.models.checkup import Predictions
+from slotwise.models.header import read_header
 
 T = TypeVar("T")
+Reading = Predictions | Rows  # of a model that generates, or of one that embeds or ranks
 
 BATCHED, STEPPED = 64, 8  # GPUs switch to their batch kernels by 32 tokens
 SHAPE = ContextShape(n_ctx=256, sequences=1, outputs=BATCHED)
 # A server's flags could keep the model off a device under test, so these keep their defaults.
 PLACEMENT = {"n_gpu_layers", "split_mode", "tensor_split", "main_gpu", "override_tensor", "fit"}
+KIND = {"embeddings", "pooling", "reranking"}
+EMBEDDING_TOLERANCE = 0.1  # as a share of the CPU's vectors' length
 
 
 class Flags(Source, Devices, engine.ContextSettings, engine.Rope, Logs):
@@ -35,9 +43,11 @@ class _DeviceFailure(StartupError):
 
 def run(words: list[str]) -> int:
     flags = arguments.read(Flags, words, "doctor")
-    arguments.note_unused(flags, {*precedence.SERVING, *PLACEMENT, "warmup"}, "on a check-up")
+    unused_flags = {*precedence.SERVING, *PLACEMENT, "warmup"} - KIND
+    arguments.note_unused(flags, unused_flags, "on a check-up")
     settings = Settings.of(flags, without=PLACEMENT)
     path = models.locate(settings)
+    settings = kinds.recognised(settings, read_header(path))
     facts, names, unused = _in_child(_inventory, settings)
     for name, fact in [*facts, ("Model", str(path))]:
         _print_row(name, fact)
@@ -64,7 +74,19 @@ def run(words: list[str]) -> int:
     return 1 if faults else 0
 
 
-def _judge(reading: Predictions, reference: Predictions | None) -> tuple[bool, str]:
+def _judge(reading: Reading, reference: Any) -> tuple[bool, str]:
+    if isinstance(reading, Predictions):
+        return _judge_predictions(reading, reference)
+    if not np.isfinite(reading).all():
+        return False, "its embeddings are NaN or infinite"
+    if reference is None:
+        return True, "its embeddings are finite"
+    error = np.linalg.norm(reading - reference) / max(float(np.linalg.norm(reference)), 1.0)
+    finding = f"it differs from the CPU by {error:.1%}; the limit is {EMBEDDING_TOLERANCE:.0%}"
+    return bool(error <= EMBEDDING_TOLERANCE), finding
+
+
+def _judge_predictions(reading: Predictions, reference: Predictions | None) -> tuple[bool, str]:
     if not reading.is_finite:
         return False, "its logits are NaN or infinite"
     if reading.is_noise:
@@ -97,10 +119,15 @@ def _inventory(settings: Settings) -> tuple[list[tuple[str, str]], list[str], st
     return facts, [device.name for device in tested], build.unused_gpu()
 
 
-def _run_on_device(settings: Settings, path: Path, name: str) -> Predictions:
+def _run_on_device(settings: Settings, path: Path, name: str) -> Reading:
     """On one device, with as much of the model on it as fits."""
     device = "none" if name == "CPU" else name
-    placed = plan.fit_one(settings.model_copy(update={"device": (device,)}), path, SHAPE.n_ctx)
+    settings = settings.model_copy(update={"device": (device,), "ctx_size": SHAPE.n_ctx})
+    if settings.embeddings:
+        with Model(path, settings) as model, closing(Embedder(model, settings)) as embedder:
+            tokens = model.vocabulary.tokenize(checkup.TEXT, add_special=True)[: embedder.n_ctx]
+            return embedder.embed([tokens], [len(tokens) // 2])[0]
+    placed = plan.fit_one(settings, path, SHAPE.n_ctx)
     with Model(path, placed) as model, Context(model, placed, SHAPE) as context:
         return checkup.read(context, BATCHED, STEPPED)
 

@@ -1,5 +1,6 @@
 """Where the server listens, whom it lets in, and what it logs."""
 
+import logging
 import re
 from typing import Annotated
 
@@ -9,6 +10,8 @@ from slotwise.core import logs
 from slotwise.core.errors import StartupError
 from slotwise.core.files import read_text
 from slotwise.core.settings.flag import ApiKeys, Count, FilePath, Listed, Positive, Section, flag
+
+log = logging.getLogger(__name__)
 
 
 class Http(Section):
@@ -70,17 +73,22 @@ class Access(Section):
             return self.api_key
         keys = []
         for number, line in enumerate(read_text(self.api_key_file).split("\n"), 1):
-            key = line.strip()
-            if not key or key.startswith("#"):
-                continue
-            if not (key.isascii() and key.isprintable()) or " " in key:
-                raise StartupError(
-                    f"{self.api_key_file}, line {number}: a key is one word of ASCII characters"
-                )
-            keys.append(key)
+            if line.strip() and not line.lstrip().startswith("#"):
+                keys += _keys_in(line.strip(), f"{self.api_key_file}, line {number}")
         if not keys:
             raise StartupError(f"{self.api_key_file} holds no key")
         return (*self.api_key, *keys)
+
+
+def _keys_in(line: str, where: str) -> list[str]:
+    """Keys may be quoted and listed. A bare comma may be a key's own, and must not weaken it."""
+    items = re.split(r""",\s+|(?<=["']),""", line)
+    keys = [re.sub(r"""^(["'])(.+)\1$""", r"\2", item) for item in items if item]
+    if not all(key.isascii() and key.isprintable() and " " not in key for key in keys):
+        raise StartupError(f"{where}: a key is one word of ASCII characters")
+    if any("," in key for key in keys):
+        log.warning("%s is one key, commas and all; give each key a line of its own", where)
+    return keys
 
 
 class Models(Section):

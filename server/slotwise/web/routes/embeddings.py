@@ -96,6 +96,7 @@ def _tokenize(model: ServedModel, body: EmbeddingsBody) -> list[list[int]]:
     inputs, total = [], 0
     for index, prompt in enumerate(body.inputs()):
         param = f"input[{index}]"
+        _refuse_foreign_ids(model, prompt, param)
         with _blaming(param, n_ctx):
             if body.truncate:
                 prompt = _truncated(model, prompt, n_ctx, param)
@@ -105,6 +106,16 @@ def _tokenize(model: ServedModel, body: EmbeddingsBody) -> list[list[int]]:
         if total > most:
             raise FieldError("input", f"over {most} tokens in one request")
     return inputs
+
+
+def _refuse_foreign_ids(model: ServedModel, prompt: RawPrompt, param: str) -> None:
+    size = model.preprocessor.vocabulary.size
+    if token := next((part for part in prompt if isinstance(part, int) and part >= size), None):
+        raise FieldError(
+            param,
+            f"token ids run from 0 to {size - 1}, got {token}; send text, not another tokenizer's "
+            "ids (in LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False)",
+        )
 
 
 def _truncated(model: ServedModel, prompt: RawPrompt, n_ctx: int, param: str) -> list[int]:
