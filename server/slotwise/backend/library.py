@@ -110,6 +110,6 @@ def _origin(ggml_type: int) -> str:
 
 
 def release_heap() -> None:
-    """Give the pages that the tokenizer has freed back to the system. Only glibc needs asking."""
+    """Give the pages that native code has freed back to the system. Only glibc needs asking."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(ctypes.c_size_t(0))

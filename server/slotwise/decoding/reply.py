@@ -14,6 +14,7 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
+from slotwise.backend.library import release_heap
 from slotwise.backend.vocabulary import Vocabulary
 from slotwise.chat.grammars.lookahead import byte_matcher
 from slotwise.chat.parsing.parser import Echo, Parsed, Parser
@@ -52,6 +53,7 @@ class ReplyDecoderFactory:
         """A grammar's lexer grows with its replies, and one that failed may have left it huge."""
         self._compile.cache_clear()
         self._compile_input.cache_clear()
+        release_heap()
 
     def wait(self) -> None:
         """Until the vocabulary is indexed for grammars, which would slow the first replies."""

@@ -72,6 +72,8 @@ class EngineCore:
             outputs = runner.collect(pending)
             scheduler.update(batch, outputs)
             self._report(batch, outputs)
+            if any(output.failure for output in outputs):
+                self._loaded.replies.forget_grammars()
         if batches:
             self._totals.generated_seconds_total += n_streams * (time.perf_counter() - started)
         return self._cache.write_back() or changed or bool(batches) or scheduler.may_admit
@@ -126,7 +128,6 @@ class EngineCore:
                 generator.events.append(as_failure(error))
         if failure:
             generator.events.append(failure)
-            self._loaded.replies.forget_grammars()
         self.events += [(request.id, event) for event in generator.events]
         generator.events.clear()
         if done or failure:  # after a fault of the server's, its cells may be what is wrong
