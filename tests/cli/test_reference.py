@@ -1,6 +1,8 @@
 from pathlib import Path
 
-from slotwise.cli import reference
+import pytest
+
+from slotwise.cli import commands, reference
 from slotwise.cli.options import options
 from slotwise.core.settings import Settings
 
@@ -13,3 +15,12 @@ def test_the_page_is_current():
 def test_help_shows_every_flag():
     words = reference.help_text(Settings, "serve").replace(",", " ").split()
     assert {name for option in options(Settings) for name in option.names} <= set(words)
+
+
+@pytest.mark.parametrize("command", sorted({*commands.names()} - {"serve"}))
+def test_a_commands_help_is_short_and_needs_no_operand(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        commands.load(command).run(["--help"])
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].startswith(f"Usage: slotwise {command} ")
+    assert len(lines) < 70

@@ -42,6 +42,8 @@ def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) 
     # As in llama-server, a list given in both places holds both: no API key is dropped.
     direct = overlay(exported, {field: exported.get(field, []) + typed[field] for field in typed})
     general = validate(GeneralFlags, direct)
+    if general.help or general.version:  # which need no operand
+        return Parsed(model.model_construct(), general, [], direct, set(typed))
     if general.escape:
         for field in direct.keys() & {"reverse_prompt", "dry_sequence_breakers"}:
             direct[field] = [_unescaped(use) for use in direct[field]]

@@ -11,9 +11,11 @@ from slotwise.core.settings.flag import Section, operand
 # Where it offers nothing, the shell completes the names of files.
 BASH = """\
 _slotwise() {{
-    local word=${{COMP_WORDS[COMP_CWORD]}} command=${{COMP_WORDS[1]}} offers=
+    local word=${{COMP_WORDS[COMP_CWORD]}} before=${{COMP_WORDS[COMP_CWORD - 1]}}
+    local command=${{COMP_WORDS[1]}} offers=
     [[ $command == -* || $COMP_CWORD == 1 ]] && command=serve
-    case "$command $([[ $word == -* ]] && echo - || echo "${{COMP_WORDS[COMP_CWORD - 1]}}")" in
+    [[ $word == -* ]] && before=-
+    case "$command $before" in
 {cases}
     esac
     [[ $COMP_CWORD == 1 && $word != -* ]] && offers="{commands}"
