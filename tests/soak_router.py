@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -21,7 +22,8 @@ from tests.support.server import Server, is_gone, wait_for
 
 MODELS = {"dense": write_dense, "hybrid": write_hybrid, "sliding": write_sliding}
 EXACT = ("-c", 4096, "-fa", "off", "-ctk", "f32", "-ctv", "f32")  # so no near tie can tip
-CLIENTS, ROUNDS, DISK_MIB, GROWTH = 6, 6, 48, 1.1
+CLIENTS = (6, 2, 1, 6, 2, 6)  # in each round: many keep the models busy, and few swap them often
+DISK_MIB, GROWTH = 24, 1.1
 TEXT = "/v1/completions"
 
 
@@ -38,7 +40,7 @@ def right_replies(model, bodies):
         return [server.post(TEXT, **body)["choices"][0]["text"] for body in bodies]
 
 
-def client(server, rng, bodies, rights, count):
+def client(server, bodies, rights, count, rng):
     outcomes, name = Counter(), rng.choice(list(rights))
     for _ in range(count):
         if rng.random() < 0.1:
@@ -71,12 +73,13 @@ def soak(folder, args):
     rights = {name: right_replies(path, bodies) for name, path in paths.items()}
     budgets = ("--models-max", 2, "--cache-ram", 16, "--cache-disk", DISK_MIB)
     with Server(None, "--models-dir", folder, *EXACT, *budgets) as server:
-        web, count = psutil.Process(server.pid), args.requests // ROUNDS // CLIENTS
+        web = psutil.Process(server.pid)
         print("round  loads  web MiB  open files  processes  workers' MiB  disk MiB")
-        for number in range(ROUNDS):
-            rngs = [random.Random(f"{args.seed} {number} {each}") for each in range(CLIENTS)]
-            with ThreadPoolExecutor(CLIENTS) as pool:
-                for each in pool.map(lambda rng: client(server, rng, bodies, rights, count), rngs):
+        for number, clients in enumerate(CLIENTS):
+            count = args.requests // len(CLIENTS) // clients
+            rngs = [random.Random(f"{args.seed} {number} {each}") for each in range(clients)]
+            with ThreadPoolExecutor(clients) as pool:
+                for each in pool.map(partial(client, server, bodies, rights, count), rngs):
                     outcomes += each
             wait_for(lambda: loaded(server) == len(server.workers()) == 2)
             children = web.children(recursive=True)

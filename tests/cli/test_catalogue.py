@@ -21,7 +21,7 @@ jinja = true
   m = ./small.gguf
 LLAMA_ARG_CTX_SIZE=4096
 no-mmap = on
-alias = haiku, mini
+alias = "haiku, mini"  ; quoted
 chat-template-kwargs = {"a": "b = c"}
 load-on-startup = 1
 cache-ram = 100

@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
 
-from tests.real.install import CONVERTER, FOLDER
+from tests.agents.install import pip_install
+from tests.real.install import CONVERTER, CONVERTER_PIP, FOLDER
 from tests.support.server import Server
+
+pytestmark = pytest.mark.timeout(900)
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -40,6 +43,7 @@ def download(repository):
 
 @pytest.fixture(scope="module")
 def router(llama_source, tmp_path_factory):
+    pip_install(CONVERTER, CONVERTER_PIP)
     folder = FOLDER / "retrieval"
     folder.mkdir(parents=True, exist_ok=True)
     models = {"embed": [EMBEDDER], "rerank": [RERANKER, "--pooler"], "no-pooler": [RERANKER]}

@@ -14,9 +14,10 @@ from slotwise.core.files import read_text
 
 ALL = "*"  # the section for every model
 
-# As in llama-server, a comment may start anywhere but in a heading.
+# As in llama-server, a comment may start anywhere but in a heading. Unlike there, quotes around a
+# whole value are not part of it.
 _HEADING = re.compile(r"\[\s*([^]]*?)\s*]\s*(?:[;#].*)?")
-_PAIR = re.compile(r"([\w.-]+)\s*=\s*([^;#]*?)\s*(?:[;#].*)?")
+_PAIR = re.compile(r'([\w.-]+)\s*=\s*(?:"([^"]*)"|([^;#]*?))\s*(?:[;#].*)?')
 
 
 class Entry(NamedTuple):
@@ -49,7 +50,7 @@ def _ini(path: Path) -> Iterator[tuple[str, Entry | None]]:
             yield section, None
         elif pair := _PAIR.fullmatch(line):
             if pair[1] != "version":
-                yield section, Entry(pair[1], pair[2], f"{where}: {pair[1]}")
+                yield section, Entry(pair[1], pair[2] or pair[3] or "", f"{where}: {pair[1]}")
         elif line and line[0] not in ";#":
             raise StartupError(f"{where}: expected [MODEL] or KEY = VALUE")
 

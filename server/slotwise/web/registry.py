@@ -191,7 +191,7 @@ class Registry:
             self._resident.append(model)
         self._share_ram()
         n_ctx, seconds = model.engine.served.n_ctx, time.monotonic() - started
-        log.info("loaded in %.1f s: a %s model, with a context of %d", seconds, model.kind, n_ctx)
+        log.info("loaded in %.1f s for %s, with a context of %d", seconds, model.kind, n_ctx)
 
     async def _until_over(self, model: ServedModel) -> None:
         """Until it is dismissed, has been idle for --sleep-idle-seconds, or will not stay up."""
