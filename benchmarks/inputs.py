@@ -14,6 +14,7 @@ from pathlib import Path
 from slotwise.core.settings import Settings
 from slotwise.models import locate
 from tests.support.random_models import write_hybrid
+from tests.support.random_projectors import write_qwen_projector
 
 ROOT = Path(__file__).parent.parent
 BACKEND = ROOT / "scripts" / "backend.py"
@@ -112,3 +113,21 @@ def tall_hybrid() -> Path:
 def wide_hybrid() -> Path:
     """the tiny hybrid without its MTP head, 64 wide, with Qwen3.5's 248,320 tokens"""
     return write_hybrid(_scratch() / "wide.gguf", mtp=False, vocab=248_320, embd=64)
+
+
+def _projector(embd: int) -> Path:
+    """Random, and of Qwen3.5's kind. Its tower is a quarter as deep as the smallest real one."""
+    tower = {"width": 768, "ff": 3072, "heads": 12, "layers": 3}
+    return write_qwen_projector(
+        _scratch() / f"mmproj-{embd}.gguf", max_tokens=4096, embd=embd, **tower
+    )
+
+
+@cache
+def hybrid_projector() -> Path:
+    return _projector(128)
+
+
+@cache
+def smol_projector() -> Path:
+    return _projector(576)

@@ -107,7 +107,8 @@ def measure(workload: Workload, contender: Contender) -> Run:
 def models(workload: Workload, folder: Path) -> list[str | Path]:
     """The flags that name them."""
     if not workload.second:
-        return ["-m", workload.model()]
+        projector = ["--mmproj", workload.projector()] if workload.projector else []
+        return ["-m", workload.model(), *projector]
     (folder / "models").mkdir()
     for name, model in ("first", workload.model), ("second", workload.second):
         (folder / "models" / f"{name}.gguf").symlink_to(model())

@@ -39,6 +39,7 @@ class Workload:
     env: Mapping[str, str] = field(default_factory=dict)
     rounds: int = 3
     equal_output: bool = True  # whether both servers must generate as many tokens
+    projector: Callable[[], Path] | None = None
     # With a second model the server is a router, whose models are `first` and `second`.
     second: Callable[[], Path] | None = None
     # Sets up a simulated GPU in a run's folder, and gives the variables that put a server on it.

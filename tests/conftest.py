@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.hub import Hub
 from tests.support.random_models import write_dense, write_hybrid, write_sliding
+from tests.support.random_projectors import write_gemma_projector, write_qwen_projector
 from tests.support.scripted_model import write_scripted
 
 ROOT = Path(__file__).parent.parent
@@ -61,6 +62,16 @@ def swa_model(model_folder):
 def draft_model(model_folder):
     """Drafts for any of the random models above, and is right part of the time."""
     return write_dense(model_folder / "draft.gguf", layers=1, bigram=12)
+
+
+@pytest.fixture(scope="session")
+def projector(model_folder):
+    return write_qwen_projector(model_folder / "mmproj-qwen.gguf")
+
+
+@pytest.fixture(scope="session")
+def gemma_projector(model_folder):
+    return write_gemma_projector(model_folder / "mmproj-gemma.gguf")
 
 
 @pytest.fixture(scope="session")

@@ -235,8 +235,8 @@ def test_old_flags_and_llama_server_s_other_variables_get_notes():
 def test_a_bad_variable_is_named():
     with pytest.raises(StartupError, match="LLAMA_ARG_PORT 'x'"):
         parsed("", LLAMA_ARG_PORT="x")
-    with pytest.raises(StartupError, match="LLAMA_ARG_MMPROJ is not supported"):
-        parsed("", LLAMA_ARG_MMPROJ="p.gguf")
+    with pytest.raises(StartupError, match="LLAMA_ARG_MMPROJ_URL is not supported"):
+        parsed("", LLAMA_ARG_MMPROJ_URL="p.gguf")
     (note,) = parsed("", LLAMA_ARG_CTX_SIZ="8").notes
     assert note.endswith("did you mean LLAMA_ARG_CTX_SIZE?")
 

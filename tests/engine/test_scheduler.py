@@ -29,6 +29,9 @@ class ListMemory:
     def __init__(self, stateful):
         self.stateful, self.held = stateful, defaultdict(list)
 
+    def assign(self, seq_id, tokens):
+        pass
+
     def clear(self, seq_id):
         self.held[seq_id] = []
 

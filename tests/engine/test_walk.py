@@ -11,8 +11,9 @@ import pytest
 
 from slotwise.core.events import Finished
 from slotwise.core.sampling import Sampling
-from tests.support.engine import Cold, Rig, chat, job, text
+from tests.support.engine import EXACT, Cold, Rig, chat, job, text
 from tests.support.random_models import write_sliding
+from tests.support.vision import ColdVision, Gallery
 
 WALKS = {
     "hybrid": ("hybrid_model", {"spec_type": ("draft-mtp", "ngram-simple")}),
@@ -25,7 +26,20 @@ WALKS = {
         "dense_model",
         {"flash_attn": "off", "spec_type": ("draft-simple",)},
     ),
+    "hybrid, with images": (
+        "hybrid_model",
+        {"mmproj": "projector", "spec_type": ("draft-mtp", "ngram-simple"), **EXACT},
+    ),
+    "dense, with images": (
+        "dense_model",
+        {"mmproj": "projector", "flash_attn": "off", "spec_type": ("draft-simple", "ngram-simple")},
+    ),
+    "sliding window, with images that are not causal": (
+        "swa_model",
+        {"mmproj": "gemma_projector", "spec_type": ("ngram-simple",)},
+    ),
 }
+PICTURES = [(1, 128, 96), (2, 128, 96), (3, 320, 256), (4, 96, 480)]  # 12 to 80 cells
 # Free tokens between forced runs: short ones, and ones too long for a stream's share of a step.
 GRAMMARS = [f'start: (/[a-z]{{4}}/ "{run}")+' for run in ("; 1234: ", "; " + "0123456789" * 7)]
 
@@ -42,7 +56,7 @@ class Walker:
         self.rng = rng
         self.systems = [text(rng, length) for length in (20, 90, 150)]
         self.systems.append(self.systems[2][:100] + text(rng, 30))
-        self.histories = []
+        self.histories, self.gallery = [], None
 
     def next_job(self):
         rng = self.rng
@@ -52,7 +66,7 @@ class Walker:
         elif rng.random() < 0.3:
             del history[rng.randrange(1, len(history)) :]
         if len(history) == 1 or rng.random() < 0.85:
-            history.append((rng.choice(["user", "tool"]), text(rng, rng.randrange(2, 16)) * 3))
+            history.append((rng.choice(["user", "tool"]), self._content()))
         sampling = Sampling(temperature=rng.choice([0, 0, 0.4]), seed=rng.randrange(99))
         options = {"cache_salt": rng.choice("aaaaab"), "cache_prompt": rng.random() < 0.95}
         options["id_slot"] = rng.choice([None] * 9 + [0])
@@ -62,7 +76,17 @@ class Walker:
         # With logprobs, forced tokens come one at a time. Without, only greedy text can be checked.
         if not (grammar and sampling.temperature == 0):
             options["logprobs"] = 0
-        return history, job(chat(*history), length, sampling, grammar, **options)
+        prompt = self.gallery.attach(chat(*history)) if self.gallery else chat(*history)
+        if prompt.images:
+            options["prompt_logprobs"] = None
+        return history, job(prompt, length, sampling, grammar, **options)
+
+    def _content(self):
+        content = text(self.rng, self.rng.randrange(2, 16)) * 3
+        if self.gallery and self.rng.random() < 0.6:
+            at = self.rng.choice([0, 0, len(content) // 2, len(content)])
+            content[at:at] = self.gallery.tokens(*self.rng.choice(PICTURES))
+        return content
 
     def remember(self, history, reply):
         self.histories.append([*history, ("assistant", [60, 61, 62, *reply[:40]])])
@@ -101,8 +125,8 @@ def check_for_leaks(rig):
     assert rig.run(filling).end.usage.completion_tokens == 4
 
 
-def check_against_cold(model, results):
-    with Cold(model) as cold:
+def check_against_cold(model, results, projector=None):
+    with ColdVision(model, projector) if projector else Cold(model) as cold:
         for made, outcome in results:
             cold.check(made, outcome)
             if outcome.end:
@@ -129,9 +153,12 @@ def test_results_equal_a_cold_servers(name, seed, request, draft_model, tmp_path
     settings |= {"cache_ram": 1, "cache_disk": 6, "cache_dir": tmp_path, "checkpoint_min_step": 64}
     if "draft-simple" in own.get("spec_type", ()):
         settings["spec_draft_model"] = draft_model
+    if projector := own.get("mmproj") and request.getfixturevalue(own["mmproj"]):
+        own = own | {"mmproj": projector}
     walker, results, seen = Walker(random.Random(seed)), [], Counter()
     for _ in range(2):
         with Rig(model, **settings | own) as rig:
+            walker.gallery = projector and Gallery(rig, walker.gallery)
             walk(rig, walker, results)
             stats = rig.stats
             seen.update(stats.reused_tokens_total)
@@ -141,4 +168,10 @@ def test_results_equal_a_cold_servers(name, seed, request, draft_model, tmp_path
         made.options.logprobs is None and len(it.tokens) > 12 for made, it in results
     )
     assert all(seen[what] for what in ("kv", "disk", "preemptions", "drafts", "forced")), seen
-    check_against_cold(model, results)
+    reused = [
+        it.started.cached_tokens >= made.prompt.images[0].end
+        for made, it in results
+        if made.prompt.images and it.started
+    ]
+    assert not projector or any(reused)
+    check_against_cold(model, results, projector)

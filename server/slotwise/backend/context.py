@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from slotwise.backend import library
 from slotwise.backend.model import Model
+from slotwise.backend.tile import Tile
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import ModelSettings
 
@@ -87,17 +88,24 @@ class Context:
     def submit(self, items: Sequence[BatchItem], hidden: Rows | None = None) -> None:
         """Start a batch. A GPU goes on computing after this returns."""
         tokens, outputs = self._batch.fill(items)
-        if outputs > self.outputs:
-            raise ValueError(f"{outputs} outputs in a context made for {self.outputs}")
-        if self.model.no_alloc:
-            raise ValueError("a model without weights cannot decode")
         if self.mtp:
             if hidden is None or hidden.shape != (tokens, self.model.n_embd_out):
                 raise ValueError("a draft head needs one hidden row for each token")
             self._batch.hidden[:tokens] = hidden
-        if status := llama_cpp.llama_decode(self.pointer, self._batch.struct):
-            raise RuntimeError(f"llama_decode failed with status {status} on {tokens} tokens")
-        self._n_tokens, self._n_outputs = tokens, outputs
+        self._start(self._batch.struct, tokens, outputs)
+
+    def submit_tile(self, tile: Tile, item: BatchItem) -> None:
+        """Start a batch of an image's cells alone. The item's position is that of their tile."""
+        count, width = tile.rows.shape
+        most = self.n_batch if tile.is_causal else self.n_ubatch
+        if count > most or width != self.model.n_embd_inp or self.mtp:
+            raise ValueError(f"this context cannot take a tile of {count} x {width}")
+        batch = tile.batch(item.seq_id, item.position, item.outputs)
+        llama_cpp.llama_set_causal_attn(self.pointer, tile.is_causal)
+        try:
+            self._start(batch, count, item.outputs)
+        finally:
+            llama_cpp.llama_set_causal_attn(self.pointer, True)
 
     def collect(self) -> Rows:
         """Wait for the batch. Its logits, in order, are valid until the next one is submitted."""
@@ -120,6 +128,15 @@ class Context:
         if self.pointer:
             llama_cpp.llama_free(self.pointer)
             self.pointer = None
+
+    def _start(self, batch: Any, tokens: int, outputs: int) -> None:
+        if outputs > self.outputs:
+            raise ValueError(f"{outputs} outputs in a context made for {self.outputs}")
+        if self.model.no_alloc:
+            raise ValueError("a model without weights cannot decode")
+        if status := llama_cpp.llama_decode(self.pointer, batch):
+            raise RuntimeError(f"llama_decode failed with status {status} on {tokens} tokens")
+        self._n_tokens, self._n_outputs = tokens, outputs
 
     def __enter__(self) -> Self:
         return self

@@ -59,6 +59,15 @@ def choose_from(found: Sequence[Device], settings: ModelSettings) -> list[Device
     return [chosen[settings.main_gpu]]
 
 
+def for_projector(found: Sequence[Device], settings: ModelSettings) -> Device | None:
+    """None means the CPU."""
+    if not settings.mmproj_offload or settings.mmproj_device == "none":
+        return None
+    if settings.mmproj_device:
+        return named([settings.mmproj_device], found)[0]
+    return next((gpu for gpu in choose_from(found, settings) if gpu.backend != "RPC"), None)
+
+
 def named(names: Sequence[str], found: Sequence[Device]) -> list[Device]:
     by_name = {device.name.lower(): device for device in found}
     for name in names:

@@ -9,7 +9,7 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import llama_cpp
@@ -57,7 +57,11 @@ def _on_log(level: int, data: bytes, _: object) -> None:
 @functools.cache
 def quiet() -> None:
     """Take over the log. Enough for reading a vocabulary, and it opens no device."""
-    llama_cpp.llama_log_set(_on_log, ctypes.c_void_p())
+    take_log(llama_cpp.llama_log_set)
+
+
+def take_log(set_callback: Callable[..., None]) -> None:
+    set_callback(_on_log, ctypes.c_void_p())
 
 
 def module_folders() -> list[Path]:

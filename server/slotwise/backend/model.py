@@ -61,6 +61,7 @@ class Model:
         self.vocabulary = Vocabulary(pointer, path, settings.override_kv)
         self.n_ctx_train: int = llama_cpp.llama_model_n_ctx_train(pointer)
         self.n_embd: int = llama_cpp.llama_model_n_embd(pointer)
+        self.n_embd_inp: int = llama_cpp.llama_model_n_embd_inp(pointer)
         self.n_embd_out: int = llama_cpp.llama_model_n_embd_out(pointer)
         self.n_layers: int = llama_cpp.llama_model_n_layer(pointer)
         self.n_mtp_layers: int = llama_cpp.llama_model_n_layer_nextn(pointer)

@@ -24,9 +24,21 @@ def choose(prompt: Prompt, spacing: int, most: int | None) -> Checkpoints:
     # Templates drop the reasoning that followed the last user turn as soon as there is a new one.
     last_user = starts[users[-1] : users[-1] + 2] if users else []
     routine = _thinned(_routine(starts, end, spacing))
-    by_value = [end, *after_system, *last_user[::-1], *starts[-2:][::-1], *routine[::-1]]
+    by_value = [
+        end,
+        *_after_image(prompt),
+        *after_system,
+        *last_user[::-1],
+        *starts[-2:][::-1],
+        *routine[::-1],
+    ]
     chosen = {at: at in after_system for at in by_value if NEAR <= at < length}
     return dict(islice(chosen.items(), most))
+
+
+def _after_image(prompt: Prompt) -> list[int]:
+    """Where another question about the last image would start."""
+    return [image.end for image in prompt.images[-1:]]
 
 
 def _routine(starts: list[int], end: int, spacing: int) -> list[int]:
@@ -67,10 +79,12 @@ def affordable(
     """
     # An agent that has sent its last reply back unchanged, with results alone, will do so again.
     grows = {role for _, role in prompt.messages[message_at(prompt, position + NEAR) :]} == {"tool"}
-    odds, needed = (_AGENTS_ODDS, None) if grows else (_ODDS, max(wanted, default=None))
+    odds = _AGENTS_ODDS if grows else _ODDS
+    # An image costs far more than its tokens, since it may have to be encoded again.
+    needed = [] if grows else [max(wanted, default=0), *_after_image(prompt)]
     kept = {at: pinned for at, pinned in wanted.items() if at < position}
     for at in sorted(wanted.keys() - kept.keys()):
-        if at - last >= price * (1 if wanted[at] else odds) or at == needed:
+        if at - last >= price * (1 if wanted[at] else odds) or at in needed:
             kept[at], last = wanted[at], at
     return kept
 

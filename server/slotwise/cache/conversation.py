@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from slotwise.cache.checkpoints import LOOSE_END, NEAR
 from slotwise.cache.tokens import Tokens, common, pack
+from slotwise.core.images import PromptImage
 from slotwise.core.messages import Prompt
 
 
@@ -16,6 +17,7 @@ class Conversation(Struct, frozen=True):
     salt: str = ""
     opening: int = 0  # the length of its first prompt; 0 if that is only a prefix for others
     last_used: float = 0.0
+    images: tuple[PromptImage, ...] = ()  # of its last prompt, which its tokens may stop short of
 
     def shares(self, tokens: Tokens, salt: str) -> int:
         return common(self.tokens, tokens) if salt == self.salt else 0
@@ -37,7 +39,7 @@ class Conversation(Struct, frozen=True):
             opening = length - LOOSE_END if length > NEAR else length
         else:
             opening = 0
-        return Conversation(tokens, salt, opening, now)
+        return Conversation(tokens, salt, opening, now, prompt.images)
 
 
 def _first_reply(prompt: Prompt) -> int | None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from slotwise.cache.pool import KvPool, KvSequence
 from slotwise.cache.tokens import Tokens, common
 from slotwise.cache.tree import CacheEntry, TreePath, states_on
+from slotwise.core.image_tokens import edge
 
 _WORTH_LOADING = 1 / 16  # the least useful share of a block
 
@@ -23,15 +24,17 @@ class Match(NamedTuple):
 def find(
     tokens: Tokens, salt: str, most: int, pool: KvPool, path: TreePath, stateful: bool
 ) -> Match:
-    """A stateful model resumes only at a checkpoint, or at the very end of a sequence."""
+    """A stateful model resumes only at a checkpoint, or at the very end of a sequence. None
+    resumes inside a tile of an image.
+    """
     peers = [it for it in pool.sequences if it.salt == salt and it.n_computed and not it.loading]
-    held = {seq: min(common(seq.tokens, tokens), seq.n_computed, most) for seq in peers}
+    held = {it: edge(tokens, min(common(it.tokens, tokens), it.n_computed, most)) for it in peers}
     shared = max(held.values(), default=0)
     known = max(shared, path[-1][1] if path else 0)
     blocks = _continuation(path, shared, most)
-    if blocks and not stateful and _is_mostly_waste(blocks, shared):
+    if blocks and not stateful and _is_mostly_waste(tokens, blocks, shared):
         blocks.pop()
-    length, state = blocks[-1][1] if blocks else shared, None
+    length, state = edge(tokens, blocks[-1][1]) if blocks else shared, None
     if stateful:
         states = (entry for entry in states_on(path) if entry.end <= length)
         state = max(states, key=lambda entry: entry.end, default=None)
@@ -43,15 +46,17 @@ def find(
 
     shared = min(shared, length)
     blocks = [(it, min(end, length)) for it, end in blocks if max(it.start, shared) < length]
-    if _peak(blocks, shared) > pool.capacity:  # so the first block must not repeat shared cells
-        shared = blocks[0][0].start
+    if (
+        _peak(tokens, blocks, shared) > pool.capacity
+    ):  # so the first block must not repeat shared cells
+        shared = edge(tokens, blocks[0][0].start)
 
     def merit(seq: KvSequence) -> tuple[bool, bool]:
         """Best is an idle one that simply goes on, then a running one, whose cells stay anyway."""
         return seq.n_computed == shared and not seq.locked, seq.locked
 
     source = max((seq for seq in peers if held[seq] >= shared > 0), key=merit, default=None)
-    return Match(length, source, shared, blocks, state, known, path, _peak(blocks, shared))
+    return Match(length, source, shared, blocks, state, known, path, _peak(tokens, blocks, shared))
 
 
 def _continuation(path: TreePath, reach: int, most: int) -> TreePath:
@@ -65,11 +70,11 @@ def _continuation(path: TreePath, reach: int, most: int) -> TreePath:
     return blocks
 
 
-def _peak(blocks: TreePath, shared: int) -> int:
-    ends = (it.cells.end + max(0, shared - it.start) for it, _ in blocks if it.cells)
+def _peak(tokens: Tokens, blocks: TreePath, shared: int) -> int:
+    ends = (it.cells.end + max(0, shared - edge(tokens, it.start)) for it, _ in blocks if it.cells)
     return max(ends, default=0)
 
 
-def _is_mostly_waste(blocks: TreePath, shared: int) -> bool:
+def _is_mostly_waste(tokens: Tokens, blocks: TreePath, shared: int) -> bool:
     block, end = blocks[-1]
-    return end - max(block.start, shared) < _WORTH_LOADING * len(block.tokens)
+    return end - max(edge(tokens, block.start), shared) < _WORTH_LOADING * len(block.tokens)

@@ -25,6 +25,7 @@ from slotwise.cache.store import OffloadStore
 from slotwise.cache.tasks import Task, result
 from slotwise.cache.tokens import Tokens, common
 from slotwise.cache.tree import Blob, CacheEntry, KvBlock, PrefixTree, ReadBlob, states_on
+from slotwise.core.image_tokens import edge
 from slotwise.core.stats import Stats, Tier
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,9 @@ class KvMemory(Protocol):
     """What moves the cells and states. `backend.memory` explains the two."""
 
     stateful: bool
+
+    def assign(self, seq_id: int, tokens: Tokens) -> None:
+        """What the sequence holds or will hold, from which the place of each cell follows."""
 
     def clear(self, seq_id: int) -> None: ...
     def share(self, source: int, seq_id: int, length: int) -> None: ...
@@ -107,6 +111,7 @@ class PrefixCache:
                 if self.stateful and found.state is None:
                     state = self._memory.state(source.id)
         seq.loading = bool(found.blocks or found.state)
+        self._memory.assign(seq.id, tokens)
         self._pool.lock(seq, tokens, salt, now)
         self.expect_prefill()
         if self._evicts_eagerly:  # best before the first new cell is placed, if nobody else waits
@@ -320,12 +325,13 @@ class PrefixCache:
             following = [it.cells for it, _ in ahead if it.cells]
             tier: Tier = "disk" if entry.blob is None else "ram"
             blob = yield from self._reads.fetch(seq, entry, following)
-            if blob is None or not self.make_room(entry.end - block.start):
+            if blob is None or not self.make_room(entry.end - edge(seq.tokens, block.start)):
                 return False
             self._memory.add_cells(seq.id, blob, seq.n_computed, end)
             del blob  # or it would stay in RAM while the next is read
-            reused[tier] += end - seq.n_computed
-            seq.n_computed = end
+            loaded = edge(seq.tokens, end)  # a tile comes with the block in which it ends
+            reused[tier] += loaded - seq.n_computed
+            seq.n_computed = loaded
             yield True
         if found.state:
             state = yield from self._reads.fetch(seq, found.state)
@@ -361,20 +367,21 @@ class PrefixCache:
         """Replace an entry of a block that was cut with one that ends in time, and has no file."""
         block, blob = entry.block, (yield from self.read(entry))
         if blob and entry.end > block.end:
-            blob = self._first_cells(blob, block.start, block.end, entry.end)
+            blob = self._first_cells(blob, block, entry.end)
         size = sum(map(len, blob or ()))
         if blob and self._store.make_room(size, time.time()) and entry in block.entries:
             self._store.add(replace(entry, end=min(entry.end, block.end), size=size, blob=blob))
 
-    def _first_cells(self, blob: Blob, start: int, cut: int, end: int) -> Blob | None:
+    def _first_cells(self, blob: Blob, block: KvBlock, end: int) -> Blob | None:
         """Saved cells are opaque, so they are cut by passing them through the pool."""
-        seq = self._pool.idle()[0]
+        seq, tokens = self._pool.idle()[0], block.prefix()
         self._evict(seq)
-        if not self.make_room(end - start):
+        if not self.make_room(end - edge(tokens, block.start)):
             return None
+        self._memory.assign(seq.id, tokens)
         try:
-            self._memory.add_cells(seq.id, blob, start, cut)
-            return self._memory.cells(seq.id, start, cut)
+            self._memory.add_cells(seq.id, blob, block.start, block.end)
+            return self._memory.cells(seq.id, block.start, block.end)
         finally:
             self._clear(seq)
 
@@ -400,7 +407,8 @@ class PrefixCache:
         return bool(leaving)
 
     def _checkpoint_end(self, seq: KvSequence) -> None:
-        if self.stateful and self._store.ram_budget and seq.n_computed >= NEAR:
+        in_tile = edge(seq.tokens, seq.n_computed) < seq.n_computed
+        if self.stateful and self._store.ram_budget and seq.n_computed >= NEAR and not in_tile:
             self.checkpoint(seq, False, seq.last_used)
 
     def _offload_block(self, seq: KvSequence) -> bool:

@@ -1,8 +1,8 @@
 """Saved slots. They are users' data: every version below must open in every later release.
 
 A file is MAGIC, a record that holds the `SlotHeader`, then a record for each of its parts.
-The tokens are the content. The parts only save computing them, and are used only by a server with
-the same `identity`, so a slot outlives a change of library, quantization or KV type.
+Its tokens and images are the content. The parts only save computing them, and are used only by a
+server with the same `identity`, so a slot outlives a change of library, quantization or KV type.
 """
 
 import hashlib
@@ -17,13 +17,22 @@ from slotwise.cache.tree import Blob
 from slotwise.core.vocabulary import Vocabulary
 
 MAGIC = b"slotwise slot\n"
-VERSION = 1
+TEXT_VERSION = 1  # still written for text, so that earlier releases can open it
+VERSION = 2  # has images
 
 
 class SlotPart(msgspec.Struct, frozen=True):
     kind: Literal["cells", "state"]
     start: int
     end: int
+
+
+class SlotImage(msgspec.Struct, frozen=True):
+    """A range of the tokens, and the file that they stand for."""
+
+    start: int
+    end: int
+    data: bytes
 
 
 class SlotHeader(msgspec.Struct, frozen=True):
@@ -35,6 +44,7 @@ class SlotHeader(msgspec.Struct, frozen=True):
     checkpoints: dict[int, bool] = msgspec.field(default_factory=dict, name="marks")  # if pinned
     parts: list[SlotPart] = []  # the cells in order, then the states; the last state is at the end
     opening: int = 0  # as in `Conversation`
+    images: list[SlotImage] = []
 
 
 class _Versioned(msgspec.Struct):

@@ -35,6 +35,14 @@ class KvBlock:
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    def prefix(self) -> Tokens:
+        """Every token up to its end."""
+        tokens, block = self.tokens, self
+        while block.parent:
+            tokens = block.parent.tokens[: block.start - block.parent.start] + tokens
+            block = block.parent
+        return tokens
+
     @property
     def entries(self) -> "list[CacheEntry]":
         return [*self.states.values(), *([self.cells] if self.cells else [])]

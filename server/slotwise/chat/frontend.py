@@ -74,7 +74,7 @@ class ChatFrontend:
         with in_time():
             (past, opening), decision = self._render(request, prefill)
         first = request.messages[0].role
-        prompt = self._encoder.encode(past + opening, len(past), first, n_ctx, salt)
+        prompt = self._encoder.encode(past + opening, len(past), first, n_ctx, salt, request.images)
         thinking = Thinking(
             budget=decision.tokens(max_tokens, n_ctx - len(prompt.tokens)),
             format=request.thinking.format or self._settings.reasoning_format,

@@ -33,6 +33,7 @@ _OF_ONE_MODEL = {
     "tags",
     "spec_draft_model",
     "spec_draft_hf",
+    "mmproj",
 }
 _REPOSITORY = re.compile(r"[\w.-]+/[\w.-]+(:[\w.-]+)?")
 
@@ -84,7 +85,8 @@ def _sources(
         is_download = _REPOSITORY.fullmatch(name)
         found[name] = "preset", _given(f"[{name}]", hf_repo=name) if is_download else {}
     for name, files in find_models(settings.models_dir).items() if settings.models_dir else ():
-        found[name] = "models_dir", _given(str(files.model), model=files.model)
+        paths = {"model": files.model} | ({"mmproj": files.projector} if files.projector else {})
+        found[name] = "models_dir", _given(str(files.model), **paths)
         notes += [f"{file} is not used: a model's section can name it" for file in files.others]
     own = {field: uses for field, uses in server.layer.items() if field in _OF_ONE_MODEL}
     if settings.hf_repo or settings.model:

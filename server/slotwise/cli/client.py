@@ -1,11 +1,15 @@
 """A client of an OpenAI-compatible server."""
 
+import base64
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import httpx
 
+from slotwise.core import pixels
 from slotwise.core.errors import StartupError
 from slotwise.core.messages import Json
 
@@ -32,12 +36,23 @@ class Conversation:
         self._fields = fields  # of every request
         self._system = [{"role": "system", "content": system_prompt}] if system_prompt else []
         self.history: list[Json] = []
+        self.images: list[Json] = []  # for the next question
         self.timings: Json = {}  # of the last reply, if the server gave them
         self.finish_reason: str | None = None
 
+    def attach(self, image: Json) -> None:
+        """A server that reads text only would put a note in its place, without a word."""
+        with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):  # not llama's API
+            query = {"model": self._fields.get("model", "")}
+            if not self._http.get("/props", params=query).json()["modalities"]["vision"]:
+                raise StartupError("this model reads text only; start it with --mmproj")
+        self.images.append(image)
+
     def ask(self, text: str) -> Iterator[tuple[str, str]]:
         """Stream each delta's field and text. An answer that began is kept as far as it got."""
-        question = {"role": "user", "content": text}
+        images, self.images = self.images, []
+        content = [*images, {"type": "text", "text": text}] if images else text
+        question = {"role": "user", "content": content}
         answer = {"role": "assistant"}
         self.timings, self.finish_reason = {}, None
         try:
@@ -72,6 +87,15 @@ class Conversation:
                 if error := chunk.get("error"):
                     raise ReplyFailed(_message(error))
                 yield chunk
+
+
+def image_part(path: Path) -> Json:
+    try:
+        data = path.read_bytes()
+        url = f"data:{pixels.media_type(data)};base64,{base64.b64encode(data).decode()}"
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot use {path}: {getattr(error, 'strerror', error)}") from None
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _events(response: httpx.Response) -> Iterator[Json]:

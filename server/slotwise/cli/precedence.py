@@ -10,6 +10,7 @@ from slotwise.cli.options import long_flag
 from slotwise.cli.sources import FlagUse
 from slotwise.core.settings import Settings
 from slotwise.core.settings.engine import CacheSettings, SpeculationSettings
+from slotwise.core.settings.images import Images
 from slotwise.core.settings.replies import Samplers
 
 Layer = dict[str, list[FlagUse]]  # what one source gives for each field
@@ -36,6 +37,7 @@ GENERATING = {
     *Samplers.model_fields,
     *SpeculationSettings.model_fields,
     *CacheSettings.model_fields,
+    *Images.model_fields,
 }
 GENERATING |= {"parallel", "cont_batching", "kv_unified", "batch_size", "warmup"}
 GENERATING |= {"fit", "fit_target", "fit_ctx"}
@@ -73,6 +75,12 @@ def _overruled(settings: Settings) -> Iterator[tuple[set[str], str]]:
         if getattr(settings, winner):
             losers = {second for first, second in OVERRULES if first == winner}
             yield losers, f"beside {long_flag(winner)}"
+    if not settings.mmproj_auto:
+        yield Images.model_fields.keys() - {"mmproj_auto"}, "with --no-mmproj"
+    elif settings.model and not (settings.mmproj or settings.hf_repo or settings.is_router):
+        yield Images.model_fields.keys() - {"mmproj_auto"}, "without --mmproj"
+    if not settings.mmproj_offload:
+        yield {"mmproj_device"}, "with --no-mmproj-offload"
     if settings.fit == "off":
         yield {"fit_target", "fit_ctx"}, "with --fit off"
     if settings.cache_disk == 0:

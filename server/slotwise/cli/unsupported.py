@@ -74,11 +74,9 @@ NOTED = {
         --spec-ngram-map-k4v-min-hits X, --spec-ngram-size-n X, --spec-ngram-size-m X,
         --spec-ngram-min-hits X, -lcs --lookup-cache-static X, -lcd --lookup-cache-dynamic X""",
     "the KV cache needs no defragmenting": "-dt --defrag-thold X",
-    "models are served as text models": """
-        --mmproj-auto, --no-mmproj --no-mmproj-auto, --mmproj-offload, --no-mmproj-offload,
-        -mmdev --mmproj-device X, --image-min-tokens X, --image-max-tokens X,
-        --mtmd-batch-max-tokens X, --video-fps X, --video-timestamp-interval X,
-        --video-ffmpeg-dir X, --media-path X, --media-allow-private-urls, --tts-lang X,
+    "images are encoded one tile at a time": "--mtmd-batch-max-tokens X",
+    "there is no video and no speech": """
+        --video-fps X, --video-timestamp-interval X, --video-ffmpeg-dir X, --tts-lang X,
         --tts-voice X, --tts-use-guide-tokens, -mv --model-vocoder X, -hfv -hfrv --hf-repo-v X,
         -hffv --hf-file-v X""",
     "the page keeps its own settings": """
@@ -102,7 +100,7 @@ REFUSED = {
     "merge the adapter into the model with llama-export-lora": "--lora X, --lora-scaled X",
     "control vectors are not applied": """
         --control-vector X, --control-vector-scaled X, --control-vector-layer-range X X""",
-    "images, audio and video are not read": "-mm --mmproj X, -mmu --mmproj-url X",
+    "download the file and pass it to --mmproj": "-mmu --mmproj-url X",
     "download the file and pass it to -m, or use -hf": """
         -mu --model-url X, -dr --docker-repo X""",
     "keep a split model's files in one folder and pass the first to -m": "--ple --shard X",

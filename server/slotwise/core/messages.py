@@ -4,6 +4,8 @@ from typing import Any, Literal, Self
 
 from msgspec import Struct
 
+from slotwise.core.images import Image, PromptImage
+
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 ReasoningFormat = Literal["none", "deepseek", "deepseek-legacy"]
 Json = dict[str, Any]
@@ -91,6 +93,7 @@ class ChatRequest(Struct, frozen=True):
     stop: tuple[str, ...] = ()
     template_kwargs: Json = {}
     add_generation_prompt: bool = True
+    images: dict[str, Image] = {}  # by the word that stands for each in the messages
 
 
 class Prompt(Struct, frozen=True):
@@ -101,3 +104,12 @@ class Prompt(Struct, frozen=True):
     messages: tuple[tuple[int, Role], ...] = ()
     # The offset at which the generation prompt starts.
     reply_at: int | None = None
+    images: tuple[PromptImage, ...] = ()  # in order; their cells have negative ids
+
+    @property
+    def image_bytes(self) -> int:
+        return sum(len(image.data) for image in self.images)
+
+    @property
+    def text_tokens(self) -> list[int]:
+        return [token for token in self.tokens if token >= 0] if self.images else self.tokens

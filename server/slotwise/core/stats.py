@@ -35,6 +35,7 @@ class Served(Struct, frozen=True):
     cache_ram_bytes: int = 0
     cache_disk_bytes: int = 0
     cache_folder: str | None = None
+    projector: str = ""  # its identity, if the model sees
     mapped_bytes: int = 0  # of weights, which the system counts as free RAM
 
     @property
@@ -75,6 +76,8 @@ class Stats(Struct, array_like=True):
     draft_tokens_total: int = 0
     draft_accepted_total: list[int] = []  # by position in the draft
     restarts_total: int = 0
+    images_encoded_total: int = 0
+    image_seconds_total: float = 0.0
 
     def count_reused(self, reused: Counter[Tier]) -> None:
         for tier, tokens in reused.items():

@@ -38,6 +38,8 @@ class Lookup:
                 votes = {it: sum([n**3 for _, n in voters]) for it, voters in ballots.items()}
                 token = max(votes, key=votes.__getitem__)
                 matches, share = ballots[token], votes[token] / sum(votes.values())
+            if token < 0:  # a cell of an image
+                return
             yield Guess(token, self._chance(matches[0][1] + ahead, len(matches), share))
             draft.append(token)
             ahead += 1

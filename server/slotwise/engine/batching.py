@@ -29,10 +29,11 @@ class Demand(NamedTuple):
     streaming: bool = False
     n_draft: int = 0
     scoring: bool = False  # each of its tokens needs a row of logits
+    is_tile: bool = False  # they are an image's, and so share no batch
 
     @property
     def is_stream(self) -> bool:
-        return self.streaming and 0 < self.n_tokens <= SMALL
+        return self.streaming and 0 < self.n_tokens <= SMALL and not self.is_tile
 
 
 Chunks = list[tuple[Demand, int]]  # each with how many of its tokens to compute
@@ -43,6 +44,7 @@ class BatchLimits(NamedTuple):
     ubatch: int
     outputs: int
     recurrent: bool
+    whole_tiles: bool = False  # a tile's cells attend to each other, so it is never cut
 
 
 class Batcher:
@@ -85,7 +87,8 @@ def split(
         return _pack(streams, limits)
     budget = token_budget(limits, costs, paced or bool(streams))
     first, *others = sorted(prompts, key=lambda it: (0 if oldest_first else it.urgency, it.id))
-    count = _cut(first.n_tokens, budget, limits)
+    is_whole = first.is_tile and limits.whole_tiles
+    count = first.n_tokens if is_whole else _cut(first.n_tokens, budget, limits)
     chunks = [*streams, (first, count)]
     # One prompt at a time is cut, which keeps its cells together.
     budget = budget - count if count == first.n_tokens else 0
@@ -144,7 +147,7 @@ def _pack(chunks: Chunks, limits: BatchLimits) -> list[Chunks]:
     batches: list[Chunks] = []
     unfilled: dict[int, tuple[Chunks, int, int]] = {}  # with their tokens and outputs
     for demand, count in chunks:
-        if count >= SMALL:
+        if count >= SMALL or demand.is_tile:
             batches.append([(demand, count)])
             continue
         width = count + demand.n_draft

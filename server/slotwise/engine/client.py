@@ -23,6 +23,7 @@ from slotwise.cache.conversation import Conversation
 from slotwise.core import logs
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.events import Failed, Started
+from slotwise.core.images import ImageShape, Size
 from slotwise.core.settings import Settings
 from slotwise.core.stats import Served, SlotReport, Stats, carry_over
 from slotwise.engine import messages as m
@@ -153,12 +154,15 @@ class EngineClient:
         answer = await self._call(m.Embed(next(self._ids), inputs, splits))
         return [np.frombuffer(data, np.float32).reshape(rows, -1) for rows, data in answer.matrices]
 
+    async def measure(self, sizes: list[Size]) -> list[ImageShape | str]:
+        return (await self._call(m.Measure(next(self._ids), sizes))).shapes
+
     async def slot_action(self, action: m.Action, slot: int, path: Path = Path()) -> SlotReport:
         answer = await self._call(m.SlotAction(next(self._ids), action, slot, bytes(path)))
         assert answer.report is not None
         return answer.report
 
-    async def _call(self, command: m.SlotAction | m.Embed) -> m.Answer:
+    async def _call(self, command: m.SlotAction | m.Embed | m.Measure) -> m.Answer:
         self._require_worker()
         frame, future = m.frame(command), asyncio.get_running_loop().create_future()
         self._calls[command.id] = _PendingCall(frame, future)

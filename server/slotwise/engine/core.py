@@ -7,9 +7,10 @@ from slotwise.core.events import Event, Failed
 from slotwise.core.stats import SlotStats, Stats
 from slotwise.engine.batching import PACED, BatchLimits
 from slotwise.engine.generator import TokenGenerator
+from slotwise.engine.images import ImageEncoder
 from slotwise.engine.loading import LoadedModel
 from slotwise.engine.messages import Job
-from slotwise.engine.request import Request
+from slotwise.engine.request import Request, Status
 from slotwise.engine.runner import Runner, as_failure
 from slotwise.engine.scheduler import Batch, Output, Scheduler, Slot
 
@@ -23,6 +24,9 @@ class EngineCore:
         self._cache, self._speculator = loaded.cache, loaded.speculator
         context, memory = loaded.context, loaded.memory.main
         limits = BatchLimits(memory.max_batch, context.n_ubatch, context.outputs, memory.recurrent)
+        self._images = loaded.images
+        if self._images:
+            limits = limits._replace(whole_tiles=not self._images.is_causal)
         n_slots = loaded.served.slots
         self.scheduler = Scheduler(loaded.cache, loaded.settings, n_slots, limits, loaded.costs)
         self._runner = Runner(loaded, self._totals)
@@ -37,7 +41,7 @@ class EngineCore:
 
     def add(self, id: int, job: Job) -> None:
         try:
-            self._loaded.context.model.vocabulary.check(job.prompt.tokens)
+            self._loaded.context.model.vocabulary.check(job.prompt.text_tokens)
             self._requests[id] = Request(id, job, self._loaded.served.n_ctx)
         except Exception as error:
             self.events.append((id, as_failure(error)))
@@ -59,10 +63,11 @@ class EngineCore:
             self._admit()
         if scheduler.loads:
             self._load()
+        encoding = self._encode(self._images) if self._images else []
         streams = scheduler.draftable() if self._speculator.is_active else []
         drafts = self._speculator.propose(streams, self._cache.make_room) if streams else {}
         blocked = [each for each, it in self._generators.items() if not it.reply.ready]
-        batches = scheduler.schedule(drafts, blocked)
+        batches = scheduler.schedule(drafts, blocked, encoding)
         n_streams = len([each for each in scheduler.running if each.n_generated])
         for batch in batches:
             seconds = self._loaded.costs(sum([len(it.item.tokens) for it in batch]))
@@ -84,6 +89,8 @@ class EngineCore:
         stats.waiting = len(self.scheduler.waiting)
         stats.preemptions_total = self.scheduler.n_preemptions
         self._cache.report(stats)
+        if self._images:
+            self._images.report(stats)
         return stats
 
     def _admit(self) -> None:
@@ -106,6 +113,21 @@ class EngineCore:
                     self._totals.count_reused(request.reused)
                     generator.start(request.reused.total())
                 self._flush(request)  # the cache may have held all that was asked for
+
+    def _encode(self, images: ImageEncoder) -> list[Request]:
+        """Keep the encoder at work. Returns the requests that must wait for it."""
+        running = self.scheduler.running
+        seeing = [it for it in running if it.has_tiles_left and it.status is Status.RUNNING]
+        images.prepare(seeing)
+        waiting = []
+        for request in seeing:
+            try:
+                if request.is_at_tile and not images.is_ready(request):
+                    waiting.append(request)
+            except Exception as error:
+                self.events.append((request.id, as_failure(error)))
+                self._finish(request)
+        return waiting
 
     def _report(self, batch: Batch, outputs: list[Output]) -> None:
         self._totals.busy_slots_total += len(self.scheduler.running)

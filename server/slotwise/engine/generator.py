@@ -19,8 +19,8 @@ class TokenGenerator:
         self._admitted = self._first_token = time.monotonic()
         self._request, self._options = request, job.options
         self.reply = loaded.replies.start(job.reply)
-        n_ctx = loaded.served.n_ctx
-        self._sampler = Sampler(vocabulary, job.sampling, job.options, job.prompt.tokens, n_ctx)
+        text, n_ctx = job.prompt.text_tokens, loaded.served.n_ctx
+        self._sampler = Sampler(vocabulary, job.sampling, job.options, text, n_ctx)
         self._max_tokens = request.max_length - request.n_prompt
         self._forced: deque[int] = deque()
         self._scored = job.options.logprobs is not None

@@ -32,6 +32,7 @@ from slotwise.decoding.ngram import Lookup
 from slotwise.decoding.reply import ReplyDecoderFactory
 from slotwise.decoding.speculation import DraftLimits, Speculator
 from slotwise.engine.batching import PACED
+from slotwise.engine.images import ImageEncoder
 from slotwise.engine.memory import JointMemory
 from slotwise.models import checkup, layout, plan
 from slotwise.models.header import parts, read_header
@@ -58,6 +59,7 @@ class LoadedModel(NamedTuple):
     costs: CostModel
     speculator: Speculator
     replies: ReplyDecoderFactory
+    images: ImageEncoder | None
 
 
 def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 0) -> LoadedModel:
@@ -75,6 +77,7 @@ def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 
         checkup.warm_up(context)
         _time_chunks(context, costs)
 
+    images = _image_encoder(settings, context, stack)
     drafter = _model_drafter(settings, drafts, context, shapes.draft, stack)
     rollback = context.rollback if model.is_recurrent else None
     policy = DraftPolicy(costs, drafts.depth, min(context.n_ubatch, context.outputs), rollback)
@@ -101,10 +104,21 @@ def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 
         cache_ram_bytes=-1 if settings.cache_ram == -1 else int(ram),
         cache_disk_bytes=disk_bytes,
         cache_folder=str(disk.folder) if disk else None,
+        projector=images.identity if images else "",
     )
     replies.wait()
     return LoadedModel(
-        settings, served, drafts, context, memory, cache, identity, costs, speculator, replies
+        settings,
+        served,
+        drafts,
+        context,
+        memory,
+        cache,
+        identity,
+        costs,
+        speculator,
+        replies,
+        images,
     )
 
 
@@ -175,6 +189,26 @@ def _disk(settings: ModelSettings, identity: str) -> tuple[Disk | None, int]:
     except OSError as error:
         log.warning("no prompts are kept on disk: cannot use %s: %s", folder, error.strerror)
         return None, 0
+
+
+def _image_encoder(
+    settings: ModelSettings, context: Context, stack: ExitStack
+) -> ImageEncoder | None:
+    if not (path := settings.projector):
+        return None
+    try:  # only now, since a build of the user's own may lack it
+        from slotwise.backend.projector import Projector
+    except (OSError, RuntimeError, AttributeError) as error:
+        raise StartupError(f"libmtmd does not load ({error}); --no-mmproj needs none") from None
+
+    facts = (
+        _file_identity(path),
+        (settings.image_min_tokens, settings.image_max_tokens),
+        (settings.mmproj_offload, settings.mmproj_device),
+    )
+    identity = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    projector = stack.enter_context(closing(Projector(path, context, settings, identity)))
+    return stack.enter_context(closing(ImageEncoder(projector, settings.image_cache * _MIB)))
 
 
 def _model_drafter(

@@ -9,6 +9,7 @@ from slotwise.cache.conversation import Conversation
 from slotwise.cache.tokens import Tokens, pack
 from slotwise.chat.spec import ReplySpec
 from slotwise.core.events import Event, Failed
+from slotwise.core.images import ImageShape, Size
 from slotwise.core.messages import Prompt
 from slotwise.core.sampling import Options, Sampling
 from slotwise.core.stats import Served, SlotReport, Stats
@@ -73,11 +74,18 @@ class Embed(_MessageBase):
     splits: list[int] = []  # for a reranker: where each pair's document starts
 
 
+class Measure(_MessageBase):
+    """What would the projector make of images of these sizes?"""
+
+    id: int
+    sizes: list[Size]
+
+
 class Stop(_MessageBase):
     """Save the cache and exit."""
 
 
-Command = Plan | Load | ShareRam | Submit | Cancel | SlotAction | Embed | Stop
+Command = Plan | Load | ShareRam | Submit | Cancel | SlotAction | Embed | Measure | Stop
 
 
 class Planned(_MessageBase):
@@ -105,6 +113,7 @@ class Answer(_MessageBase):
     failure: Failed | None = None
     report: SlotReport | None = None
     matrices: list[tuple[int, bytes]] = []
+    shapes: list[ImageShape | str] = []  # or why one is refused
 
 
 WorkerReport = Planned | Loaded | Fatal | Update | Answer

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from bisect import bisect_right
 from collections import Counter
 from enum import Enum
 
@@ -9,10 +10,13 @@ from slotwise.cache.checkpoints import Checkpoints
 from slotwise.cache.pool import KvSequence
 from slotwise.cache.tokens import pack
 from slotwise.core.errors import ContextOverflow
+from slotwise.core.image_tokens import Positions, tile_edges
+from slotwise.core.images import PromptImage
 from slotwise.core.stats import Tier
 from slotwise.engine.messages import Job
 
 Status = Enum("Status", "WAITING LOADING RUNNING PREEMPTED FINISHED")
+_TEXT = Positions()
 
 
 class Request:
@@ -30,6 +34,8 @@ class Request:
             raise ValueError("a prompt has at least one token")
         if self.n_prompt >= n_ctx:  # it was checked for an earlier worker, which found more memory
             raise ContextOverflow(self.n_prompt, n_ctx)
+        self.positions = Positions(self.tokens) if job.prompt.images else _TEXT
+        self._tile_edges = tile_edges(self.tokens) if job.prompt.images else []
         wanted = n_ctx if options.max_tokens is None else options.max_tokens
         self.max_length = min(self.n_prompt + wanted, n_ctx)
         self.is_over = not wanted  # no token will be added
@@ -69,9 +75,25 @@ class Request:
 
     @property
     def n_uncomputed(self) -> int:
-        """Before the next logits or checkpoint."""
+        """Before the next logits, checkpoint or edge of a tile."""
         end = next(iter(self.checkpoints)) if self.checkpoints else len(self.tokens)
+        if self.has_tiles_left:
+            end = min(
+                end, self._tile_edges[bisect_right(self._tile_edges, self.sequence.n_computed)]
+            )
         return end - self.sequence.n_computed
+
+    @property
+    def has_tiles_left(self) -> bool:
+        return bool(self._tile_edges) and self.sequence.n_computed < self._tile_edges[-1]
+
+    @property
+    def is_at_tile(self) -> bool:
+        """Whether the next token to compute is a cell of an image."""
+        return self.has_tiles_left and self.tokens[self.sequence.n_computed] < 0
+
+    def images_left(self) -> list[PromptImage]:
+        return [image for image in self.job.prompt.images if image.end > self.sequence.n_computed]
 
     @property
     def urgency(self) -> int:

@@ -4,7 +4,7 @@ import logging
 import time
 from typing import NamedTuple
 
-from slotwise.backend.context import Rows
+from slotwise.backend.context import BatchItem, Rows
 from slotwise.backend.memory import Snapshot
 from slotwise.core.errors import RequestError
 from slotwise.core.events import Failed
@@ -28,7 +28,7 @@ class Runner:
     def __init__(self, loaded: LoadedModel, totals: Stats) -> None:
         self._context, self._memory = loaded.context, loaded.memory.main
         self._costs, self._drafter, self._totals = loaded.costs, loaded.speculator.model, totals
-        self._on_device = loaded.drafts.snapshots
+        self._on_device, self._images = loaded.drafts.snapshots, loaded.images
         self.blocking = 1.0  # the share of the last pass that `submit` took: all, on a CPU
         self.generators: dict[Request, TokenGenerator] = {}  # a request without one only prefills
 
@@ -36,7 +36,11 @@ class Runner:
         """Returns while the device works. Until `collect`, nothing else may use the context."""
         snapshots = [self._snapshot(each) for each in batch]
         started = time.perf_counter()
-        self._context.submit([each.item for each in batch])
+        first = batch[0]
+        if self._images and first.request.is_at_tile:
+            self._context.submit_tile(self._images.tile(first.request, first.item), _placed(first))
+        else:
+            self._context.submit([_placed(each) for each in batch])
         return PendingBatch(batch, snapshots, started, time.perf_counter())
 
     def collect(self, pending: PendingBatch) -> list[Output]:
@@ -50,7 +54,9 @@ class Runner:
             outputs.append(self._verify(each, logits[row : row + each.item.outputs], snapshot))
             row += each.item.outputs
         if self._drafter:
-            self._drafter.observe([it.item for it in batch], [it.n_kept for it in outputs])
+            self._drafter.observe(
+                [_blanked(it.item) for it in batch], [it.n_kept for it in outputs]
+            )
         return outputs
 
     def _snapshot(self, scheduled: Scheduled) -> Snapshot | None:
@@ -78,7 +84,7 @@ class Runner:
             failure = as_failure(error)
         if accepted < len(draft):
             kept = 0 if snapshot else kept - len(draft) + accepted
-            self._memory.rewind(item.seq_id, item.position + kept, snapshot)
+            self._memory.rewind(item.seq_id, request.positions.at(item.position + kept), snapshot)
         if draft:
             self._totals.count_draft(len(draft), accepted)
         self._totals.generated_tokens_total += len(generator.tokens) - known
@@ -96,6 +102,19 @@ class Runner:
         if log.isEnabledFor(logging.DEBUG):
             shape = " ".join(f"{len(item.tokens)}@{item.position}" for _, item, _, _ in batch)
             log.debug("decoded %s in %.1f ms", shape, 1000 * seconds)
+
+
+def _placed(scheduled: Scheduled) -> BatchItem:
+    """Its item as the model counts: by positions, of which an image has fewer than cells."""
+    request, item, _, _ = scheduled
+    if not request.job.prompt.images:
+        return item
+    return item._replace(position=request.positions.at(item.position))
+
+
+def _blanked(item: BatchItem) -> BatchItem:
+    """As a drafter reads it."""
+    return item._replace(tokens=[0] * len(item.tokens)) if item.tokens[0] < 0 else item
 
 
 def as_failure(error: Exception) -> Failed:

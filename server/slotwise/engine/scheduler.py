@@ -16,6 +16,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from slotwise.backend.context import BatchItem
 from slotwise.cache import checkpoints
 from slotwise.cache.conversation import Conversation
@@ -152,12 +154,20 @@ class Scheduler:
             and each.n_generated
             and each.n_uncomputed < SMALL
             and not each.checkpoints
+            and not each.has_tiles_left
         ]
 
-    def schedule(self, drafts: Mapping[Any, Draft], blocked: Sequence[Request] = ()) -> list[Batch]:
-        """The batches of this step, with room in the pool for all. The `blocked` cannot sample."""
+    def schedule(
+        self,
+        drafts: Mapping[Any, Draft],
+        blocked: Sequence[Request] = (),
+        encoding: Sequence[Request] = (),
+    ) -> list[Batch]:
+        """The batches of this step, with room in the pool for all. The `blocked` cannot sample,
+        and those that are `encoding` wait for an image.
+        """
         while True:
-            batches = self._plan(drafts, blocked)
+            batches = self._plan(drafts, blocked, encoding)
             if self._cache.make_room(sum([len(it.item.tokens) for b in batches for it in b])):
                 return batches
             if drafts:
@@ -205,8 +215,10 @@ class Scheduler:
             insort(self.waiting, request, key=_age)
         request.status, self._changed = status, True
 
-    def _plan(self, drafts: Mapping[Any, Draft], blocked: Sequence[Request]) -> list[Batch]:
-        ready = {it.id: it for it in self.running if it not in self.loads}
+    def _plan(
+        self, drafts: Mapping[Any, Draft], blocked: Sequence[Request], encoding: Sequence[Request]
+    ) -> list[Batch]:
+        ready = {it.id: it for it in self.running if it not in self.loads and it not in encoding}
         demands = [_demand(it, drafts.get(it, Draft()), it in blocked) for it in ready.values()]
         # Whoever waits for the disk or for a grammar should not wait for a long chunk as well.
         paced = bool(self.loads or blocked)
@@ -236,6 +248,7 @@ class Scheduler:
         leader, position = None, 0
         for other in (each for each in others if each.salt == request.salt):
             shared = min(common(other.tokens, request.tokens), request.reusable)
+            shared = request.positions.edge(shared)
             worth_waiting = shared >= found.length + checkpoints.NEAR
             if other in self.running and other.sequence.loading:
                 worth_waiting |= shared >= found.shared + _WORTH_SHARING
@@ -276,6 +289,7 @@ class Scheduler:
             wanted = checkpoints.choose(prompt, self._settings.checkpoint_min_step, most)
             if most is None or len(wanted) < most:
                 wanted |= checkpoints.at_divergence(prompt, found.known)
+            wanted = {request.positions.edge(at): pinned for at, pinned in wanted.items()}
             last = cache.keep_checkpoints(found, wanted | request.checkpoints)
             price = self._costs.checkpoint(cache.state_size)
             wanted = checkpoints.affordable(wanted, prompt, found.length, last, price)
@@ -285,9 +299,11 @@ class Scheduler:
     def _release(self, request: Request, discard: bool = False, returns: bool = False) -> None:
         self._cache.release(request.sequence, discard, returns)
         slot, job = self.slots[request.slot], request.job
-        slot.request = None
+        slot.request, prompt = None, job.prompt
+        if prompt.images and not self._settings.slot_save_path:  # only saving needs their files
+            prompt = replace(prompt, images=())
         slot.conversation = slot.conversation.followed_by(
-            job.prompt, request.sequence.tokens, job.options.cache_salt, time.monotonic()
+            prompt, request.sequence.tokens, job.options.cache_salt, time.monotonic()
         )
 
     def _checkpoint(self, request: Request, pinned: bool) -> None:
@@ -307,10 +323,18 @@ def _gives_way(request: Request) -> bool:
 
 def _demand(request: Request, draft: Draft, blocked: bool) -> Demand:
     n_tokens, streaming = request.n_uncomputed - draft.deferred, request.n_generated > 0
+    is_tile = request.is_at_tile
     if blocked and not request.is_over:  # only the last token needs the sampler
-        n_tokens = min(n_tokens, len(request.tokens) - 1 - request.sequence.n_computed)
+        last = request.positions.edge(len(request.tokens) - 1)
+        n_tokens = max(0, min(n_tokens, last - request.sequence.n_computed))
     return Demand(
-        request.id, n_tokens, request.urgency, streaming, len(draft.tokens), request.is_scoring
+        request.id,
+        n_tokens,
+        request.urgency,
+        streaming,
+        len(draft.tokens),
+        request.is_scoring,
+        is_tile,
     )
 
 

@@ -4,6 +4,7 @@ Saving and restoring go through an ordinary request that generates nothing. So w
 or the file cannot supply is computed, and neither can fail for lack of it.
 """
 
+import math
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -17,17 +18,19 @@ from msgspec import structs
 
 from slotwise.cache import records, slot_file
 from slotwise.cache.conversation import Conversation
-from slotwise.cache.slot_file import SlotHeader, SlotPart
+from slotwise.cache.slot_file import SlotHeader, SlotImage, SlotPart
 from slotwise.cache.tasks import Task, result
 from slotwise.cache.tokens import pack
 from slotwise.cache.tree import BLOCK_TOKENS, Blob, CacheEntry
 from slotwise.core.errors import RequestError
+from slotwise.core.images import PromptImage
 from slotwise.core.messages import Prompt
 from slotwise.core.sampling import Options
 from slotwise.core.stats import SlotReport
+from slotwise.engine import slot_images
 from slotwise.engine.loading import LoadedModel
 from slotwise.engine.messages import Job, SlotAction
-from slotwise.engine.request import Request
+from slotwise.engine.request import Request, Status
 from slotwise.engine.scheduler import Scheduler, Slot
 
 T = TypeVar("T")
@@ -73,6 +76,8 @@ class SlotActions:
         erased, slot.conversation = slot.conversation, Conversation()
         others = [each.conversation for each in self._scheduler.slots]
         kept = [other.tokens for other in others if other.salt == erased.salt]
+        if self._loaded.images:
+            self._loaded.images.forget(erased.salt)
         yield from self._cache.erase(erased, kept)
         return len(erased.tokens)
 
@@ -89,15 +94,15 @@ class SlotActions:
             raise RequestError(message, status=507 if saves else 400) from None
 
     def _save(self, order: SlotAction, path: Path, stack: ExitStack) -> Task[int]:
-        held = self._scheduler.slots[order.slot].conversation
+        held = slot_images.whole(self._scheduler.slots[order.slot].conversation)
         end = len(held.tokens)
         if not end and not (yield from self._in_thread(slot_file.is_empty, path)):
             raise RequestError(f"slot {order.slot} is empty, and would overwrite {path.name}")
         model = slot_file.fingerprint(self._vocabulary), self._loaded.identity
-        header = SlotHeader(
-            slot_file.VERSION, *model, held.salt, held.tokens.tolist(), opening=held.opening
-        )
-        seq_id = (yield from self._prefill(order, header, stack)) if end else 0
+        version = slot_file.VERSION if held.images else slot_file.TEXT_VERSION
+        header = SlotHeader(version, *model, held.salt, held.tokens.tolist(), opening=held.opening)
+        header.images.extend(SlotImage(it.start, it.end, it.data) for it in held.images)
+        seq_id = (yield from self._prefill(order, header, held.images, stack)) if end else 0
         checkpoints = {it.end: it for it in self._cache.checkpoints_of(held.tokens, held.salt)}
         header.checkpoints.update({at: entry.pinned for at, entry in checkpoints.items()})
         for start in range(0, end, BLOCK_TOKENS):
@@ -134,6 +139,11 @@ class SlotActions:
     def _restore(self, order: SlotAction, path: Path, stack: ExitStack) -> Task[int]:
         file = stack.enter_context(path.open("rb"))
         header = yield from self._in_thread(slot_file.read_header, file)
+        images: tuple[PromptImage, ...] = ()
+        if header.images:
+            header, images = yield from self._in_thread(
+                slot_images.fit, header, self._loaded.images
+            )
         self._check(header)
         if not (tokens := pack(header.tokens)):
             self._scheduler.slots[order.slot].conversation = Conversation()
@@ -147,7 +157,7 @@ class SlotActions:
 
         parts = {part: partial(read, offset) for part, offset in offsets.items()}
         stack.enter_context(self._cache.mount(tokens, header.salt, parts))
-        seq_id = yield from self._prefill(order, header, stack)
+        seq_id = yield from self._prefill(order, header, images, stack)
         for at, pinned in header.checkpoints.items():
             if read_state := parts.get(SlotPart("state", at, at)):
                 self._cache.reserve(self._loaded.memory.state_size(seq_id))
@@ -163,27 +173,38 @@ class SlotActions:
             raise records.Damaged("it was saved with a model that has another vocabulary")
         if len(header.tokens) >= n_ctx:
             raise records.Damaged(f"it has {len(header.tokens)} tokens, and the context {n_ctx}")
-        if not all(0 <= token < self._vocabulary.size for token in header.tokens):
+        lowest = -math.inf if header.images else 0
+        if not all(lowest <= token < self._vocabulary.size for token in header.tokens):
             raise records.Damaged("it has a token that the model does not")
 
-    def _prefill(self, order: SlotAction, header: SlotHeader, stack: ExitStack) -> Task[int]:
+    def _prefill(
+        self,
+        order: SlotAction,
+        header: SlotHeader,
+        images: tuple[PromptImage, ...],
+        stack: ExitStack,
+    ) -> Task[int]:
         """Returns the id of a sequence that holds the tokens, until the stack closes."""
         options = Options(max_tokens=0, cache_salt=header.salt, id_slot=order.slot)
-        job = Job(Prompt(header.tokens), options=options)
+        job = Job(Prompt(header.tokens, images=images), options=options)
         request = Request(-order.id, job, self._loaded.served.n_ctx)  # ahead of every client's
         request.auto_checkpoints = False
         if self._cache.stateful:
-            due = sorted(header.checkpoints.items())
+            after_image = {image.end: False for image in images[-1:]}
+            due = sorted((after_image | header.checkpoints).items())
             request.checkpoints = {at: pinned for at, pinned in due if at < request.n_prompt}
         self._scheduler.add(request)
         stack.callback(self._release, request, header.opening)
         while not request.is_done:
+            if request.status is Status.FINISHED:
+                raise RequestError("an image could not be encoded; the log says why", status=500)
             yield False
         return request.seq_id
 
     def _release(self, request: Request, opening: int) -> None:
         is_done = request.is_done
-        self._scheduler.finish(request)
+        if request.status is not Status.FINISHED:
+            self._scheduler.finish(request)
         if is_done:  # its prompt was bare tokens, which show no turns
             slot = self._scheduler.slots[request.slot]
             slot.conversation = structs.replace(slot.conversation, opening=opening)

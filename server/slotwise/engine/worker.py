@@ -63,7 +63,7 @@ class Worker:
     def __init__(
         self, channel: Channel, loaded: loading.LoadedModel, slots: dict[int, Conversation]
     ) -> None:
-        self._channel, self._cache = channel, loaded.cache
+        self._channel, self._cache, self._images = channel, loaded.cache, loaded.images
         self._core = EngineCore(loaded, self._before_wait)
         self._slots = SlotActions(loaded, self._core.scheduler, slots)
         self._tasks: dict[int, Task[SlotReport]] = {}
@@ -98,6 +98,9 @@ class Worker:
                     self._core.cancel(command.id)
                 case m.SlotAction():
                     self._tasks[command.id] = self._slots.perform(command)
+                case m.Measure() if self._images:
+                    shapes = self._images.measure(command.sizes)
+                    self._channel.send(m.Answer(command.id, shapes=shapes))
                 case m.ShareRam():
                     self._cache.share_ram(command.shares)
                 case m.Stop():

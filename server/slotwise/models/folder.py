@@ -13,6 +13,7 @@ _DRAFTERS = ("mtp-", "dflash-", "dspark-")
 class ModelFiles(NamedTuple):
     model: Path
     others: list[Path]  # in its subfolder
+    projector: Path | None = None  # likewise
 
 
 def find_models(folder: Path) -> dict[str, ModelFiles]:
@@ -25,7 +26,9 @@ def find_models(folder: Path) -> dict[str, ModelFiles]:
         if entry.is_dir():
             files = sorted(filter(_is_first_part, filter(_is_visible, entry.glob("*"))))
             if model := next(filter(_is_model, files), None):
-                found[entry.name] = ModelFiles(model, [file for file in files if file != model])
+                projector = next((file for file in files if "mmproj" in file.name), None)
+                others = [file for file in files if file not in (model, projector)]
+                found[entry.name] = ModelFiles(model, others, projector)
         elif _is_first_part(entry) and _is_model(entry):
             split = SPLIT_NAME.fullmatch(entry.name)
             found[split[1] if split else entry.stem] = ModelFiles(entry, [])

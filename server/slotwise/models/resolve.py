@@ -1,14 +1,35 @@
 """From a model's flags to settings in which every file is on disk."""
 
+import logging
 from pathlib import Path
 
+from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
-from slotwise.models.source import locate, locate_draft
+from slotwise.models.header import read_header
+from slotwise.models.source import checked, locate, locate_companion, locate_draft
+
+log = logging.getLogger(__name__)
 
 
 def located(settings: Settings) -> tuple[Settings, Path]:
     """Also returns the model's first file. It downloads what is missing."""
     path = locate(settings)
+    if settings.media_path and not settings.media_path.is_dir():
+        raise StartupError(f"--media-path: {settings.media_path} is not a folder")
     alias = settings.alias or ((settings.hf_repo,) if settings.hf_repo else ())
     found = {"alias": alias, "spec_draft_model": locate_draft(settings)}
+    found["mmproj"] = locate_projector(settings, path)
     return settings.model_copy(update=found), path
+
+
+def locate_projector(settings: Settings, model: Path) -> Path | None:
+    if not settings.mmproj_auto or settings.embeddings or settings.reranking:
+        return None
+    given = settings.mmproj
+    path = checked(given) if given else locate_companion(settings, model, "mmproj")
+    if not path or read_header(path).metadata.get("clip.has_vision_encoder"):
+        return path
+    if given:
+        raise StartupError(f"--mmproj: {given} is not a projector for images")
+    log.warning("%s is not used: it is not a projector for images", path.name)
+    return None

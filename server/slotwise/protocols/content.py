@@ -1,4 +1,4 @@
-"""A history's parts as text, which is all that the served models read.
+"""A history's parts as text, or as media for a model that sees.
 
 Nothing here refuses a part. Agents keep a refused message, so every later turn would fail too.
 """
@@ -8,11 +8,12 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from slotwise.core.images import Media, MediaKind
 from slotwise.core.logs import log_once
 from slotwise.core.messages import Json, Parts
 from slotwise.protocols.fields import first_given
 
-_MEDIA = ("image", "audio", "video")
+_MEDIA: tuple[MediaKind, ...] = ("image", "audio", "video")
 # Fields that mean something only to the server that wrote them.
 _OPAQUE = re.compile(r"encrypted_\w+|signature|fingerprint|cache_control|file_data")
 _CIPHERTEXT = "gAAAAA"  # how OpenAI's encrypted values start
@@ -21,15 +22,33 @@ _ENVELOPE = ("type", "id", "call_id", "tool_use_id", "caller", "agent")
 
 def join(parts: Iterable[str]) -> str:
     texts = list(parts)
-    return Parts(*texts) if len(texts) > 1 else "".join(texts)
+    return Parts(*texts) if len(texts) > 1 or _has_media(texts) else "".join(texts)
 
 
-def parts_text(given: str | Sequence[str | Json] | None) -> str:
+def prefixed(prefix: str, text: str) -> str:
+    """Plain concatenation would turn the text's media into their notes."""
+    if isinstance(text, Parts) and _has_media(text.parts):
+        first, *rest = text.parts
+        return (
+            Parts(prefix, first, *rest)
+            if isinstance(first, Media)
+            else Parts(prefix + first, *rest)
+        )
+    return prefix + text
+
+
+def _has_media(parts: Iterable[str]) -> bool:
+    return any(isinstance(part, Media) for part in parts)
+
+
+def parts_text(given: str | Sequence[str | Json] | None, at: str) -> str:
     """The content of a message or a result, in either of OpenAI's APIs."""
-    return given if isinstance(given, str) else join(map(_part_text, given or ()))
+    if isinstance(given, str):
+        return given
+    return join(_part_text(part, at, index) for index, part in enumerate(given or ()))
 
 
-def _part_text(part: str | Json) -> str:
+def _part_text(part: str | Json, at: str, index: int) -> str:
     if isinstance(part, str):
         return part
     if (text := first_given(part.get("text"), part.get("refusal"))) is not None:
@@ -39,15 +58,26 @@ def _part_text(part: str | Json) -> str:
         return json_text(text)
     type = str(part.get("type") or "text")
     if any(word in type for word in (*_MEDIA, "file", "document", "screenshot")):
-        return media_note(type)
+        return media(part, f"{at}[{index}]")
     return "" if type.endswith("text") else as_data(part)
 
 
+def media(part: Json, at: str) -> Media:
+    """Clients use each API's shape of an image in the others too."""
+    source = part.get("image_url") or part.get("source") or part.get("image")
+    if isinstance(source, dict):
+        source = source.get("url") or source.get("data")
+    return Media(_kind(str(part["type"])), source if isinstance(source, str) else "", at)
+
+
 def media_note(part_type: str) -> str:
-    """What the model reads in place of an image, a sound or a file."""
-    kind = next((kind for kind in _MEDIA if kind in part_type), "file")
-    log_once("this model reads text only: it gets a note in place of each %r", kind)
-    return f"[{kind} omitted: this model reads text only]"
+    """What any model reads in place of a file, or of media in the middle of other data."""
+    log_once("the model gets a note in place of each %r that it cannot read", _kind(part_type))
+    return str(Media(_kind(part_type)))
+
+
+def _kind(part_type: str) -> MediaKind:
+    return next((kind for kind in _MEDIA if kind in part_type), "file")
 
 
 def json_text(value: Any) -> str:

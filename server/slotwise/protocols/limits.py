@@ -20,6 +20,14 @@ EMBEDDING_INPUTS = 2_048
 EMBEDDING_TOKENS = 300_000  # in all inputs of a request
 EMBEDDING_VALUES = 8_000_000  # in a reply that has a vector for each token
 TOKENIZE_BYTES = 4 << 20  # the tokenizer needs about 70 bytes for each byte of text
+IMAGES = 256
+IMAGE_BYTES = 24 << 20  # as much as a body can hold in base64
+IMAGE_TOKENS = 16_384
+IMAGES_BYTES = 64 << 20  # in all images of a request, times its replies
+IMAGES_PIXELS = 2**30  # in all images of a request
+FETCH_BYTES = 10 << 20  # of an image from a URL
+FETCH_SECONDS = 10  # for one
+FETCHES_SECONDS = 30  # for all of a request's
 
 QUEUE = 1_024  # replies running or waiting
 QUEUE_TOKENS = 8_000_000  # in their prompts; each takes about 40 bytes

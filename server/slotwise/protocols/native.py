@@ -41,7 +41,7 @@ class NativeBody(NativeFields, kw_only=True):
     prompt: fields.PromptField
 
     def prompts(self, serving: ServingConfig) -> tuple[RawPrompt, ...]:
-        return fields.raw_prompts(self.prompt)
+        return fields.raw_prompts(self.prompt, images=True)
 
 
 class Snippet(Struct):

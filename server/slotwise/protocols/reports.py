@@ -155,7 +155,7 @@ class ReportingWriter:
             "tokens_predicted": usage.completion_tokens,
             "tokens_evaluated": usage.prompt_tokens,
             "generation_settings": settings,
-            "prompt": self._serving.vocabulary.detokenize(self._prompts[index].tokens),
+            "prompt": self._serving.vocabulary.detokenize(self._prompts[index].text_tokens),
             "has_new_line": "\n" in turn.text,
             "truncated": finished.context_full,
             "stop_type": _STOP_TYPES[finished.reason],

@@ -13,12 +13,13 @@ from msgspec import Struct
 
 from slotwise.core.errors import RequestError
 from slotwise.core.events import Event
+from slotwise.core.images import Image
 from slotwise.core.messages import ChatRequest, Constraint, Json, Prompt
 from slotwise.core.sampling import Lines, Options, Sampling
 from slotwise.core.vocabulary import Vocabulary
 from slotwise.protocols.turn import Turn
 
-# Text and token ids in any order. A prompt that starts with text gets the model's BOS.
+# Text, `Media` and token ids in any order. A prompt that starts with text gets the model's BOS.
 RawPrompt = Sequence[str | int]
 ErrorFormatter = Callable[[RequestError], Json]
 
@@ -44,6 +45,7 @@ class RawRequest(Struct, frozen=True):
     constraint: Constraint = Constraint()
     stop: tuple[str, ...] = ()
     lines: Lines | None = None
+    images: dict[str, Image] = {}  # by the `at` of each `Media`
 
 
 class GenerationRequest(Struct, frozen=True):

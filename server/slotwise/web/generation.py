@@ -20,19 +20,21 @@ from slotwise.engine.stream import EventStream
 from slotwise.protocols import limits
 from slotwise.protocols.reports import total
 from slotwise.protocols.turn import Turn
-from slotwise.protocols.writer import ResponseWriter, ServingConfig
+from slotwise.protocols.writer import GenerationRequest, ResponseWriter, ServingConfig
 from slotwise.web.access_log import record_of
+from slotwise.web.images import Asked, prepared
 from slotwise.web.preprocessor import Preprocessor
 from slotwise.web.replies import JsonResponse, explain
 from slotwise.web.served_model import Lease, ServedModel
 from slotwise.web.state import AppState, granted
-from slotwise.web.threads import for_client, in_thread
+from slotwise.web.threads import in_thread
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
 ]
+_TOKEN_BYTES = 40  # what a token takes in the queue, where the files of images count too
 _NOT_OUTPUT = frozenset({Started, Progress, PromptToken, Finished, Failed})
 
 
@@ -44,12 +46,19 @@ async def generate(
     _require_room(model, replies=1, tokens=1)  # before the work of preparing
     preprocessor, bounds = model.preprocessor, model.bounds
 
-    def prepare() -> _GenerationResponse:
+    writer: ResponseWriter
+
+    def read() -> Asked:
+        nonlocal writer
         sizes = {"n_ctx": bounds.n_ctx, "n_batch": model.settings.batch_size}
         writer = open_writer(structs.replace(preprocessor.serving, **sizes))
-        return _GenerationResponse(request, model, writer, preprocessor, bounds)
+        return writer.generation.request
 
-    return await for_client(request, prepare)
+    def prepare(asked: Asked) -> _GenerationResponse:
+        generation = structs.replace(writer.generation, request=asked)
+        return _GenerationResponse(request, model, writer, generation, preprocessor, bounds)
+
+    return await prepared(request, model, read, prepare)
 
 
 def _require_room(model: ServedModel, replies: int, tokens: int) -> None:
@@ -61,7 +70,7 @@ def _require_room(model: ServedModel, replies: int, tokens: int) -> None:
 
 @contextmanager
 def _queued(model: ServedModel, jobs: list[Job]) -> Iterator[None]:
-    tokens = sum(len(job.prompt.tokens) for job in jobs)
+    tokens = sum(len(job.prompt.tokens) + job.prompt.image_bytes // _TOKEN_BYTES for job in jobs)
     _require_room(model, len(jobs), tokens)
     model.queued_tokens += tokens
     try:
@@ -78,6 +87,7 @@ class _GenerationResponse(Response):
         request: Request,
         model: ServedModel,
         writer: ResponseWriter,
+        generation: GenerationRequest,
         preprocessor: Preprocessor,
         bounds: Bounds,
     ) -> None:
@@ -90,7 +100,7 @@ class _GenerationResponse(Response):
             record_of(request.scope),
         )
         self._model, self._writer, self._metrics = model, writer, state.metrics.of(model.label)
-        self._preprocessor, self._bounds = preprocessor, bounds
+        self._generation, self._preprocessor, self._bounds = generation, preprocessor, bounds
         self._jobs = jobs = self._make_jobs()
         self._last_output = [0.0] * len(jobs)
         self._finished: dict[int, Finished] = {}
@@ -123,7 +133,7 @@ class _GenerationResponse(Response):
             await send({"type": "http.response.body", "body": self._writer.fail(error)})
 
     def _make_jobs(self) -> list[Job]:
-        return self._preprocessor.jobs(self._writer.generation, self._bounds, self._record.owner)
+        return self._preprocessor.jobs(self._generation, self._bounds, self._record.owner)
 
     async def _wait_for_model(self, lease: Lease, opening: bytes, send: Send) -> bytes:
         """Returns what is left to send of the opening.

@@ -198,6 +198,8 @@ class _EngineSeries(Collector):
             ("kv_usage_ratio", "Their share of the pool.", _ratio(active, served.pool_tokens)),
             ("pauses_total", "Preemptions, for lack of KV cache.", stats.preemptions_total),
             ("cache_reused_tokens_total", "Prompt tokens reused, by source.", ("tier", reused)),
+            ("images_encoded_total", "Images that the projector read.", stats.images_encoded_total),
+            ("image_seconds_total", "Time that it spent on them.", stats.image_seconds_total),
             ("cache_bytes", "The size of the prompt cache.", ("tier", held)),
             ("cache_budget_bytes", "The size it may grow to.", ("tier", budgets)),
         ]

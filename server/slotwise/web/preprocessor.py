@@ -5,6 +5,7 @@ It blocks, so it runs in threads. Whatever can be refused is refused here, befor
 
 import hashlib
 import json
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from slotwise.chat.planner import plan_completion
 from slotwise.chat.spec import ReplySpec
 from slotwise.chat.tokens.encoding import refuse_hopeless
 from slotwise.core.errors import ContextOverflow, FieldError, RequestError, StartupError
+from slotwise.core.images import Image, Media
 from slotwise.core.messages import ChatRequest, Prompt
 from slotwise.core.sampling import Options
 from slotwise.core.settings import Settings
@@ -60,6 +62,9 @@ class Preprocessor:
             salt = hashlib.sha256(json.dumps([owner, options.cache_salt]).encode()).hexdigest()
             options = structs.replace(options, cache_salt=salt)
         prompts, reply = self._prompts(structs.replace(generation, options=options), bounds.n_ctx)
+        if generation.n * sum(prompt.image_bytes for prompt in prompts) > limits.IMAGES_BYTES:
+            reason = f"over {limits.IMAGES_BYTES >> 20} MiB of images in all replies together"
+            raise FieldError("n", reason)
         validate_grammar(reply, self.vocabulary)
         samplings = [sampling.nth(n) for n in range(generation.n)]
         return [Job(prompt, each, options, reply) for prompt in prompts for each in samplings]
@@ -73,9 +78,24 @@ class Preprocessor:
             return [prompt], reply
         if len(request.prompts) * generation.n > limits.CHOICES:
             raise FieldError("prompt", f"a request may ask for {limits.CHOICES} replies at most")
-        prompts = [Prompt(self.tokens(prompt, n_ctx)) for prompt in request.prompts]
+        prompts = [self._raw_prompt(prompt, request.images, n_ctx) for prompt in request.prompts]
         reply = plan_completion(request.constraint, request.stop)
         return prompts, structs.replace(reply, lines=request.lines)
+
+    def _raw_prompt(self, pieces: RawPrompt, images: Mapping[str, Image], n_ctx: int) -> Prompt:
+        if not (images and any(isinstance(piece, Media) for piece in pieces)):
+            return Prompt(self.tokens(pieces, n_ctx))
+        tokens: list[int] = []
+        placed = []
+        for index, piece in enumerate(pieces):
+            if isinstance(piece, Media):
+                placed.append(images[piece.at].append_to(tokens))
+            else:
+                refuse_hopeless(str(piece), self.vocabulary, n_ctx)
+                tokens += self.tokenize([piece], "prompt", add_special=index == 0)
+            if len(tokens) >= n_ctx:
+                raise ContextOverflow(len(tokens), n_ctx)
+        return Prompt(tokens, images=tuple(placed))
 
     def count(self, request: ChatRequest) -> int:
         """The length of a chat prompt, whether or not it fits; for a huge one, an estimate."""

@@ -9,9 +9,12 @@ import time
 from pathlib import Path
 from typing import Literal
 
+from cachetools import LRUCache
+
 from slotwise.core import logs
 from slotwise.core.catalogue import Kind, ModelSpec
 from slotwise.core.errors import RequestError, StartupError
+from slotwise.core.images import ImageShape, Size
 from slotwise.core.stats import Bounds
 from slotwise.engine.client import EngineClient, MakeRoom, stamp
 from slotwise.models import kinds
@@ -45,6 +48,8 @@ class ServedModel:
         self.queued_tokens = 0  # in the prompts of running and waiting replies
         self.n_ctx_train: int | None = None
         self.n_vocab = 0
+        # An agent sends all its screenshots again with every step. By projector and size:
+        self.image_shapes = LRUCache[tuple[str, Size], ImageShape | str](4096)
         self._given = spec.settings  # with nothing read from the file
         self._expected = Bounds(0, 0, 0)
         self._file: tuple[int, ...] | None = None  # the stamp of what the preprocessor has read
@@ -53,6 +58,11 @@ class ServedModel:
     @property
     def kind(self) -> Kind:
         return kinds.kind_of(self.settings)
+
+    @property
+    def sees(self) -> bool:
+        """With -hf, that is known once the model has been located."""
+        return self.settings.projector is not None and self.kind == "text"
 
     @property
     def is_read(self) -> bool:

@@ -6,9 +6,11 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
+from cachetools import LRUCache
 from starlette.requests import ClientDisconnect, Request
 
 from slotwise.core.catalogue import Catalogue
+from slotwise.core.images import Size
 from slotwise.core.settings import ServerSettings, Settings
 from slotwise.protocols.responses.store import ResponseStore
 from slotwise.web.access import AccessPolicy
@@ -24,6 +26,7 @@ class AppState:
         self.access = AccessPolicy(settings)
         self.metrics = Metrics(self.registry)
         self.responses = ResponseStore()
+        self.image_sizes = LRUCache[tuple[str, bytes], Size](4096)  # by owner and digest
         self.body_bytes = 0  # of the requests in progress
         self.large_body_lock = asyncio.Lock()
 

@@ -41,6 +41,7 @@ def _model_facts(model: ServedModel) -> dict[str, str]:
         "template": f"{chat.template_name}, format {chat.format.name}",
         "cache": _cache(served),
         "drafts": ", ".join(served.drafters) or "none",
+        **({"images": str(model.settings.projector)} if model.sees else {}),
     }
 
 

@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise, product
 
 from slotwise.chat.memo import memoized
@@ -10,6 +10,7 @@ from slotwise.chat.templates.adapter import TemplateAdapter
 from slotwise.chat.templates.probes import TOOL
 from slotwise.chat.tokens.quoting import Quoter, any_of, unquote
 from slotwise.core.errors import ContextOverflow
+from slotwise.core.images import Image
 from slotwise.core.messages import Message, Prompt, Role
 from slotwise.core.text import common_start
 from slotwise.core.vocabulary import Vocabulary
@@ -63,7 +64,13 @@ class Encoder:
         )
 
     def encode(
-        self, rendered: str, reply_at: int, first: Role, n_ctx: int, salt: str | None
+        self,
+        rendered: str,
+        reply_at: int,
+        first: Role,
+        n_ctx: int,
+        salt: str | None,
+        images: Mapping[str, Image],
     ) -> Prompt:
         """`reply_at` is a position in `rendered`, and `first` the role of the first message."""
         refuse_hopeless(unquote(rendered), self._vocabulary, n_ctx)
@@ -71,14 +78,21 @@ class Encoder:
         cuts = {0, len(rendered), *(position for position, _ in starts)}
         if self._special.match(rendered, reply_at):
             cuts.add(reply_at)
+        if images:
+            words = list(re.finditer(any_of(images), rendered))
+            refuse_images([images[word[0]] for word in words], n_ctx)
+            cuts.update(edge for word in words for edge in word.span())
         tokens: list[int] = []
-        offsets = {}
+        offsets, placed = {}, []
         for start, end in pairwise(sorted(cuts)):
             text = rendered[start:end]
-            fresh = salt is None or len(text) < _SHORTEST
-            tokens += self._tokenize(text) if fresh else self._remembered(text, salt)
+            if text not in images:
+                fresh = salt is None or len(text) < _SHORTEST
+                tokens += self._tokenize(text) if fresh else self._remembered(text, salt)
             if start == 0:
                 tokens = self._with_one_bos(tokens)
+            if text in images:
+                placed.append(images[text].append_to(tokens))
             offsets[end] = len(tokens)
         if len(tokens) >= n_ctx:
             raise ContextOverflow(len(tokens), n_ctx)
@@ -87,7 +101,7 @@ class Encoder:
         messages = [(offsets.get(position, 0), role) for position, role in starts]
         if first == "system" and (not messages or messages[0][0] > 0):
             messages.insert(0, (0, first))
-        return Prompt(tokens, tuple(messages), offsets[reply_at])
+        return Prompt(tokens, tuple(messages), offsets[reply_at], tuple(placed))
 
     def _tokenize(self, rendered: str) -> list[int]:
         pieces = self.quoter.pieces(rendered)
@@ -119,6 +133,12 @@ def refuse_hopeless(text: str, vocabulary: Vocabulary, n_ctx: int) -> None:
         count += len(vocabulary.tokenize(text[start : start + CHUNK])) - 16
         if count > n_ctx:
             raise ContextOverflow(count * len(text) // min(start + CHUNK, len(text)), n_ctx)
+
+
+def refuse_images(images: Iterable[Image], n_ctx: int) -> None:
+    """Before an id is made for each of their cells."""
+    if (count := sum(image.shape.n_tokens for image in images)) >= n_ctx:
+        raise ContextOverflow(count, n_ctx)
 
 
 class Boundaries:

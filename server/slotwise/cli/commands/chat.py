@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import shlex
 import stat
 import sys
 from contextlib import AbstractContextManager, suppress
@@ -12,9 +13,8 @@ from typing import Any
 import httpx
 from rich.console import Console
 
-from slotwise import models
 from slotwise.cli import arguments
-from slotwise.cli.client import Conversation, ReplyFailed, http_client
+from slotwise.cli.client import Conversation, http_client, image_part
 from slotwise.cli.private_server import private_server
 from slotwise.core.errors import StartupError
 from slotwise.core.files import read_text, text_of
@@ -22,6 +22,7 @@ from slotwise.core.settings import ModelSettings, Settings
 from slotwise.core.settings.flag import ApiKeys, FilePath, flag
 from slotwise.core.settings.replies import Samplers
 from slotwise.core.settings.serving import Logs
+from slotwise.models.resolve import located
 
 # The settings that a request can carry to a running server: by their own names, or by these.
 SAME_NAME = {*Samplers.model_fields, "grammar", "json_schema", "chat_template_kwargs"}
@@ -35,7 +36,10 @@ REQUEST_FIELDS = {field: field for field in SAME_NAME} | {
     "grammar_file": "grammar",
     "json_schema_file": "json_schema",
 }
-HELP = "/clear starts over, Ctrl-C stops a reply and Ctrl-D leaves. A line that ends in \\ goes on."
+HELP = (
+    "/clear starts over, /image FILE adds an image, Ctrl-C stops a reply and Ctrl-D leaves. "
+    "A line that ends in \\ goes on."
+)
 # A model can print escape sequences, and a terminal would obey them.
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -49,6 +53,7 @@ class Flags(ModelSettings, Logs):
     file: FilePath | None = flag(
         None, "Likewise for a file's text, put after -p; - is the input.", "-f"
     )
+    image: tuple[FilePath, ...] = flag((), "An image to go with the first question.", repeat=True)
     system_prompt: str | None = flag(None, "The system message.", "-sys")
     url: str | None = flag(None, "A running server, instead of a model.")
     api_key: ApiKeys = flag((), "That server's key.", env="LLAMA_API_KEY", repeat=True)
@@ -63,6 +68,7 @@ def run(words: list[str]) -> int:
         question += filter(None, [text_of(sys.stdin.buffer, "standard input")])
         if not question:
             raise StartupError("-f -: there is no text on standard input")
+    images = [image_part(path) for path in flags.image]
     server: AbstractContextManager[httpx.Client]
     if flags.url:
         unsent = ModelSettings.model_fields.keys() - {*REQUEST_FIELDS, "hf_token"}
@@ -72,6 +78,8 @@ def run(words: list[str]) -> int:
         server, fields = _own_server(flags), {}
     with server as http:
         conversation = Conversation(http, flags.system_prompt, fields)
+        for image in images:
+            conversation.attach(image)
         if not question:
             return _converse(conversation)
         _answer(conversation, "\n\n".join(question))
@@ -87,10 +95,8 @@ def _is_piped() -> bool:
 def _own_server(flags: Flags) -> AbstractContextManager[httpx.Client]:
     if flags.cache_disk is None:
         arguments.note_unused(flags, ["cache_dir"], "on a chat without --cache-disk")
-    settings = Settings.of(flags)
-    path = models.locate(settings)
+    settings, path = located(Settings.of(flags))
     private = {
-        "spec_draft_model": models.locate_draft(settings),
         "parallel": settings.parallel or 1,
         "cache_disk": settings.cache_disk or 0,  # nothing said is kept, unless asked for
         "api_key": (),
@@ -153,13 +159,16 @@ def _converse(conversation: Conversation) -> int:
                     stderr.out(HELP)
                 case "/clear":
                     conversation.history.clear()
+                    conversation.images.clear()
+                case _ if question.startswith("/image "):
+                    conversation.attach(image_part(_typed_path(question.removeprefix("/image "))))
                 case _ if question.strip():
                     _answer(conversation, question)
                     if interactive:
                         _show_speed(conversation)
         except EOFError:
             return status
-        except ReplyFailed as error:
+        except StartupError as error:
             print(f"slotwise: {_printable(str(error))}", file=sys.stderr)
             status = 0 if interactive else 1
         except KeyboardInterrupt:
@@ -173,6 +182,14 @@ def _read(prompt: str) -> str:
     while text.endswith("\\"):
         text = text[:-1] + "\n" + input(indent).removesuffix("\r")
     return text
+
+
+def _typed_path(text: str) -> Path:
+    """A file that is dragged into a terminal arrives quoted, as for a shell."""
+    with suppress(ValueError):
+        if not os.path.lexists(text) and len(words := shlex.split(text)) == 1:
+            text = words[0]
+    return Path(os.path.expanduser(text.strip()))  # noqa: PTH111 - Path's own fails on ~name
 
 
 def _show_speed(conversation: Conversation) -> None:

@@ -42,6 +42,7 @@ class Flags(Section):
 class ModelInfo(NamedTuple):
     name: str
     context: int
+    sees: bool
 
     @property
     def max_output(self) -> int:
@@ -99,11 +100,12 @@ def _server_info(http: httpx.Client, flags: Flags, api: Api) -> ServerInfo:
                 model = _routed(http, flags.model)
                 small = _routed(http, flags.small_model) if flags.small_model else None
                 return ServerInfo(quote(url, safe=":/[]%"), model, small, has_key, api)
-            case {"data": [{"id": str(name), "meta": {"n_ctx": int(context)}}, *_]}:
+            case {"data": [{"id": str(name), "meta": {"n_ctx": int(context)}} as entry, *_]}:
                 if flags.small_model:
                     raise StartupError(f"--small-model: {url} has only one model")
                 # Any model name is accepted, so it can lose what a shell or a config would act on.
-                model = ModelInfo(_UNSAFE.sub("-", name), context)
+                sees = "image" in entry.get("architecture", {}).get("input_modalities", ())
+                model = ModelInfo(_UNSAFE.sub("-", name), context, sees)
                 return ServerInfo(quote(url, safe=":/[]%"), model, None, has_key, api)
     raise StartupError(f"{url}/v1/models (status {response.status_code}) is not slotwise's")
 
@@ -120,7 +122,7 @@ def _routed(http: httpx.Client, name: str | None) -> ModelInfo:
         raise StartupError(f"{http.base_url} did not describe its model: {error!r}") from None
     if _UNSAFE.search(str(name)):
         raise StartupError(f"an agent's configuration cannot hold the name {name!r}: use an alias")
-    return ModelInfo(str(name), int(context))
+    return ModelInfo(str(name), int(context), bool(props.get("modalities", {}).get("vision")))
 
 
 def _codex(server: ServerInfo) -> tuple[str, str]:
@@ -144,8 +146,13 @@ wire_api = "responses"
 def _opencode(server: ServerInfo) -> tuple[Json, str]:
     packages = {"chat": "openai-compatible", "responses": "openai", "messages": "anthropic"}
     key = f"{{env:{KEY}}}" if server.has_key else NO_KEY
+    vision: Json = {
+        "attachment": True,
+        "modalities": {"input": ["text", "image"], "output": ["text"]},
+    }
     models = {
         model.name: {"limit": {"context": model.context, "output": model.max_output}}
+        | (vision if model.sees else {})
         for model in filter(None, [server.model, server.small])
     }
     provider = {
@@ -179,8 +186,9 @@ def _claude(server: ServerInfo) -> tuple[Json, str]:
 def _qwen(server: ServerInfo) -> tuple[Json, str]:
     key = f"${KEY}" if server.has_key else NO_KEY
     auth = {"selectedType": "openai", "baseUrl": f"{server.url}/v1", "apiKey": key}
-    name, context = server.model
-    model = {"name": name, "generationConfig": {"contextWindowSize": context}}
+    name, context, sees = server.model
+    vision = {"modalities": {"image": True}} if sees else {}
+    model = {"name": name, "generationConfig": {"contextWindowSize": context, **vision}}
     config = {"security": {"auth": auth}, "model": model}
     return config, "Merge this into ~/.qwen/settings.json, then run qwen."
 
@@ -193,6 +201,7 @@ def _aider(server: ServerInfo) -> tuple[Json, str]:
             "mode": "chat",
             "max_input_tokens": model.context,
             "max_output_tokens": model.max_output,
+            "supports_vision": model.sees,
         }
         for model in filter(None, [server.model, server.small])
     }

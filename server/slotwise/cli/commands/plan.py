@@ -11,16 +11,17 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from slotwise import models
 from slotwise.cli import arguments, tables
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings, engine
 from slotwise.core.settings.engine import Devices, Source
 from slotwise.core.settings.flag import Listed, flag
+from slotwise.core.settings.images import Images
 from slotwise.core.settings.serving import Logs
 from slotwise.core.text import amount
 from slotwise.models.plan.machine import Machine, imagined_gpus
 from slotwise.models.plan.report import PlanReport, report
+from slotwise.models.resolve import located
 
 
 def _size(text: Any) -> int:
@@ -32,7 +33,9 @@ def _size(text: Any) -> int:
 Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
 
 
-class Flags(Source, Devices, engine.ContextSettings, engine.Rope, engine.SpeculationSettings, Logs):
+class Flags(
+    Source, Devices, engine.ContextSettings, engine.Rope, engine.SpeculationSettings, Images, Logs
+):
     """Planning"""
 
     vram: Listed[Size] = flag(
@@ -45,6 +48,8 @@ class Flags(Source, Devices, engine.ContextSettings, engine.Rope, engine.Specula
 
 def run(words: list[str]) -> int:
     flags = arguments.read(Flags, words, "plan")
+    unplanned = ["image_cache", "media_path", "media_allow_private_urls"]
+    arguments.note_unused(flags, unplanned, "on a plan")
 
     from slotwise.models.plan.survey import remote_report  # which imports the hub's client
 
@@ -59,9 +64,7 @@ def run(words: list[str]) -> int:
 
 
 def _local_report(settings: Settings, machine: Machine) -> PlanReport:
-    path = models.locate(settings)
-    settings = settings.model_copy(update={"spec_draft_model": models.locate_draft(settings)})
-    return report(settings, path, machine)
+    return report(*located(settings), machine)
 
 
 def _as_described(machine: Machine, flags: Flags) -> Machine:

@@ -15,12 +15,21 @@ from slotwise.core.settings.engine import (
     SpeculationSettings,
 )
 from slotwise.core.settings.flag import Section
+from slotwise.core.settings.images import Images
 from slotwise.core.settings.replies import Chat, Samplers
 from slotwise.core.settings.serving import Access, Http, Logs, Models
 
 
 class ModelSettings(
-    Source, Devices, ContextSettings, Rope, CacheSettings, SpeculationSettings, Samplers, Chat
+    Source,
+    Devices,
+    ContextSettings,
+    Rope,
+    CacheSettings,
+    SpeculationSettings,
+    Images,
+    Samplers,
+    Chat,
 ):
     """What belongs to one served model."""
 

@@ -37,7 +37,8 @@ def remote_report(settings: ModelSettings, machine: Machine) -> PlanReport | Non
     with tempfile.TemporaryDirectory(prefix="slotwise-") as scratch:
         folder = Path(scratch)
         draft = _draft(settings, folder / "draft")
-        settings = settings.model_copy(update={"spec_draft_model": draft})
+        projector = _projector(settings, revision, wanted._replace(file=file), folder / "projector")
+        settings = settings.model_copy(update={"spec_draft_model": draft, "mmproj": projector})
         is_named = wanted.quant or wanted.file
         quants = [] if is_named else _survey(revision, settings, machine, folder / "model")
         plan = report.report(settings, revision.hollow(folder / "model", file), machine)
@@ -50,6 +51,15 @@ def _draft(settings: ModelSettings, folder: Path) -> Path | None:
     wanted = Reference.parse(settings.spec_draft_hf)
     revision = Revision(wanted, settings.hf_token)
     return revision.hollow(folder, names.choose(wanted, revision.names))
+
+
+def _projector(
+    settings: ModelSettings, revision: Revision, wanted: Reference, folder: Path
+) -> Path | None:
+    if settings.mmproj or not settings.mmproj_auto:
+        return settings.projector and checked(settings.projector)
+    name = names.choose_companion(wanted, revision.names, "mmproj")
+    return revision.hollow(folder, name) if name else None
 
 
 def _survey(

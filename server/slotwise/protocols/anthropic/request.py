@@ -96,7 +96,7 @@ class BlockReader:
             text = content.json_text(content.readable_fields(raw).get("content", ""))
         else:
             return None
-        text = f"Error: {text}" if block.is_error else text
+        text = content.prefixed("Error: ", text) if block.is_error else text
         return Message("tool", text, call_id=block.tool_use_id)
 
     def _message(self, role: Role, blocks: list[_LocatedBlock]) -> Message:
@@ -122,7 +122,9 @@ class BlockReader:
         match block.type:
             case "text":
                 yield block.text or ""
-            case "image" | "container_upload":
+            case "image" | "audio" | "video":
+                yield content.media(raw, at)
+            case "container_upload":
                 yield content.media_note(block.type)
             case "document":
                 yield from filter(None, (block.title, block.context))

@@ -52,7 +52,7 @@ class ChatMessage(Struct):
         if self.function_call and not calls:
             calls.append(self.function_call.read(None))
         role = "tool" if self.role == "function" else self.role
-        text = content.parts_text(said)
+        text = content.parts_text(said, f"{at}.content")
         return Message(role, text, thought, tuple(calls), self.tool_call_id, self.name)
 
 

@@ -28,7 +28,8 @@ class CompletionBody(ChoicesBody, kw_only=True):
         return None if asked is None else int(asked)
 
     def prompts(self, serving: ServingConfig) -> tuple[RawPrompt, ...]:
-        prompts, fim = raw_prompts(self.prompt), serving.vocabulary.fim
+        prompts = raw_prompts(self.prompt, images=not (self.echo or self.suffix))
+        fim = serving.vocabulary.fim
         if not self.suffix:
             return prompts
         if None in (fim.prefix, fim.suffix, fim.middle):

@@ -37,9 +37,10 @@ class ReasoningItem(Struct):
     summary: ItemContent = None
     encrypted_content: str | None = None
 
-    def read(self) -> str:
-        text = content.parts_text(self.content) or decode_reasoning(self.encrypted_content)
-        return text or content.parts_text(self.summary)
+    def read(self, at: str) -> str:
+        text = content.parts_text(self.content, f"{at}.content")
+        text = text or decode_reasoning(self.encrypted_content)
+        return text or content.parts_text(self.summary, f"{at}.summary")
 
 
 class CallItem(CalledTool):
@@ -96,13 +97,14 @@ class ItemReader:
         match "message" if "role" in item and "content" in item else item.get("type"):
             case "message" | None:
                 said = convert(item, MessageItem, at)
-                yield Message(said.role, content.parts_text(said.content))
+                yield Message(said.role, content.parts_text(said.content, f"{at}.content"))
             case "agent_message":
                 sent = convert(item, AgentMessageItem, at)
                 heading = f"Message from {sent.author} to {sent.recipient}:"
-                yield Message("user", _lines([heading, content.parts_text(sent.content)]))
+                text = content.parts_text(sent.content, f"{at}.content")
+                yield Message("user", content.prefixed(f"{heading}\n", text) if text else heading)
             case "reasoning":
-                if text := convert(item, ReasoningItem, at).read():
+                if text := convert(item, ReasoningItem, at).read(at):
                     yield Message("assistant", reasoning=text)
             case "function_call" | "custom_tool_call":
                 yield convert(item, CallItem, at).message()
@@ -110,7 +112,8 @@ class ItemReader:
                 yield convert(item | {"name": TOOL_SEARCH}, CallItem, at).message()
             case "function_call_output" | "custom_tool_call_output":
                 result = convert(item, OutputItem, at)
-                yield Message("tool", content.parts_text(result.output), call_id=result.call_id)
+                text = content.parts_text(result.output, f"{at}.output")
+                yield Message("tool", text, call_id=result.call_id)
             case "tool_search_output":
                 found = convert(item, ToolsItem, at)
                 text = self._tools.add(found.tools, f"{at}.tools") or "No tool was found."

@@ -36,8 +36,7 @@ async def models(request: Request, reload: str = "0") -> Response:
     listed = list(registry.models.values()) if registry.is_router else [named_model(request)]
     # llama-server adds this list for clients that were written for Ollama.
     brief = [
-        {"name": it.name, "model": it.name, "capabilities": [_CAPABILITIES[it.kind]]}
-        for it in listed
+        {"name": it.name, "model": it.name, "capabilities": _capabilities(it)} for it in listed
     ]
     return JsonResponse({"object": "list", "data": list(map(_describe, listed)), "models": brief})
 
@@ -78,7 +77,12 @@ def _find(request: Request, body: NameBody, status: int) -> ServedModel:
     return model
 
 
+def _capabilities(model: ServedModel) -> list[str]:
+    return [_CAPABILITIES[model.kind], *(["multimodal"] if model.sees else [])]
+
+
 def _describe(model: ServedModel) -> Json:
+    inputs = ["text", "image"] if model.sees else ["text"]
     entry: Json = {
         "id": model.name,
         "object": "model",
@@ -86,7 +90,7 @@ def _describe(model: ServedModel) -> Json:
         "owned_by": "slotwise",
         "aliases": model.settings.alias or [model.name],
         "tags": model.settings.tags,
-        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
     }
     if model.engine.file:
         served = model.engine.served

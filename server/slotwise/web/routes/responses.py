@@ -6,10 +6,10 @@ from slotwise.protocols.responses.reply import ResponsesWriter
 from slotwise.protocols.responses.request import ResponsesBody
 from slotwise.web.access_log import record_of
 from slotwise.web.generation import generate
+from slotwise.web.images import prepared
 from slotwise.web.replies import JsonResponse
 from slotwise.web.routing import Body, ModelDep, Router
 from slotwise.web.state import AppState
-from slotwise.web.threads import for_client
 
 router = Router()
 
@@ -27,8 +27,8 @@ async def create(request: Request, model: ModelDep, body: Body[ResponsesBody]) -
 async def count(request: Request, model: ModelDep, body: Body[ResponsesBody]) -> Response:
     """Count a response's input tokens"""
     store, owner = AppState.of(request).responses, record_of(request.scope).owner
-    tokens = await for_client(
-        request, lambda: model.preprocessor.count(body.read(store, owner).request)
+    tokens = await prepared(
+        request, model, lambda: body.read(store, owner).request, model.preprocessor.count
     )
     return JsonResponse({"object": "response.input_tokens", "input_tokens": tokens})
 

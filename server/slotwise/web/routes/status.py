@@ -6,6 +6,7 @@ from fastapi import Request, Response
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from slotwise.core.errors import RequestError
+from slotwise.core.images import MARKER
 from slotwise.core.messages import Json
 from slotwise.protocols.reports import generation_settings
 from slotwise.web.metrics import OneModel
@@ -83,7 +84,8 @@ def _model_props(model: ServedModel) -> Json:
         "total_slots": engine.served.slots,
         "model_alias": serving.model,
         "model_path": str(model.path),
-        "modalities": {"vision": False, "video": False, "audio": False},
+        "modalities": {"vision": model.sees, "video": False, "audio": False},
+        "media_marker": MARKER,
         "chat_template": chat.template_source,
         "chat_template_caps": chat.capabilities,
         "chat_format": chat.format.name,

@@ -11,9 +11,9 @@ from slotwise.protocols.native import InfillBody, NativeBody, NativeWriter
 from slotwise.protocols.openai.chat import ChatBody, ChatWriter
 from slotwise.protocols.openai.completions import CompletionBody, CompletionWriter
 from slotwise.web.generation import generate
+from slotwise.web.images import prepared
 from slotwise.web.replies import JsonResponse
 from slotwise.web.routing import Body, ModelDep, Router
-from slotwise.web.threads import for_client
 
 router, anthropic = Router(), Router(anthropic_error)
 
@@ -35,7 +35,7 @@ async def text_completion(
 @router.on("POST", "/v1/chat/completions/input_tokens", "/chat/completions/input_tokens")
 async def count_chat(request: Request, model: ModelDep, body: Body[ChatBody]) -> Response:
     """Count a conversation's tokens"""
-    count = await for_client(request, lambda: model.preprocessor.count(body.request()))
+    count = await prepared(request, model, body.request, model.preprocessor.count)
     return JsonResponse({"object": "response.input_tokens", "input_tokens": count})
 
 
@@ -60,5 +60,5 @@ async def message(request: Request, model: ModelDep, body: Body[MessagesBody]) -
 @anthropic.on("POST", "/v1/messages/count_tokens")
 async def count_message(request: Request, model: ModelDep, body: Body[MessagesBody]) -> Response:
     """Count a message's input tokens"""
-    count = await for_client(request, lambda: model.preprocessor.count(body.request()))
+    count = await prepared(request, model, body.request, model.preprocessor.count)
     return JsonResponse({"input_tokens": count})

@@ -3,7 +3,9 @@
 from fastapi import Request, Response
 from msgspec import Struct
 
+from slotwise.chat.media import with_markers
 from slotwise.core.errors import FieldError
+from slotwise.core.images import MARKER
 from slotwise.protocols import limits
 from slotwise.protocols.fields import check_token
 from slotwise.protocols.openai.chat import ChatBody
@@ -77,5 +79,9 @@ async def detokenize(model: ModelDep, body: Body[DetokenizeBody]) -> Response:
 @router.on("POST", "/apply-template")
 async def apply_template(request: Request, model: ModelDep, body: Body[ChatBody]) -> Response:
     """Render a prompt"""
-    prompt = await for_client(request, lambda: model.preprocessor.chat.render(body.request()))
-    return JsonResponse({"prompt": prompt})
+
+    def render() -> str:
+        asked = with_markers(body.request(), lambda: MARKER) if model.sees else body.request()
+        return model.preprocessor.chat.render(asked)
+
+    return JsonResponse({"prompt": await for_client(request, render)})
