@@ -19,6 +19,7 @@ from benchmarks.replay.recordings import Turn
 SOURCE = Path(__file__).with_name("device.cpp")
 FLAGS = "-fa on -t 1 -dev none"  # the device writes logits to the host's memory
 WIDTHS = (1, 2, 4, 8, 16, 32, 512, 2048)
+# Assumed. MTP then pays about 1.3x on the MoE, where users report 1.2x to 1.7x.
 HEAD_LAYER, HEAD_OUTPUT = 1 / 40, 0.13  # shares of a pass, and of a pass of one token
 HEAD_COPYING, HEAD_GUESSING = 0.95, 0.72  # how often the MTP head is right
 LANDMARK = 256  # a prompt is known by its length and by so many of its last tokens
@@ -27,7 +28,7 @@ COUNTERS = struct.Struct("3d")
 
 @dataclass(frozen=True)
 class Profile:
-    """What a pass costs. docs/simulation.md gives the source of each number."""
+    """What a pass costs."""
 
     milliseconds: Sequence[float]  # for each of WIDTHS
     read: float  # nanoseconds for each cached token that a sequence reads
@@ -41,8 +42,14 @@ class Profile:
         return f"{depth} {head} {_listed(WIDTHS)} {_listed(seconds)}"
 
 
+# Widths 1 and 512 and both depth terms are llama-bench's for Qwen3.5-35B-A3B Q6_K on a DGX Spark,
+# from NVIDIA's forum thread "Vulkan as alternative backend for llama.cpp". The other widths are
+# assumed, from how many experts a pass touches. A speed of 4 stands for a fast desktop card.
 MOE = Profile((16.7, 20.9, 27.6, 39.2, 58.5, 83.5, 279, 900), read=103, pair=3.05, speed=4)
+# Qwen2.5-Coder-7B Q8_0 in llama.cpp's benches/dgx-spark, with the depth terms scaled.
 DENSE = Profile((34.4, 37.0, 38.4, 41.2, 48.2, 54.3, 212, 910), read=180, pair=3.05, speed=4)
+# 29 tokens a second, from a model card. The rest is assumed: from 32 tokens on, a pass uploads its
+# experts at 12 GB/s.
 OFFLOAD = Profile((34, 55, 95, 170, 300, 980, 1640, 1930), read=103, pair=3.05, speed=1)
 
 
