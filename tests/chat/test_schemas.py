@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import json
+import os
+import signal
 
 import jsonschema
 import pytest
@@ -265,3 +267,16 @@ def test_a_costly_part_is_relaxed_unless_there_are_too_many(talker, monkeypatch)
     monkeypatch.setattr(faults, "REQUEST_SECONDS", 0.3)
     with pytest.raises(RequestError, match="schemas and grammars take over"):
         plan_completion(Constraint({"properties": steps}, strict=False), ())
+
+
+def killed(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_killed_trial_does_not_condemn_a_grammar_for_good(monkeypatch):
+    grammar = 'start: "tried twice"'
+    with monkeypatch.context() as patch:
+        patch.setattr(faults, "_COSTLY_SECONDS", 0)
+        patch.setattr(faults, "_try", killed)
+        assert "too much time" in faults.fault(grammar)
+    assert faults.fault(grammar) == ""

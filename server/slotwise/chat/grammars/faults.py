@@ -4,11 +4,14 @@ It is tried in a sandbox. The worker compiles only what has passed, so its time 
 """
 
 import contextlib
-import functools
 import graphlib
+import math
 import re
+import threading
 from decimal import Decimal
 from typing import Any
+
+from cachetools import TLRUCache, cached
 
 from slotwise.chat.grammars.lark import DEEPEST, json_value
 from slotwise.chat.grammars.lookahead import TOO_LONG, Lookahead
@@ -26,6 +29,7 @@ PATIENCE = 1  # for finding the part at fault, as each try is a compilation
 
 _TOO_DEEP = "it is nested too deeply"
 _TOO_COSTLY = "it takes too much time or memory to compile"
+_COSTLY_SECONDS = 60  # for which that is remembered
 _LONGEST_PATH = 16
 # Beyond these, compiling takes half a minute and more.
 _MOST_PATTERNS = 600
@@ -74,9 +78,14 @@ def _try(grammar: str, prefix: str) -> str:
     return "nothing fits it" if matcher.is_stopped() and not matcher.is_accepting() else ""
 
 
+def _expiry(_key: object, cause: str, now: float) -> float:
+    """A sandbox that the system killed looks like one that ran out, so it gets another try."""
+    return now + _COSTLY_SECONDS if cause == _TOO_COSTLY else math.inf
+
+
 # An agent sends the same tools with every request.
-_many_faults = functools.lru_cache(4096)(_fault)
-_few_faults = functools.lru_cache(32)(_fault)
+_many_faults = cached(TLRUCache(4096, _expiry), lock=threading.Lock())(_fault)
+_few_faults = cached(TLRUCache(32, _expiry), lock=threading.Lock())(_fault)
 
 
 def _cause(error: str) -> str:
