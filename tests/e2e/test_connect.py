@@ -38,6 +38,13 @@ def test_an_open_server_needs_no_variable(hybrid, capsys):
     assert "LLAMA_API_KEY" not in text + advice
 
 
+def test_a_larger_context_is_advised_only_if_the_model_has_one(smol, weather, capsys):
+    connect.run(["codex", "--url", smol.url])
+    assert "trained on 8192, so choose another" in capsys.readouterr().err
+    connect.run(["codex", "--url", weather.url, "--api-key", KEY])
+    assert "with -c 32768 or more" in capsys.readouterr().err
+
+
 def test_agents_are_told_not_to_search_the_web_through_the_server(hybrid, capsys):
     connect.run(["claude", "--url", hybrid.url])
     assert json.loads(capsys.readouterr().out)["permissions"] == {"deny": ["WebSearch"]}

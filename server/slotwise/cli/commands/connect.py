@@ -43,6 +43,7 @@ class ModelInfo(NamedTuple):
     name: str
     context: int
     sees: bool
+    trained: int  # the context that it was trained on, or 0
 
     @property
     def max_output(self) -> int:
@@ -78,7 +79,10 @@ def run(words: list[str]) -> int:
         advice += f"\nThe key is read from {KEY}: export it before you start {name}."
     if server.model.context < min_context:
         advice += f"\nThe context of {server.model.context} tokens is small for {name}: "
-        advice += f"start the server with -c {min_context} or more."
+        if 0 < server.model.trained < min_context:
+            advice += f"this model was trained on {server.model.trained}, so choose another."
+        else:
+            advice += f"start the server with -c {min_context} or more."
     print(advice, file=sys.stderr)
     print(config if isinstance(config, str) else json.dumps(config, indent=2))
     return 0
@@ -105,7 +109,7 @@ def _server_info(http: httpx.Client, flags: Flags, api: Api) -> ServerInfo:
                     raise StartupError(f"--small-model: {url} has only one model")
                 # Any model name is accepted, so it can lose what a shell or a config would act on.
                 sees = "image" in entry.get("architecture", {}).get("input_modalities", ())
-                model = ModelInfo(_UNSAFE.sub("-", name), context, sees)
+                model = ModelInfo(_UNSAFE.sub("-", name), context, sees, _trained(entry))
                 return ServerInfo(quote(url, safe=":/[]%"), model, None, has_key, api)
     raise StartupError(f"{url}/v1/models (status {response.status_code}) is not slotwise's")
 
@@ -118,11 +122,18 @@ def _routed(http: httpx.Client, name: str | None) -> ModelInfo:
         if "error" in props:
             raise StartupError(props["error"]["message"])
         context = props["default_generation_settings"]["n_ctx"]
+        entries = http.get("/v1/models").json()["data"]
+        entry: Json = next((it for it in entries if it["id"] == props["model_alias"]), {})
     except (httpx.HTTPError, ValueError, KeyError) as error:
         raise StartupError(f"{http.base_url} did not describe its model: {error!r}") from None
     if _UNSAFE.search(str(name)):
         raise StartupError(f"an agent's configuration cannot hold the name {name!r}: use an alias")
-    return ModelInfo(str(name), int(context), bool(props.get("modalities", {}).get("vision")))
+    sees = bool(props.get("modalities", {}).get("vision"))
+    return ModelInfo(str(name), int(context), sees, _trained(entry))
+
+
+def _trained(entry: Json) -> int:
+    return int(entry.get("meta", {}).get("n_ctx_train") or 0)
 
 
 def _codex(server: ServerInfo) -> tuple[str, str]:
@@ -186,7 +197,7 @@ def _claude(server: ServerInfo) -> tuple[Json, str]:
 def _qwen(server: ServerInfo) -> tuple[Json, str]:
     key = f"${KEY}" if server.has_key else NO_KEY
     auth = {"selectedType": "openai", "baseUrl": f"{server.url}/v1", "apiKey": key}
-    name, context, sees = server.model
+    name, context, sees, _ = server.model
     vision = {"modalities": {"image": True}} if sees else {}
     model = {"name": name, "generationConfig": {"contextWindowSize": context, **vision}}
     config = {"security": {"auth": auth}, "model": model}
