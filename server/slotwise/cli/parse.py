@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json
@@ -43,7 +43,7 @@ def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) 
     direct = overlay(exported, {field: exported.get(field, []) + typed[field] for field in typed})
     general = validate(GeneralFlags, direct)
     if general.help or general.version:  # which need no operand
-        return Parsed(model.model_construct(), general, [], direct, set(typed))
+        return Parsed(cast(S, model.model_construct()), general, [], direct, set(typed))
     if general.escape:
         for field in direct.keys() & {"reverse_prompt", "dry_sequence_breakers"}:
             direct[field] = [_unescaped(use) for use in direct[field]]
