@@ -1,10 +1,10 @@
 """Recorded coding agents, on a simulated GPU or on a real model."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import takewhile
+from itertools import takewhile, zip_longest
 from pathlib import Path
 
 import gguf
@@ -49,6 +49,11 @@ def to_the_brim(recorded: Sequence[Recording], turns: int) -> list[Recording]:
     return [recording[-turns:] for recording in recorded]
 
 
+def in_turn(recorded: Sequence[Recording], turns: int) -> list[Recording]:
+    rounds = zip_longest(*from_the_start(recorded, turns))
+    return [[turn for each in rounds for turn in each if turn]]
+
+
 def two_leads(recorded: Sequence[Recording], turns: int) -> list[list[Turn | Team]]:
     return [delegating(recorded[lead][:turns], recorded[lead + 2 :: 2]) for lead in (0, 1)]
 
@@ -67,6 +72,7 @@ class Job:
     profile: gpu.Profile = gpu.MOE
     tuned: Sequence[str] = (BEST_MOE,)
     least_busy: float | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def offloads(self) -> bool:
@@ -131,6 +137,18 @@ JOBS = (
         tuned=[BEST_MOE, CACHING],
     ),
     Job(
+        name="recorded-turns",
+        method="Three agents take ten turns each, one request at a time. Row lists are off, as on\n"
+        "Vulkan, so a server may move idle prompts to RAM.",
+        goal=1,
+        at_once=1,
+        turns=10,
+        recordings=3,
+        cast=in_turn,
+        tuned=[BEST_MOE, f"{CHECKPOINTS_OFF} {CACHE_OFF} -ub 2048"],
+        env={"LLAMA_KV_ROWS_DISABLE": "1"},
+    ),
+    Job(
         name="recorded-compaction",
         method="Two agents take nine turns each. After three, each waits for three sub-agents of\n"
         "three turns. After six, it asks for a summary, and goes on from that.",
@@ -173,6 +191,7 @@ def simulated(job: Job, options: Options, model: Callable[[], Path] = qwen.weigh
         f"{job.flags} {gpu.FLAGS}",
         metrics(job, Metric("device busy", "%", floor=job.least_busy, compared=False)),
         tuned(job, drafts),
+        job.env,
         rounds=1,
         equal_output=False,  # the text is equal, but a server may force it with other tokens
         simulate=lambda folder: gpu.install(folder, profile, model(), team().turns()),
@@ -198,6 +217,7 @@ def real(job: Job, options: Options, file: Path) -> Workload:
         job.flags + (" --cpu-moe" if job.offloads else ""),
         metrics(job, Metric("generated", "tokens/s")),
         tuned(job, f"{MTP} {LOOKUP}" if has_head(file) else LOOKUP),
+        job.env,
         rounds=1,
         equal_output=False,
     )

@@ -1,5 +1,6 @@
 """Placement flags, on RPC workers in the role of GPUs."""
 
+import json
 import re
 import subprocess
 import sys
@@ -8,7 +9,8 @@ import pytest
 
 from slotwise.models.header import read_header
 from tests.support.command import slotwise
-from tests.support.devices import RpcWorker, allocation_apart, assert_as_planned, closed_port
+from tests.support.devices import ROOT, RpcWorker, allocation_apart, assert_as_planned, closed_port
+from tests.support.random_models import write_hybrid
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +41,20 @@ def test_experts_and_caches_stay_on_the_cpu(allocate):
     assert set(real["weights"]) == {"RAM", "RPC1"}
     assert real["weights"]["RAM"] > 11 * 8 * 64 * 128 * 4  # the other expert tensors
     assert set(real["KV cache"]) == set(real["recurrent state"]) == {"RAM"}
+
+
+def test_the_expert_cache_is_shared_like_the_layers(allocate, tmp_path):
+    model = write_hybrid(tmp_path / "moe.gguf", experts=64, ff=32)
+    real = allocate(f"-m {model} --cpu-moe --moe-cache-mib 8 -ts 1,1")
+    assert set(real["expert cache"]) == {"RPC0", "RPC1"}
+
+
+def test_two_gpus_are_warmed_up_and_keep_their_pipeline_full(workers, hybrid_model):
+    endpoints = ",".join(worker.endpoint for worker in workers)
+    command = [sys.executable, "-m", "tests.support.pipeline", hybrid_model, endpoints]
+    seen = json.loads(subprocess.check_output(command, cwd=ROOT))
+    assert seen["allocations"] == []
+    assert seen["chunks"] > 4 and seen["waits"] < seen["chunks"] / 2
 
 
 def test_offloaded_weights_leave_the_ram_to_the_prompt_cache(workers, moe_model):

@@ -158,12 +158,12 @@ def test_a_mistake_is_named(line, message):
 
 
 def test_a_flag_that_cannot_matter_gets_a_note_and_keeps_its_value_to_itself():
-    result = parsed("--no-jinja --prio -1 --cache-reuse 256 --swa-full -c 64")
+    result = parsed("--no-jinja --prio-batch -1 --cache-reuse 256 --swa-full -c 64")
     assert result.settings.model_dump(exclude_defaults=True) == {"ctx_size": 64}
     assert sorted(note.split(" has no effect: ")[0] for note in result.notes) == [
         "--cache-reuse",
         "--no-jinja",
-        "--prio",
+        "--prio-batch",
         "--swa-full",
     ]
 

@@ -6,7 +6,7 @@ import pytest
 from slotwise.backend.sampler import Chain
 from slotwise.backend.vocabulary import Vocabulary
 from slotwise.core.errors import RequestError
-from slotwise.core.sampling import Options, Sampling
+from slotwise.core.sampling import Options, Sampling, sampler_order
 from slotwise.decoding.sampler import Sampler, best
 
 
@@ -29,6 +29,7 @@ def vocabulary(llama_source):
         {"xtc_probability": 0.5},
         {"samplers": ("top_p", "top_k", "temperature"), "top_p": 0.2},
         {"mirostat": 2},
+        {"samplers": ("adaptive_p", "top_k"), "adaptive_target": 0.2, "adaptive_decay": 0.5},
     ],
     ids=str,
 )
@@ -45,6 +46,18 @@ def test_shortcuts_choose_what_llama_cpp_does_from_the_whole_row(vocabulary, val
         assert sampler.choose(logits) == token
         whole.accept(token)
         sampler.accept(token)
+
+
+@pytest.mark.parametrize("target", [0.2, 0.5])
+def test_adaptive_p_keeps_the_chosen_probabilities_near_its_target(vocabulary, target):
+    sampling = Sampling(seed=7, samplers=sampler_order("kma"), adaptive_target=target)
+    sampler, chosen = Sampler(vocabulary, sampling, Options(), [5], 64), []
+    logits = np.full(vocabulary.size, -30, np.float32)
+    logits[:4] = np.log([0.5, 0.3, 0.15, 0.05])  # plain draws average 0.365
+    for _ in range(300):
+        sampler.accept(token := sampler.choose(logits))
+        chosen.append(math.exp(logits[token]))
+    assert np.mean(chosen) == pytest.approx(target, abs=0.04)
 
 
 def test_the_filter_keeps_the_best_wherever_they_lie():

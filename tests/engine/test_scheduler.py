@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from slotwise.cache import prefix_cache
+from slotwise.cache import prefix_cache, thinning
 from slotwise.cache.pool import KvPool
 from slotwise.cache.prefix_cache import PrefixCache
 from slotwise.cache.store import OffloadStore
@@ -64,12 +64,12 @@ class ListMemory:
 class Bench:
     """Plays the runner: every reply is zeros, and every draft is right."""
 
-    def __init__(self, slots=2, capacity=4096, stateful=False, idle_is_slow=False, **settings):
+    def __init__(self, slots=2, capacity=4096, stateful=False, thins_out=False, **settings):
         self.memory, self._ids = ListMemory(stateful), count(1)
         self.agents = set()  # the requests whose replies end in a tool call
         self.store = OffloadStore(PrefixTree("model"), 2**24, None, 0)
         pool = KvPool(slots + 1, capacity)
-        self.cache = PrefixCache(self.memory, pool, self.store, 128, idle_is_slow)
+        self.cache = PrefixCache(self.memory, pool, self.store, 128, thins_out)
         limits = BatchLimits(batch=512, ubatch=512, outputs=16, recurrent=stateful)
         self.costs = CostModel()
         self.set_pass_time(0.01)
@@ -283,13 +283,13 @@ def test_an_eviction_during_a_load_is_a_miss_and_spares_the_other_blocks(monkeyp
 
 def test_an_idle_sequence_leaves_in_pieces_while_others_run(monkeypatch):
     monkeypatch.setattr(prefix_cache, "_EVICTING", 0)  # so that each piece is one block
-    bench = Bench(slots=3, idle_is_slow=True)
-    stream, long = bench.add([1] * 10, 100), bench.add([2] * 2048, 1)
+    monkeypatch.setattr(thinning, "LONG_PROMPT", 100)
+    bench = Bench(slots=3, thins_out=True)
+    long = bench.add([2] * 2048, 1)
     while long.status is not Status.FINISHED:
         bench.step()
-    assert long.sequence.n_computed == 2048
-    bench.add([3] * 100, 100)
-    while long.sequence.n_computed:
+    stream, _ = bench.add([1] * 10, 100), bench.add([3] * 100, 100)
+    while long.sequence.n_computed and stream.n_generated < 30:
         before = bench.store.ram_bytes
         bench.step()
         assert bench.store.ram_bytes - before <= 2 * bench.memory.cells_size(0, 0, 128)

@@ -11,6 +11,7 @@ from slotwise.models.header import read_header
 from tests.support.command import slotwise
 from tests.support.devices import ROOT, allocation_apart, assert_as_planned
 from tests.support.offloading import assert_serves_like_the_cpu
+from tests.support.random_drafters import write_pair
 
 pytestmark = pytest.mark.timeout(3600)  # the backend and then its pipelines are compiled
 
@@ -36,10 +37,22 @@ def test_the_device_is_listed(env):
 
 
 @pytest.mark.parametrize(
-    ("model", "flags"), [("hybrid_model", []), ("moe_model", []), ("moe_model", ["--cpu-moe"])]
+    ("model", "flags"),
+    [
+        ("hybrid_model", []),
+        ("moe_model", []),
+        ("moe_model", ["--cpu-moe"]),
+        ("moe_model", ["--cpu-moe", "--moe-cache-mib", 2, "--moe-cache-cpu-share", 0.5]),
+    ],
 )
 def test_serving(request, env, model, flags):
     assert_serves_like_the_cpu(request.getfixturevalue(model), "Vulkan0", *flags, env=env)
+
+
+@pytest.mark.parametrize("name", ["head", "assistant", "eagle3", "dflash"])
+def test_drafter_files(env, name, tmp_path):
+    model, draft, spec_type = write_pair(name, tmp_path)
+    assert_serves_like_the_cpu(model, "Vulkan0", "-md", draft, "--spec-type", spec_type, env=env)
 
 
 def test_experts_stay_on_the_cpu(env, moe_model):

@@ -71,9 +71,9 @@ def test_a_bias_for_a_token_that_the_model_lacks_is_refused(dense_model):
 
 
 def test_a_draft_model_is_checked_too(tmp_path, draft_model):
-    assert locate_draft(Settings(spec_draft_model=draft_model)) == draft_model
+    assert locate_draft(Settings(spec_draft_model=draft_model), draft_model) == draft_model
     with pytest.raises(StartupError, match="No such file"):
-        locate_draft(Settings(spec_draft_model=tmp_path / "d.gguf"))
+        locate_draft(Settings(spec_draft_model=tmp_path / "d.gguf"), draft_model)
 
 
 def test_any_part_of_a_split_model_leads_to_the_first(tmp_path, dense_model):

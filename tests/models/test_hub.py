@@ -111,6 +111,20 @@ def test_a_companion_comes_from_the_commit_of_its_model(hub, dense_model, draft_
     assert locate_companion(Settings(model=model), model, "mtp") is None
 
 
+def test_drafters_are_found_by_their_kind(hub, draft_model):
+    for name in "m-Q8_0.gguf", "mtp-m.gguf", "eagle3-m.gguf":
+        hub.publish("a/b", name, draft_model)
+    model = locate(Settings(hf_repo="a/b"))
+
+    def found(**given):
+        return (path := locate_draft(Settings(**given), model)) and path.name
+
+    assert found(hf_repo="a/b") is found(hf_repo="a/b", spec_type="draft-dflash") is None
+    assert found(hf_repo="a/b", spec_type="draft-eagle3") == "eagle3-m.gguf"
+    assert found(spec_draft_hf="a/b") == "mtp-m.gguf"
+    assert found(spec_draft_hf="a/b", spec_type="draft-simple") == "m-Q8_0.gguf"
+
+
 def test_only_a_changed_file_is_downloaded_again(hub, dense_model, draft_model, tmp_path, capfd):
     settings = Settings(hf_repo="a/b")
     hub.publish("a/b", "m.gguf", dense_model)
@@ -155,7 +169,7 @@ def test_a_split_model_is_downloaded_and_then_works_without_the_hub(hub, dense_m
     assert keys == {"Bearer hf_test"}
 
     hub.requests.clear()
-    assert locate_draft(Settings(spec_draft_hf="a/b", offline=True)) == path
+    assert locate_draft(Settings(spec_draft_hf="a/b", offline=True), path) == path
     assert hub.requests == []
 
     hub.shutdown()

@@ -7,30 +7,24 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from slotwise.cli.commands import plan as command
+from slotwise.cli.parse import parse
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
-from slotwise.models.plan import fit, search
+from slotwise.models.plan import fit, report, search
 from slotwise.models.plan.estimate import Estimator
+from slotwise.models.plan.extras import extras
 from slotwise.models.plan.layers import balance
 from slotwise.models.plan.machine import Machine, imagined_gpus, system_memory
 from tests.support.devices import allocation, assert_as_planned
-from tests.support.random_models import write_hybrid
+from tests.support.random_models import QWEN_SHAPES, write_hollow
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
-QWEN = {"heads": 16, "head_dim": 256, "state": 128, "k_heads": 16, "v_heads": 32, "ctx": 262144}
-SHAPES = {  # the vocabulary is cut to save time; it changes no cache
-    "9b": {"layers": 32, "embd": 4096, "ff": 12288, "kv_heads": 4},
-    "35b": {"layers": 40, "embd": 2048, "ff": 512, "experts": 256, "experts_used": 8},
-}
 
 
 @pytest.fixture(scope="module")
 def weightless(tmp_path_factory):
     folder = tmp_path_factory.mktemp("weightless")
-    return {
-        name: write_hybrid(folder / f"{name}.gguf", weightless=True, dtype="q4_0", **QWEN, **shape)
-        for name, shape in SHAPES.items()
-    }
+    return {name: write_hollow(folder / f"{name}.gguf", name) for name in QWEN_SHAPES}
 
 
 def machine(*vram, ram=64, integrated=False):
@@ -46,7 +40,7 @@ def fitted(path, on, **given):
 
 @pytest.fixture
 def pretend(monkeypatch):
-    return lambda on: monkeypatch.setattr(Machine, "here", lambda settings: on)
+    return lambda on: monkeypatch.setattr(Machine, "here", lambda *_: on)
 
 
 @pytest.mark.parametrize("model", ["hybrid_model", "moe_model", "dense_model", "swa_model"])
@@ -82,7 +76,7 @@ def test_context_shrinks_then_experts_move_then_layers(weightless):
     context, experts, layers = choice(24)
     assert 32768 < context < 262144 and (experts, layers) == (0, None)
     context, experts, layers = choice(16)
-    assert context == 32768 and 0 < experts < 40 and layers is None
+    assert context == 131072 and 0 < experts < 40 and layers is None
     context, experts, layers = choice(2)
     assert context == 8192 and experts == 41 and 0 < layers < 41
 
@@ -90,7 +84,9 @@ def test_context_shrinks_then_experts_move_then_layers(weightless):
 def test_no_more_experts_move_than_must(weightless):
     chosen = fitted(weightless["35b"], machine(16), ctx_size=131072).settings
     given = {"ctx_size": 131072, "ubatch_size": chosen.ubatch_size, "n_gpu_layers": -1}
-    fewer = fitted(weightless["35b"], machine(16), n_cpu_moe=chosen.n_cpu_moe - 1, **given)
+    fewer = fitted(
+        weightless["35b"], machine(16), n_cpu_moe=chosen.n_cpu_moe - 1, parallel=4, **given
+    )
     assert fewer.total["GPU0"] > 15 * GIB
 
 
@@ -102,9 +98,75 @@ def test_passes_widen_unless_that_costs_context(weightless):
     assert width(48, ctx_size=8192) == width(48, ubatch_size=512) == 512
 
 
-def test_a_dense_model_gives_up_its_draft_head_before_layers(weightless):
-    settings = fitted(weightless["9b"], machine(6)).settings
-    assert (settings.spec_type, settings.n_gpu_layers) == (search.WITHOUT_MTP, None)
+def test_unasked_slots_and_head_go_before_the_context_that_agents_need(weightless):
+    def choice(vram, **given):
+        settings = fitted(weightless["27b"], machine(vram), **given).settings
+        assert settings.n_gpu_layers is None
+        return settings.ctx_size // KIB, settings.parallel, settings.spec_type != search.WITHOUT_MTP
+
+    context, slots, head = choice(32)
+    assert 128 < context < 256 and (slots, head) == (None, True)
+    assert choice(26) == (128, 2, True)
+    context, slots, head = choice(24.2)
+    assert context > 128 and (slots, head) == (None, False)  # it gets back what the head took
+    context, slots, head = choice(20)
+    assert 32 < context < 128 and (slots, head) == (1, False)
+    asked, slots, head = choice(20, parallel=4, spec_type=("draft-mtp",))
+    assert asked < context and (slots, head) == (4, True)
+
+
+def test_experts_on_the_cpu_are_pinned_where_ram_allows(weightless):
+    def mode(on, **given):
+        return fitted(weightless["35b"], on, **given).settings.load_mode
+
+    assert mode(machine(16, ram=32)) == mode(machine(48), cpu_moe=True) == "none"
+    assert mode(machine(8, ram=16)) is mode(machine(48)) is mode(machine(16), mmap=True) is None
+
+
+def test_the_16_gb_preset_fills_the_card(weightless):
+    settings = parse(Settings, ["--preset", "qwen3.6-35b-a3b-16gb"], {}).settings
+    with Estimator(settings, weightless["35b"], machine(16, ram=32)) as estimator:
+        usage = search.fitted(settings, estimator)
+    assert 14.5 * GIB < usage.total["GPU0"] <= 15 * GIB and not report.cautions(usage)
+    assert (usage.settings.n_ubatch, usage.settings.load_mode) == (2048, "none")
+    (caution,) = report.cautions(fitted(weightless["35b"], machine(16), cpu_moe=True))
+    assert "stays unused while experts are on the CPU" in caution
+
+
+def test_the_expert_cache_takes_the_place_of_experts(weightless):
+    plain = fitted(weightless["35b"], machine(16))
+    cached = fitted(weightless["35b"], machine(16), moe_cache_mib=4096)
+    assert cached.parts["expert cache"] == {"GPU0": 4 * GIB} and cached.total["GPU0"] <= 15 * GIB
+    assert cached.settings.n_cpu_moe - plain.settings.n_cpu_moe in (9, 10)  # of 432 MiB each
+    assert not fitted(weightless["35b"], machine(48), moe_cache_mib=4096).parts["expert cache"]
+
+
+def test_a_quantised_cache_is_planned_with_room_for_one_layer_in_f16(weightless):
+    given = {"ctx_size": 131072, "ubatch_size": 512, "spec_type": ("none",)}
+    plain = fitted(weightless["9b"], machine(48), **given)
+    small = fitted(weightless["9b"], machine(48), cache_type_k="q8_0", cache_type_v="q8_0", **given)
+    more = small.parts["compute"]["GPU0"] - plain.parts["compute"]["GPU0"]
+    assert more == pytest.approx(131072 * 4 * KIB, rel=0.05)
+
+
+def test_the_plan_says_what_it_takes_beyond_llama_server(weightless):
+    def beyond(**given):
+        settings = Settings(ctx_size=32768, **given)
+        with Estimator(settings, weightless["27b"], machine(48)) as estimator:
+            usage = search.fitted(settings, estimator)
+            return [
+                (it.buys, it.size / usage.checkpoint) for it in extras(settings, usage, estimator)
+            ]
+
+    wide, drafts, spares = beyond()
+    assert "-ub 512" in wide[0] and "--spec-type none" in drafts[0] and drafts[1] > 6 * 3 + 5
+    assert spares[1] == pytest.approx(2, abs=0.05)  # states
+    (spares,) = beyond(parallel=1, ubatch_size=512, spec_type=("draft-mtp",))
+    assert spares[1] == pytest.approx(2 * (1 + 3), abs=0.05)
+
+
+def test_several_gpus_keep_narrow_passes_for_their_pipeline(weightless):
+    assert fitted(weightless["9b"], machine(24, 24)).settings.n_ubatch == 512
 
 
 def test_several_gpus_are_filled_by_bytes(weightless):
@@ -150,7 +212,7 @@ def test_a_margin_out_of_reach_costs_a_warning_and_not_the_context(weightless, p
 def test_refusal_has_the_numbers_and_flags_that_fit(weightless, pretend):
     pretend(machine(8))
     impossible = Settings(ctx_size=262144, n_gpu_layers=-1)
-    reason = r"needs 1\d\.\d\d GiB in GPU0, which has 8.00 GiB.*fits is `-c (\d+) -ngl all`"
+    reason = r"needs 1\d\.\d\d GiB in GPU0, which has 8.00 GiB.*fits is `-c (\d+) -np 1 -ngl all "
     with pytest.raises(StartupError, match=reason) as refusal:
         fit(impossible, weightless["9b"])
     offered = int(str(refusal.value).split("`-c ")[2].split()[0])

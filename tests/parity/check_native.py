@@ -36,7 +36,7 @@ REQUESTS = {
 }
 # Settings of features that slotwise lacks, or that do not apply without a chat template.
 ABSENT = {
-    *("adaptive_target", "adaptive_decay", "n_keep", "n_discard", "lora", "backend_sampling"),
+    *("n_keep", "n_discard", "lora", "backend_sampling"),
     *("grammar_lazy", "grammar_triggers", "preserved_tokens", "speculative.types"),
     *("chat_format", "reasoning_format", "reasoning_in_content", "generation_prompt"),
 }

@@ -19,8 +19,8 @@ from slotwise.backend.memory import Memory
 from slotwise.backend.model import Model
 from slotwise.cli.parse import parse
 from slotwise.core.settings import Settings
-from slotwise.models.header import read_header
-from slotwise.models.layout import layout, speculation
+from slotwise.models import drafters
+from slotwise.models.layout import draft_settings, layout, speculation
 from slotwise.models.plan.estimate import Estimator
 from slotwise.models.plan.machine import Machine
 
@@ -71,8 +71,8 @@ def allocation(*words):
     settings = parse(Settings, ["--no-mmap", "-t", "1", *map(str, words)], {}).settings
     with Estimator(settings, settings.model, Machine.here(settings)) as estimator:
         planned = estimator.measure(settings).parts
-    metadata = read_header(settings.model).metadata
-    mtp = speculation(settings, metadata).drafter == "mtp"
+    drafts = speculation(settings, drafters.find(settings, settings.model).drafter)
+    mtp = drafts.mtp
     names = {gpu.buffer: gpu.name for gpu in devices.choose(settings)}
     real = {purpose: Counter() for purpose in planned}
 
@@ -85,10 +85,14 @@ def allocation(*words):
 
     with Model(settings.model, settings, mtp=mtp) as model:
         count(model.transcript)
-        shapes = layout(settings, metadata, settings.ctx_size, model.is_recurrent or model.n_swa)
+        shapes = layout(settings, drafts, settings.ctx_size, model.is_recurrent or model.n_swa)
         for shape, head in [(shapes.main, False), *[(shapes.draft, True)] * mtp]:
-            with Context(model, settings, shape, head) as context:
+            own = draft_settings(settings, drafts.drafter) if head else settings
+            with Context(model, own, shape, head) as context:
                 count(context.transcript, KV="MTP context" if head else "KV cache")
+                log = "".join(context.transcript.lines)
+                for buffer, size in re.findall(r"(\S+) MoE cache size = +([\d.]+)", log):
+                    real["expert cache"][names[buffer]] += float(size) * 2**20
                 if not head and "draft snapshots" in planned:
                     for buffer, size in snapshots(context):
                         real["draft snapshots"][names.get(buffer, "RAM")] += float(size) * 2**20

@@ -26,6 +26,7 @@ from slotwise.engine.slots import SlotActions
 DEFAULTS = {"threads": 1, "ctx_size": 2048, "cache_disk": 0, "fit": "off", "warmup": False}
 # Without rounding in the cache, the shape of a batch cannot tip a near tie.
 EXACT = {"flash_attn": "off", "cache_type_k": "f32", "cache_type_v": "f32"}
+EXACT |= {"spec_draft_type_k": "f32", "spec_draft_type_v": "f32"}
 TOLERANCE = 0.02  # of a logit: rounding errs by less, and a wrong cell or state by more
 
 

@@ -7,7 +7,7 @@ keywords, and returns the path.
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
@@ -38,6 +38,12 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
+QWEN_SHAPES = {
+    "9b": {"layers": 32, "embd": 4096, "ff": 12288, "kv_heads": 4},
+    "27b": {"layers": 64, "embd": 5120, "ff": 17408, "kv_heads": 4, "heads": 24, "v_heads": 48},
+    "35b": {"layers": 40, "embd": 2048, "ff": 512, "experts": 256, "experts_used": 8},
+}
+
 Metadata = Mapping[str, int | float | str | list]
 
 
@@ -49,19 +55,21 @@ class FileOptions:
     dtype: str = "f32"  # or f16, q8_0, q4_0
     weightless: bool = False  # a sparse file without weights, for memory planning at real sizes
     metadata: Metadata = field(default_factory=dict)  # further GGUF keys
+    # Changes the finished tensors, by their full names.
+    edit: Callable[[Tensors], Tensors] = dict
 
 
 def write_dense(path: Path, **options) -> Path:
     """A Llama. One with fewer layers and the same seed makes a good draft model."""
-    design, file = _split(Design, options)
+    design, file = split_options(Design, options)
     weights = Weights(design)
     blocks = [weights.dense_block(gain=3.0) for _ in range(design.layers)]
-    return _write(path, "llama", {}, weights, blocks, file)
+    return write_model(path, "llama", {}, weights, blocks, file)
 
 
 def write_sliding(path: Path, *, window: int = 32, **options) -> Path:
     """Even layers see the last `window` tokens and odd layers see all, as in gpt-oss."""
-    design, file = _split(Design, options)
+    design, file = split_options(Design, options)
     weights = Weights(design)
     gate = {"attn_gate.weight": weights.reader(design.heads)}  # about halves each head
     blocks = [weights.dense_block(gain=6.0) | gate for _ in range(design.layers)]
@@ -69,12 +77,12 @@ def write_sliding(path: Path, *, window: int = 32, **options) -> Path:
         "attention.sliding_window": window,
         "attention.sliding_window_pattern": [index % 2 == 0 for index in range(design.layers)],
     }
-    return _write(path, "spark2_5", keys, weights, blocks, file)
+    return write_model(path, "spark2_5", keys, weights, blocks, file)
 
 
 def write_hybrid(path: Path, **options) -> Path:
     """A Qwen3.5: gated delta nets, attention and an MTP block. With `experts`, a MoE."""
-    design, file = _split(HybridDesign, options)
+    design, file = split_options(HybridDesign, options)
     weights = HybridWeights(design)
     blocks = [weights.block(index) for index in range(design.layers + design.mtp)]
     pairs = design.head_dim // 8
@@ -98,7 +106,17 @@ def write_hybrid(path: Path, **options) -> Path:
             "expert_feed_forward_length": design.ff,
             "expert_shared_feed_forward_length": design.ff,
         }
-    return _write(path, "qwen35moe" if design.experts else "qwen35", keys, weights, blocks, file)
+    return write_model(
+        path, "qwen35moe" if design.experts else "qwen35", keys, weights, blocks, file
+    )
+
+
+def write_hollow(path: Path, size: str) -> Path:
+    """A Qwen3.5 of a real size, without weights. Its small vocabulary changes no cache."""
+    shared = {"heads": 16, "head_dim": 256, "state": 128, "k_heads": 16, "v_heads": 32}
+    return write_hybrid(
+        path, weightless=True, dtype="q4_0", ctx=2**18, **shared | QWEN_SHAPES[size]
+    )
 
 
 def read_weights(path: Path, prefix: str = "") -> dict[str, np.ndarray]:
@@ -110,7 +128,7 @@ def read_weights(path: Path, prefix: str = "") -> dict[str, np.ndarray]:
     }
 
 
-def _split(kind: type[Design], options: dict) -> tuple[Design, FileOptions]:
+def split_options(kind: type[Design], options: dict) -> tuple[Design, FileOptions]:
     of_design = {entry.name for entry in fields(kind)}
     design = kind(**{key: value for key, value in options.items() if key in of_design})
     return design, FileOptions(**{key: options[key] for key in options.keys() - of_design})
@@ -128,7 +146,7 @@ def _vocabulary(file: FileOptions) -> tuple[ByteVocabulary, list[int]]:
     return vocabulary, list(range(len(vocabulary))) if file.emit_all else printable
 
 
-def _write(
+def write_model(
     path: Path,
     arch: str,
     keys: Metadata,
@@ -166,7 +184,7 @@ def _write(
     tensors = weights.ends(len(vocabulary), emitted)
     for index, block in enumerate(blocks):
         tensors |= {f"blk.{index}.{name}": tensor for name, tensor in block.items()}
-    (_write_hole if file.weightless else _write_values)(out, tensors, file.dtype)
+    (_write_hole if file.weightless else _write_values)(out, file.edit(tensors), file.dtype)
     return path
 
 

@@ -4,7 +4,9 @@ llama.cpp aborts on a batch with too many tokens or outputs, so both are checked
 """
 
 import ctypes
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 import llama_cpp
@@ -21,6 +23,7 @@ Rows = NDArray[np.float32]
 
 CACHE_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8}
 CACHE_TYPES |= {"iq4_nl": 20, "bf16": 30, "f8_e4m3": 43}
+_UNQUANTISED = {"f32", "f16", "bf16"}
 FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 ROPE_SCALINGS = {None: -1, "none": 0, "linear": 1, "yarn": 2}
 
@@ -47,19 +50,35 @@ class BatchItem(NamedTuple):
 
 
 class Context:
-    """With `mtp`, a context for the model's draft head."""
+    """With `mtp`, a context for the model's draft head.
+
+    A drafter may borrow the tables and cells of the context that it runs `beside`.
+    """
 
     def __init__(
-        self, model: Model, settings: ModelSettings, shape: ContextShape, mtp: bool = False
+        self,
+        model: Model,
+        settings: ModelSettings,
+        shape: ContextShape,
+        mtp: bool = False,
+        beside: "Context | None" = None,
     ) -> None:
         params = parameters(settings, shape)
+        params.ctx_other = beside and beside.pointer
         if mtp:
             params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
-        with library.listening() as self.transcript:
+        if model.can_cache_experts:  # or else asking for it is an error
+            params.moe_cache_size = settings.moe_cache_mib * 2**20
+            params.moe_cache_cpu_share = settings.moe_cache_cpu_share
+        # With row lists, CUDA converts a quantised cache to f16, all of it, for every token.
+        row_lists = not (model.on_cuda and is_quantised(settings))
+        with library.listening() as self.transcript, _allowing_row_lists(row_lists):
             pointer = llama_cpp.llama_init_from_model(model.pointer, params)
         if not pointer:
             cause = self.transcript.cause
             raise StartupError(f"cannot create a context of {shape.n_ctx} tokens: {cause}")
+        if not model.no_alloc:
+            self.transcript.warn_of_slowness()
         self.pointer: Any = pointer
         self.model = model
         self.mtp = mtp
@@ -75,11 +94,16 @@ class Context:
         self.flash_attention = settings.flash_attn == "on" or (
             settings.flash_attn == "auto" and self.transcript.mentions("Flash Attention enabled")
         )
-        self.input_width = model.n_embd_out if mtp else 0  # of the hidden row read with each token
+        # Whether each GPU can work on another micro-batch.
+        self.pipelined = self.transcript.mentions("pipeline parallelism enabled")
+        self.pipelined &= not self.transcript.mentions("without pipeline parallelism")
+        is_head = mtp or model.architecture == "eagle3"
+        self.input_width = model.n_embd_out if is_head else 0  # of the row read with each token
         self._batch = BatchBuffer(self.n_batch, self.input_width)
         self._view = _View(model.vocabulary.size)
         self._hidden_view = _View(model.n_embd_out)
-        self._n_tokens = self._n_outputs = 0  # of the last batch
+        self.n_tokens = self._n_outputs = 0  # of the last batch
+        self._hidden_for_outputs = False
 
     def decode(self, items: Sequence[BatchItem], hidden: Rows | None = None) -> Rows:
         self.submit(items, hidden)
@@ -88,8 +112,8 @@ class Context:
     def submit(self, items: Sequence[BatchItem], hidden: Rows | None = None) -> None:
         """Start a batch. A GPU goes on computing after this returns."""
         tokens, outputs = self._batch.fill(items)
-        if self.mtp:
-            if hidden is None or hidden.shape != (tokens, self.model.n_embd_out):
+        if self.input_width:
+            if hidden is None or hidden.shape != (tokens, self.input_width):
                 raise ValueError("a draft head needs one hidden row for each token")
             self._batch.hidden[:tokens] = hidden
         self._start(self._batch.struct, tokens, outputs)
@@ -101,28 +125,38 @@ class Context:
         if count > most or width != self.model.n_embd_inp or self.mtp:
             raise ValueError(f"this context cannot take a tile of {count} x {width}")
         batch = tile.batch(item.seq_id, item.position, item.outputs)
-        llama_cpp.llama_set_causal_attn(self.pointer, tile.is_causal)
+        self.set_causal(tile.is_causal)
         try:
             self._start(batch, count, item.outputs)
         finally:
-            llama_cpp.llama_set_causal_attn(self.pointer, True)
+            self.set_causal(True)
 
-    def collect(self) -> Rows:
-        """Wait for the batch. Its logits, in order, are valid until the next one is submitted."""
+    def collect(self, wait: bool = True) -> Rows:
+        """The batch's logits, in order, which are valid until the next one is submitted.
+
+        Without `wait`, a batch that has none goes on, and its time counts for a later one.
+        """
         if not self._n_outputs:
-            llama_cpp.llama_synchronize(self.pointer)  # or the time would count for the next batch
+            if wait:
+                llama_cpp.llama_synchronize(self.pointer)
             return self._view.empty
         return self._view.of(llama_cpp.llama_get_logits(self.pointer), self._n_outputs)
 
-    def keep_hidden(self) -> None:
+    def keep_hidden(self, outputs_only: bool = False) -> None:
         """Have each batch leave the rows that a draft head reads."""
-        # Unmasked: for outputs alone, a head gives the wrong rows unless every token is an output.
-        llama_cpp.llama_set_embeddings_nextn(self.pointer, True, False)
+        # For its outputs alone, a head gives the wrong rows unless every token is an output.
+        llama_cpp.llama_set_embeddings_nextn(self.pointer, True, outputs_only)
+        self._hidden_for_outputs = outputs_only
 
     def hidden(self) -> Rows:
-        """A row for each token of the last batch."""
+        """A row for each token of the last batch, or for each of its outputs."""
+        count = self._n_outputs if self._hidden_for_outputs else self.n_tokens
         rows = llama_cpp.llama_get_embeddings_nextn(self.pointer)
-        return self._hidden_view.of(rows, self._n_tokens).copy()
+        return self._hidden_view.of(rows, count).copy()
+
+    def set_causal(self, causal: bool) -> None:
+        """If not, a batch must fit in a micro-batch."""
+        llama_cpp.llama_set_causal_attn(self.pointer, causal)
 
     def close(self) -> None:
         if self.pointer:
@@ -136,7 +170,7 @@ class Context:
             raise ValueError("a model without weights cannot decode")
         if status := llama_cpp.llama_decode(self.pointer, batch):
             raise RuntimeError(f"llama_decode failed with status {status} on {tokens} tokens")
-        self._n_tokens, self._n_outputs = tokens, outputs
+        self.n_tokens, self._n_outputs = tokens, outputs
 
     def __enter__(self) -> Self:
         return self
@@ -167,6 +201,23 @@ def parameters(settings: ModelSettings, shape: ContextShape) -> Any:
     for name, value in rope(settings).items():
         setattr(params, name, value)
     return params
+
+
+def is_quantised(settings: ModelSettings) -> bool:
+    return not {settings.cache_type_k, settings.cache_type_v} <= _UNQUANTISED
+
+
+@contextmanager
+def _allowing_row_lists(allowed: bool) -> Iterator[None]:
+    """llama.cpp's only switch is a variable, which it reads as it makes a context."""
+    name = "LLAMA_KV_ROWS_DISABLE"
+    if is_ours := not allowed and name not in os.environ:
+        os.environ[name] = "1"
+    try:
+        yield
+    finally:
+        if is_ours:
+            del os.environ[name]
 
 
 def rope(settings: ModelSettings) -> dict[str, float]:

@@ -21,6 +21,12 @@ log = logging.getLogger("slotwise.llama")
 _ERROR, _CONTINUED = 4, 5  # ggml_log_level
 TQ3_TYPES = {44: "TQ3_1S", 46: "TQ3_4S"}
 IK_TYPES = range(133, 159)
+# How llama.cpp says that it has fallen back on a slower way.
+_SLOWER = re.compile(
+    "Flash Attention not supported|without pipeline parallelism|used with mmap enabled"
+    "|MoE cache (is disabled|budget)|(?i:failed to allocate).* pinned memory|to buffered I/O"
+    "|falling back to internal AllReduce|using generic all-reduce"
+)
 
 
 class Transcript:
@@ -37,6 +43,10 @@ class Transcript:
 
     def mentions(self, phrase: str) -> bool:
         return any(phrase in line for line in self.lines)
+
+    def warn_of_slowness(self) -> None:
+        for line in dict.fromkeys(filter(_SLOWER.search, self.lines)):
+            log.warning("llama.cpp: %s", line.strip())
 
 
 _listening: list[Transcript] = []

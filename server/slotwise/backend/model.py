@@ -24,7 +24,7 @@ NUMA_STRATEGIES = {"distribute": 1, "isolate": 2, "numactl": 3}
 
 
 class Model:
-    """`mtp` loads the draft head too. A `draft` model follows the draft's own flags.
+    """`mtp` loads the draft head too.
 
     A `no_alloc` model has shapes but no weights: it can size a context, and must never decode.
     """
@@ -35,14 +35,11 @@ class Model:
         settings: ModelSettings,
         *,
         mtp: bool = False,
-        draft: bool = False,
         no_alloc: bool = False,
     ) -> None:
         library.start()
         if settings.numa:
             _spread_threads(settings.numa)
-        if draft:
-            settings = as_draft(settings)
         gpus = devices.choose(settings)
         params, self._arrays = _parameters(settings, gpus)
         params.load_mtp = mtp
@@ -54,11 +51,16 @@ class Model:
             raise StartupError(f"cannot load {path}: {self.transcript.cause}")
         if self.transcript.mentions("failed to mlock"):
             log.warning("--mlock failed, so the weights can be swapped out; raise `ulimit -l`")
+        if gpus and not no_alloc:
+            self.transcript.warn_of_slowness()
 
         self.pointer: Any = pointer
         self.no_alloc = no_alloc
         self.devices = [gpu.name for gpu in gpus] or ["CPU"]
         self.vocabulary = Vocabulary(pointer, path, settings.override_kv)
+        self.architecture = self.vocabulary.metadata["general.architecture"]
+        experts = self.vocabulary.metadata.get(f"{self.architecture}.expert_count", "0")
+        self.can_cache_experts = bool(gpus) and experts != "0" and settings.split_mode != "tensor"
         self.n_ctx_train: int = llama_cpp.llama_model_n_ctx_train(pointer)
         self.n_embd: int = llama_cpp.llama_model_n_embd(pointer)
         self.n_embd_inp: int = llama_cpp.llama_model_n_embd_inp(pointer)
@@ -70,6 +72,10 @@ class Model:
         self.n_swa: int = llama_cpp.llama_model_n_swa(pointer)
         is_hybrid = llama_cpp.llama_model_is_hybrid(pointer)
         self.is_recurrent: bool = is_hybrid or llama_cpp.llama_model_is_recurrent(pointer)
+
+    @property
+    def on_cuda(self) -> bool:
+        return any(device.startswith("CUDA") for device in self.devices)
 
     @property
     def is_stateful(self) -> bool:
@@ -101,16 +107,6 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def as_draft(settings: ModelSettings) -> ModelSettings:
-    """The settings as a draft model sees them: without what names the main model's parts."""
-    own: dict[str, Any] = {"n_gpu_layers": settings.spec_draft_ngl}
-    own |= {"override_kv": (), "override_tensor": (), "cpu_moe": False}
-    own |= {"n_cpu_moe": 0, "n_cpu_ffn": 0}
-    if settings.spec_draft_device:
-        own |= {"device": settings.spec_draft_device, "tensor_split": (), "main_gpu": 0}
-    return settings.model_copy(update=own)
 
 
 def load_mode(settings: ModelSettings) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotwise.backend.vocabulary import Vocabulary
+from slotwise.core.logs import log_once
 from slotwise.core.sampling import Sampling
 
 CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
@@ -94,4 +95,9 @@ def _stages(vocabulary: Vocabulary, s: Sampling, history: int) -> Iterator[Any]:
         "temperature": lambda: c.llama_sampler_init_temp_ext(s.temperature, *dynatemp),
     }
     yield from (makers[name]() for name in s.stages)
+    if s.is_adaptive:
+        yield c.llama_sampler_init_adaptive_p(s.adaptive_target, s.adaptive_decay, seed)
+        return
+    if s.adaptive_target >= 0:
+        log_once("adaptive_target has no effect unless the samplers include %r", "adaptive_p")
     yield c.llama_sampler_init_dist(seed)

@@ -49,6 +49,7 @@ class Vocabulary:
         self.size: int = llama_cpp.llama_vocab_n_tokens(pointer)
         self.bos = self._named(llama_cpp.llama_vocab_bos)
         self.eos = self._named(llama_cpp.llama_vocab_eos)
+        self.mask = self._named(llama_cpp.llama_vocab_mask)
         self.adds_bos = self.bos is not None and llama_cpp.llama_vocab_get_add_bos(pointer)
         self.fim = Fim(
             self._named(llama_cpp.llama_vocab_fim_pre),

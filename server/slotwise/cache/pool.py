@@ -5,6 +5,7 @@ leading cells, so each adds its length less the most that it shares with any seq
 """
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,12 +19,14 @@ class KvSequence:
     id: int
     tokens: Tokens = field(default_factory=pack)  # may run ahead of `n_computed`
     n_computed: int = 0
+    n_matched: int = 0  # tokens of its prompt that the cache had
+    reach: int = 0  # about how far into the pool its cells lie
     n_offloaded: int = 0  # tokens that the RAM tier has taken or refused
     cursor: KvBlock | None = None  # the last stored block, where the search for a gap resumes
     salt: str = ""
     locked: bool = False  # by a running request
     loading: bool = False  # it has cells but no state yet, so nobody may share it
-    leaving: bool = False  # it is idle, and is cleared as soon as RAM has its cells
+    leaving: bool = False  # it is idle, and is cleared as soon as RAM has a copy
     last_used: float = 0.0
     expected_until: float = 0.0  # by then, an agent that has gone to run a tool is likely back
 
@@ -44,6 +47,18 @@ class KvPool:
     def active(self) -> int:
         """The cells that would remain if every idle sequence were cleared."""
         return sum([seq.n_computed for seq in self.sequences if seq.locked]) - self._locked_overlap
+
+    def cells_of(self, sequences: Sequence[KvSequence]) -> int:
+        ids = [seq.id for seq in sequences]
+        overlap = np.tril(self._shared[np.ix_(ids, ids)]).max(axis=1, initial=0).sum()
+        return sum(seq.n_computed for seq in sequences) - int(overlap)
+
+    def note_reach(self) -> None:
+        """New cells fill the holes first, so they lie about as high as the pool is full."""
+        used = self.used
+        for seq in self.sequences:
+            if seq.locked:
+                seq.reach = max(seq.reach, used)
 
     def idle(self) -> list[KvSequence]:
         """Those that could be taken: the empty ones, then the least recently used."""
@@ -77,12 +92,13 @@ class KvPool:
             shared = np.minimum(self._shared[source.id], length)
             shared[source.id], shared[seq.id] = length, 0
             self._shared[seq.id] = self._shared[:, seq.id] = shared
-        seq.n_computed = length
+        seq.n_computed, seq.reach = length, source.reach - (source.n_computed - length)
         self._recount()
 
     def clear(self, seq: KvSequence) -> None:
         self._shared[seq.id] = self._shared[:, seq.id] = 0
         seq.n_computed, seq.loading, seq.leaving, seq.cursor = 0, False, False, None
+        seq.reach = 0
         self._recount()
 
     def _recount(self) -> None:

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Protocol
 
-from slotwise.cache import match
+from slotwise.cache import match, thinning
 from slotwise.cache.checkpoints import NEAR, Checkpoints, covered
 from slotwise.cache.conversation import Conversation
 from slotwise.cache.match import Match
@@ -57,12 +57,12 @@ class KvMemory(Protocol):
 
 class PrefixCache:
     def __init__(
-        self, memory: KvMemory, pool: KvPool, store: OffloadStore, stride: int, idle_is_slow: bool
+        self, memory: KvMemory, pool: KvPool, store: OffloadStore, stride: int, thins_out: bool
     ) -> None:
-        """`stride`: the most cells to copy at a time. `idle_is_slow`: idle cells slow attention."""
+        """`stride`: the most cells to copy at a time. `thins_out`: idle cells slow attention."""
         self.stateful, self.capacity = memory.stateful, pool.capacity
         self._memory, self._pool, self._store, self._stride = memory, pool, store, stride
-        self._evicts_eagerly = idle_is_slow and store.ram_budget > 0
+        self._thins_out = thins_out
         self.state_size = 0  # bytes in the newest checkpoint
         self._trees = [store.tree]  # and those of mounted files
         self._reads = Reads(store)
@@ -110,11 +110,11 @@ class PrefixCache:
                 self._pool.fork(source, seq, found.shared)
                 if self.stateful and found.state is None:
                     state = self._memory.state(source.id)
-        seq.loading = bool(found.blocks or found.state)
+        seq.loading, seq.n_matched = bool(found.blocks or found.state), found.length
         self._memory.assign(seq.id, tokens)
         self._pool.lock(seq, tokens, salt, now)
-        self.expect_prefill()
-        if self._evicts_eagerly:  # best before the first new cell is placed, if nobody else waits
+        if self._thins_out:  # best before the first new cell is placed, if nobody else waits
+            self._choose_leaving()
             alone = sum(each.locked for each in self._pool.sequences) == 1
             self._evict_leaving(math.inf if alone else _EVICTING)
         self.make_room(0)  # a fork's sliding window is a copy
@@ -175,11 +175,14 @@ class PrefixCache:
         if discard or seq.loading:
             self._clear(seq)
         acquired = seq.last_used
+        self._pool.note_reach()
         self._pool.unlock(seq, time.time())
         if self.stateful:  # or the copy of its cells, being newer, would evict its checkpoints
             for entry in states_on(self._store.tree.find(seq.tokens, seq.salt)):
                 if entry.last_used >= acquired:
                     self._store.renew(entry, seq.last_used)
+        if self._thins_out:
+            self._choose_leaving()
 
     def make_room(self, cells: int) -> bool:
         """Evict idle sequences until so many cells are free, if that can be done."""
@@ -192,12 +195,6 @@ class PrefixCache:
             if pool.used + cells > pool.capacity:
                 self._evict(seq)
         return True
-
-    def expect_prefill(self) -> None:
-        """Where idle cells would slow it, they leave the pool over the next steps."""
-        if self._evicts_eagerly:
-            for seq in self._pool.idle():
-                seq.leaving = seq.n_computed > 0
 
     def forget(self, conversation: Conversation, kept: Sequence[Tokens] = ()) -> list[KvBlock]:
         """Drop it and its branches, but for what others share. Returns the blocks that were cut."""
@@ -233,8 +230,10 @@ class PrefixCache:
     def write_back(self) -> bool:
         """Do a little of the copying to RAM that is due. Returns whether anything was done."""
         self._store.poll()
-        if self._evicts_eagerly and self._evict_leaving(_EVICTING):
-            return True
+        if self._thins_out:
+            self._pool.note_reach()
+            if self._evict_leaving(_EVICTING):
+                return True
         if self._store.is_writing:  # more would evict what has yet to be written
             return False
         for seq in self._due():
@@ -396,15 +395,30 @@ class PrefixCache:
             self._checkpoint_end(seq)
             self._clear(seq)
 
+    def _choose_leaving(self) -> None:
+        chosen = thinning.in_the_way(self._pool, time.time())
+        for seq in self._pool.sequences:
+            seq.leaving = seq in chosen
+
     def _evict_leaving(self, seconds: float) -> bool:
+        """Nothing needs their room, so one whose copy was refused or displaced simply stays."""
         leaving = [seq for seq in self._pool.sequences if seq.leaving]
         deadline = time.perf_counter() + seconds
         for seq in leaving:
             while self._offload_block(seq):
                 if time.perf_counter() >= deadline:
                     return True
-            self._evict(seq)
+            self._checkpoint_end(seq)
+        for seq in leaving:
+            seq.leaving = False
+            if self._has_copy(seq):
+                self._clear(seq)
         return bool(leaving)
+
+    def _has_copy(self, seq: KvSequence) -> bool:
+        ends = (entry.end for entry in states_on(self._store.tree.find(seq.tokens, seq.salt)))
+        needs_state = self.stateful and seq.n_computed >= NEAR
+        return not self._first_gap(seq) and (not needs_state or seq.n_computed in ends)
 
     def _checkpoint_end(self, seq: KvSequence) -> None:
         in_tile = edge(seq.tokens, seq.n_computed) < seq.n_computed

@@ -20,6 +20,7 @@ OVERRULES = (
     ("hf_repo", "model"),
     ("spec_draft_hf", "spec_draft_model"),
     ("cpu_moe", "n_cpu_moe"),
+    ("spec_draft_cpu_moe", "spec_draft_n_cpu_moe"),
     ("load_mode", "mmap"),
     ("load_mode", "mlock"),
     ("chat_template_file", "chat_template"),
@@ -32,6 +33,7 @@ EXCLUSIVE = ("grammar", "grammar_file", "json_schema", "json_schema_file")
 # What a command that computes one sequence of its own has no use for.
 SERVING = {"ctx_size", "parallel", "cont_batching", "kv_unified", "embeddings", "pooling"}
 SERVING |= {"sleep_idle_seconds", "hang_seconds", "alias", "tags", "reranking"}
+SERVING |= {"kv_unified_per_slot", "cpu_mask", "cpu_range", "prio", "poll"}
 # What a server of embeddings has no use for.
 GENERATING = {
     *Samplers.model_fields,
@@ -40,7 +42,7 @@ GENERATING = {
     *Images.model_fields,
 }
 GENERATING |= {"parallel", "cont_batching", "kv_unified", "batch_size", "warmup"}
-GENERATING |= {"fit", "fit_target", "fit_ctx"}
+GENERATING |= {"fit", "fit_target", "fit_ctx", "kv_unified_per_slot", "moe_cache_mib"}
 
 
 def overlay(lower: Layer, upper: Layer) -> Layer:
@@ -83,13 +85,18 @@ def _overruled(settings: Settings) -> Iterator[tuple[set[str], str]]:
         yield {"mmproj_device"}, "with --no-mmproj-offload"
     if settings.fit == "off":
         yield {"fit_target", "fit_ctx"}, "with --fit off"
+    if not settings.moe_cache_mib:
+        yield {"moe_cache_cpu_share"}, "without --moe-cache-mib"
     if settings.cache_disk == 0:
         yield {"cache_dir"}, "with --cache-disk 0"
-    drafters, placement = set(settings.spec_type), {"spec_draft_ngl", "spec_draft_device"}
-    if "none" in drafters:
+    placement = {"spec_draft_ngl", "spec_draft_device", "spec_draft_override_tensor"}
+    placement |= {"spec_draft_cpu_moe", "spec_draft_n_cpu_moe"}
+    has_file = settings.spec_draft_model or settings.spec_draft_hf
+    if "none" in settings.spec_type:
         yield SpeculationSettings.model_fields.keys() - {"spec_type"}, "with --spec-type none"
-    elif not (settings.spec_draft_model or settings.spec_draft_hf):
+    if not has_file and not (settings.hf_repo and settings.named_drafter):
         yield placement, "without a draft model"
-    elif drafters != {"auto"} and "draft-simple" not in drafters:
-        draft_model = {"spec_draft_model", "spec_draft_hf", *placement}
-        yield draft_model, "unless --spec-type is auto alone or has draft-simple"
+    if not settings.wants_drafter:
+        drafter = {"spec_draft_model", "spec_draft_hf", "spec_draft_n_ubatch", *placement}
+        drafter |= {"spec_draft_type_k", "spec_draft_type_v"}
+        yield drafter, "unless --spec-type is auto alone or has a draft-* name"

@@ -31,17 +31,15 @@ def _flags(reasons: dict[str, str], *, refused: bool) -> list[UnsupportedFlag]:
 
 
 NOTED = {
-    "threads are left to the operating system; use taskset and nice": """
-        -C --cpu-mask X, -Cr --cpu-range X, --cpu-strict X, --prio X, --poll X,
+    "threads may move between the CPUs of --cpu-mask": "--cpu-strict X",
+    "prompts run on the same threads as replies; see --cpu-mask, --prio and --poll": """
         -Cb --cpu-mask-batch X, -Crb --cpu-range-batch X, --cpu-strict-batch X, --prio-batch X,
         --poll-batch X""",
     "one event loop serves all HTTP requests": "--threads-http X",
     "every request reuses the longest prefix held anywhere": """
-        -sps --slot-prompt-similarity X, --cache-reuse X, --cache-idle-slots,
-        --no-cache-idle-slots""",
+        -sps --slot-prompt-similarity X, --cache-reuse X""",
     "a sliding-window model resumes from checkpoints": "--swa-full",
     "the context is never shifted": "--keep X, --no-context-shift",
-    "experts on the CPU get no GPU cache": "--moe-cache-mib X, --moe-cache-cpu-share X",
     "timings are always reported": "--perf, --no-perf",
     "tokens are sampled on the CPU": """
         -bs --backend-sampling, --spec-draft-backend-sampling, --no-spec-draft-backend-sampling""",
@@ -58,13 +56,7 @@ NOTED = {
         -Cbd --spec-draft-cpu-mask-batch --cpu-mask-batch-draft X,
         --spec-draft-cpu-strict-batch --cpu-strict-batch-draft X,
         --spec-draft-prio-batch --prio-batch-draft X, --spec-draft-poll-batch --poll-batch-draft X,
-        -ctkd --spec-draft-type-k --cache-type-k-draft X LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K,
-        -ctvd --spec-draft-type-v --cache-type-v-draft X LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_V,
-        --spec-draft-n-ubatch X, -cd --spec-draft-ctx-size --ctx-size-draft X""",
-    "only --spec-draft-ngl and --spec-draft-device place the draft model": """
-        -otd --spec-draft-override-tensor --override-tensor-draft X,
-        -cmoed --spec-draft-cpu-moe --cpu-moe-draft,
-        -ncmoed --spec-draft-n-cpu-moe --spec-draft-ncmoe --n-cpu-moe-draft X""",
+        -cd --spec-draft-ctx-size --ctx-size-draft X""",
     "drafting tunes itself and never changes the text": """
         --spec-draft-p-split --draft-p-split X, --spec-draft-sampling X,
         --spec-ngram-mod-n-min X, --spec-ngram-mod-n-max X, --spec-ngram-mod-n-match X,
@@ -111,8 +103,6 @@ REFUSED = {
         --embd-bge-small-en-default, --embd-e5-small-en-default, --embd-gte-small-default""",
     "a draft model needs the main model's vocabulary": "--spec-draft-replace --spec-replace X X",
     "a reply ends when its context is full; raise -c": "--context-shift",
-    "use --no-kv-unified, which gives each slot -c divided by -np": "--kv-unified-per-slot X",
-    "there is no adaptive-p sampler": "--adaptive-target X, --adaptive-decay X",
     "control tokens are never printed": "-sp --special",
     "for unparsed thoughts use --reasoning-format none": "--skip-chat-parsing",
     "infill prompts always start with the prefix": "--spm-infill",

@@ -12,9 +12,10 @@ _LETTERS |= {"p": "top_p", "m": "min_p", "x": "xtc", "t": "temperature"}
 SAMPLERS = tuple(_LETTERS.values())
 _SPELLINGS = _LETTERS | {name.replace("_", ""): name for name in SAMPLERS}
 _SPELLINGS |= {"nucleus": "top_p", "temp": "temperature"}
+_SPELLINGS |= dict.fromkeys(("a", "adaptivep"), "adaptive_p")  # not among the defaults
 _SPELLINGS |= dict.fromkeys(("typ", "typical", "typicalp"), "typ_p")
 # Front ends and old guides list these whether or not they are in use.
-_ABSENT = {"infill", "i", "adaptivep", "a", "tfsz", "tfs", "f", "topa"}
+_ABSENT = {"infill", "i", "tfsz", "tfs", "f", "topa"}
 
 
 def sampler_order(spellings: Iterable[str]) -> tuple[str, ...]:
@@ -27,7 +28,7 @@ def sampler_order(spellings: Iterable[str]) -> tuple[str, ...]:
         elif key in _SPELLINGS:
             names.append(_SPELLINGS[key])
         else:
-            raise ValueError(f"{spelling!r} is not one of {', '.join(SAMPLERS)}")
+            raise ValueError(f"{spelling!r} is not one of {', '.join(SAMPLERS)}, adaptive_p")
     return tuple(names)
 
 
@@ -56,6 +57,8 @@ class Sampling(Struct, frozen=True):
     mirostat: int = 0
     mirostat_tau: float = 5.0
     mirostat_eta: float = 0.1
+    adaptive_target: float = -1.0  # negative: off
+    adaptive_decay: float = 0.9
     samplers: tuple[str, ...] = SAMPLERS
     logit_bias: tuple[tuple[int, float], ...] = ()  # token id, bias; -inf bans the token
     ignore_eos: bool = False
@@ -65,8 +68,13 @@ class Sampling(Struct, frozen=True):
         return self if self.seed is None else structs.replace(self, seed=(self.seed + n) % 2**32)
 
     @property
+    def is_adaptive(self) -> bool:
+        """Whether adaptive-p draws the token, which it does last, wherever it is listed."""
+        return "adaptive_p" in self.samplers and self.adaptive_target >= 0
+
+    @property
     def stages(self) -> list[str]:
-        """The samplers that these values switch on, in order."""
+        """The samplers before the draw that these values switch on, in order."""
         penalties = self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty
         off = {
             "penalties": not (penalties and self.repeat_last_n),
@@ -77,6 +85,7 @@ class Sampling(Struct, frozen=True):
             "top_p": self.top_p >= 1,
             "min_p": self.min_p <= 0,
             "xtc": self.xtc_probability <= 0,
+            "adaptive_p": True,
         }
         return [name for name in self.samplers if not off.get(name)]
 

@@ -1,4 +1,4 @@
-"""Drafters that run a second context beside the main one: a small model, or the MTP head.
+"""Drafters that run a second context beside the main one: a small model, or a head.
 
 That context catches up lazily, when it is asked for a draft or for its memory, so it costs little
 while it is not used.
@@ -6,7 +6,7 @@ while it is not used.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -30,17 +30,43 @@ class _Backlog:
     position: int = 0  # of the first token
 
 
-class ModelDrafter:
+class ContextDrafter:
+    """A `Drafter` whose memory, if it has any, the cache moves with the model's."""
+
+    name: str
+    depth: int
+    memory: Memory | None = None
+
+    def observe(self, items: Sequence[BatchItem], kept: Sequence[int]) -> None:
+        raise NotImplementedError
+
+    def drafting(self) -> AbstractContextManager[Step]:
+        raise NotImplementedError
+
+    def catch_up(self, seq_id: int) -> None:
+        """Bring a sequence's cells level with the model's."""
+
+    def carried(self, seq_id: int) -> Bytes:
+        """What belongs to a sequence's newest position, like a state."""
+        return np.empty(0, np.uint8)
+
+    def restart(self, seq_id: int, carried: Bytes | None = None) -> None:
+        """The sequence's memory has been cleared, or restored with what was carried."""
+
+
+class ModelDrafter(ContextDrafter):
     """A small model. Its inputs are tokens alone, so its rows have no columns."""
 
     name = "draft model"
+    memory: Memory
+    rides = True  # catching up shares the first step of a draft, which saves a pass
 
-    def __init__(self, context: Context, main: Context, depth: int) -> None:
+    def __init__(self, context: Context, main: Context, depth: int, width: int = 0) -> None:
         self.memory, self.depth = Memory(context), depth
         self._context, self._main = context, main
         # Models of one family pad their vocabularies differently.
         self._n_vocab = min(context.model.vocabulary.size, main.model.vocabulary.size)
-        no_row = np.zeros((1, context.input_width), np.float32)
+        no_row = np.zeros((1, width), np.float32)
         self._backlogs: dict[int, _Backlog] = defaultdict(lambda: _Backlog([no_row]))
 
     def observe(self, items: Sequence[BatchItem], kept: Sequence[int]) -> None:
@@ -68,7 +94,7 @@ class ModelDrafter:
                     )
             logits = self._decode(items, np.concatenate([rows[id] for id in inputs]))
             rows.update(zip(inputs, self._last_rows(items), strict=True))
-            return [_best(row[: self._n_vocab]) for row in logits]
+            return [best_token(row[: self._n_vocab]) for row in logits]
 
         yield step
         for id, (position, snapshot) in starts.items():
@@ -80,7 +106,6 @@ class ModelDrafter:
             self._decode([BatchItem(seq_id, position + at, tokens[at : at + size])], rows)
 
     def carried(self, seq_id: int) -> Bytes:
-        """The row that belongs to a sequence's newest position, like a state."""
         return self._backlogs[seq_id].rows[-1][-1:].view(np.uint8).flatten()
 
     def restart(self, seq_id: int, carried: Bytes | None = None) -> None:
@@ -89,13 +114,13 @@ class ModelDrafter:
             self._backlogs[seq_id].rows = [carried.view(np.float32)[None]]
 
     def _with_backlogs(self, items: list[BatchItem], rows: dict[int, Rows]) -> list[BatchItem]:
-        """Catching up rides in the first step, which saves a pass."""
         behind = sum(len(self._backlogs[item.seq_id].tokens) + 1 for item in items)
         longer = []
         for id, position, newest, _ in items:
-            if self.memory.stateful or behind > self._context.n_batch:
+            if not self.rides or self.memory.stateful or behind > self._context.n_batch:
                 self.catch_up(id)
-            _, tokens, rows[id] = self._take(id)
+            _, tokens, observed = self._take(id)
+            rows[id] = self._inputs(observed)
             longer.append(BatchItem(id, position - len(tokens), [*tokens, *newest], 1))
         return longer
 
@@ -104,6 +129,10 @@ class ModelDrafter:
         rows = np.concatenate(backlog.rows)
         self._backlogs[seq_id] = _Backlog([rows[-1:].copy()])
         return backlog.position, backlog.tokens, rows
+
+    def _inputs(self, rows: Rows) -> Rows:
+        """What the context reads, for rows that were observed."""
+        return rows
 
     def _decode(self, items: list[BatchItem], rows: Rows) -> Rows:
         def known(item: BatchItem) -> BatchItem:
@@ -115,18 +144,17 @@ class ModelDrafter:
         return [np.empty((1, 0), np.float32)] * len(items)
 
 
-class MtpDrafter(ModelDrafter):
-    """The model's own head. It reads each token with the hidden row of the position before."""
+class HeadDrafter(ModelDrafter):
+    """One layer, which reads each token with a row that the model left at the position before."""
 
-    name = "MTP head"
+    first_cell = 0  # its position
 
-    def __init__(self, context: Context, main: Context, depth: int) -> None:
-        super().__init__(context, main, depth)
-        main.keep_hidden()
+    def __init__(self, context: Context, main: Context, depth: int, width: int) -> None:
+        super().__init__(context, main, depth, width)
         context.keep_hidden()
 
     def observe(self, items: Sequence[BatchItem], kept: Sequence[int]) -> None:
-        hidden, row = self._main.hidden(), 0
+        hidden, row = self._observed(), 0
         for item, count in zip(items, kept, strict=True):
             if count:
                 self._backlogs[item.seq_id].rows.append(hidden[row : row + count])
@@ -138,11 +166,16 @@ class MtpDrafter(ModelDrafter):
         sequence, they cost the same at any depth.
         """
         position, tokens, rows = self._take(seq_id)
-        for at in range(0, len(tokens), size := min(self._context.n_ubatch, _HEAD_BATCH)):
+        first, size = max(0, self.first_cell - position), min(self._context.n_ubatch, _HEAD_BATCH)
+        for at in range(first, len(tokens), size):
             item = BatchItem(self.memory.scratch, position + at, tokens[at : at + size])
-            self._decode([item], rows[at : at + len(item.tokens)])
+            self._decode([item], self._inputs(rows[at : at + len(item.tokens)]))
             self.memory.share(item.seq_id, seq_id, item.position, item.end)
             self.memory.clear(item.seq_id)
+
+    def _observed(self) -> Rows:
+        """A row for each token of the model's last batch."""
+        raise NotImplementedError
 
     def _decode(self, items: list[BatchItem], rows: Rows) -> Rows:
         return self._context.decode(items, rows)
@@ -152,7 +185,20 @@ class MtpDrafter(ModelDrafter):
         return [hidden[end - 1 : end] for end in accumulate(len(item.tokens) for item in items)]
 
 
-def _best(logits: Rows) -> tuple[int, float]:
+class MtpDrafter(HeadDrafter):
+    """The head that was trained with the model, on its hidden rows."""
+
+    name = "MTP head"
+
+    def __init__(self, context: Context, main: Context, depth: int) -> None:
+        super().__init__(context, main, depth, context.input_width)
+        main.keep_hidden()
+
+    def _observed(self) -> Rows:
+        return self._main.hidden()
+
+
+def best_token(logits: Rows) -> tuple[int, float]:
     """The likeliest token, and its probability among those that come anywhere near it."""
     token = int(logits.argmax())
     rivals = logits[logits > logits[token] - _FAR_BEHIND]

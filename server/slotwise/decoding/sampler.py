@@ -41,6 +41,7 @@ class Sampler:
         self._biased = np.array(list(bias), np.intp)
         self._bias = np.array(list(bias.values()), np.float32)
         self._window = _window(sampling, n_ctx)
+        self._has_history = self._window > 0 or sampling.is_adaptive
         self._contenders = _contenders(sampling, self._window)
         greedy = _is_greedy(sampling) and not options.post_sampling_probs
         self._chain = None if greedy else Chain(vocabulary, sampling, n_ctx)
@@ -65,7 +66,7 @@ class Sampler:
 
     def accept(self, token: int) -> None:
         self._count += 1
-        if self._chain and self._window:
+        if self._chain and self._has_history:
             self._chain.accept(token)
 
     def report(self, token: int, raw: Rows, *, drawn: bool) -> Token:

@@ -228,7 +228,7 @@ class EngineClient:
 
     async def _load(self, make_room: MakeRoom | None, slots: dict[int, Conversation]) -> Served:
         """The worker loads the weights while this process reads the vocabulary."""
-        self._process = process = await WorkerProcess.start(self._on_report)
+        self._process = process = await WorkerProcess.start(self._on_report, self._settings.poll)
         model = self._settings.model_dump_json(), os.fsencode(self._path), logs.subject.get()
 
         async def lacking(reserved: int) -> list[str]:

@@ -5,7 +5,6 @@ import logging
 import math
 import os
 import shutil
-import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from slotwise.backend import build
-from slotwise.backend.context import BatchItem, Context, ContextShape, rope
+from slotwise.backend.context import Context, rope
 from slotwise.backend.memory import Memory
 from slotwise.backend.model import Model
 from slotwise.cache.disk import Disk
@@ -26,16 +25,17 @@ from slotwise.core.files import cache_home
 from slotwise.core.settings import ModelSettings
 from slotwise.core.stats import MemoryKind, Served
 from slotwise.decoding.costs import CostModel
-from slotwise.decoding.draft_model import ModelDrafter, MtpDrafter
 from slotwise.decoding.draft_policy import DraftPolicy
 from slotwise.decoding.ngram import Lookup
 from slotwise.decoding.reply import ReplyDecoderFactory
 from slotwise.decoding.speculation import DraftLimits, Speculator
-from slotwise.engine.batching import PACED
+from slotwise.engine.drafting import build_drafter
 from slotwise.engine.images import ImageEncoder
 from slotwise.engine.memory import JointMemory
-from slotwise.models import checkup, layout, plan
-from slotwise.models.header import parts, read_header
+from slotwise.engine.warmup import warm_up
+from slotwise.models import drafters, layout, plan
+from slotwise.models.drafters import DrafterFile
+from slotwise.models.header import parts
 from slotwise.models.layout import DraftConfig
 from slotwise.models.plan.machine import system_memory
 
@@ -43,8 +43,6 @@ log = logging.getLogger(__name__)
 
 _MIB = 2**20
 _LARGEST_TIER = 8192 * _MIB  # unless a flag says more
-_VOCABULARY_PADDING = 128  # tokens by which two models of one family may differ
-_TIMED_WIDTHS, _LONGEST_TIMED, _MUCH_FASTER = (32, 64, 256, 1024), 2.0, 1.5
 _SAMPLES, _SAMPLE = 64, 4096  # reading all of a model would take longer than loading it
 
 
@@ -65,20 +63,23 @@ class LoadedModel(NamedTuple):
 def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 0) -> LoadedModel:
     """Closing the stack frees everything. `reserved` is the RAM that other models have mapped."""
     settings = plan.fit(settings, path, reserved)
-    metadata = read_header(path).metadata
-    drafts = layout.speculation(settings, metadata)
+    found = drafters.find(settings, path)
+    if found.warning:
+        log.warning("%s", found.warning)
+    drafts = layout.speculation(settings, found.drafter)
     model = stack.enter_context(Model(path, settings, mtp=drafts.mtp))
     replies = stack.enter_context(closing(ReplyDecoderFactory(model.vocabulary)))
     n_ctx = settings.ctx_size or model.n_ctx_train
-    shapes = layout.layout(settings, metadata, n_ctx, model.is_stateful)
+    shapes = layout.layout(settings, drafts, n_ctx, model.is_stateful)
     context = stack.enter_context(Context(model, settings, shapes.main))
-    costs = CostModel()
-    if settings.warmup:
-        checkup.warm_up(context)
-        _time_chunks(context, costs)
-
+    if settings.moe_cache_mib and not model.can_cache_experts:
+        log.warning("--moe-cache-mib has no effect without experts and a GPU, or with -sm tensor")
     images = _image_encoder(settings, context, stack)
-    drafter = _model_drafter(settings, drafts, context, shapes.draft, stack)
+    drafter = build_drafter(settings, drafts, context, shapes.draft, stack)
+    memory, costs = JointMemory(Memory(context), drafter), CostModel()
+    if settings.warmup:
+        warm_up(context, memory, drafter, drafts.snapshots, costs)
+
     rollback = context.rollback if model.is_recurrent else None
     policy = DraftPolicy(costs, drafts.depth, min(context.n_ubatch, context.outputs), rollback)
     limits = DraftLimits(
@@ -86,7 +87,6 @@ def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 
     )
     speculator = Speculator(Lookup(model.vocabulary.end_tokens), drafter, policy, limits)
 
-    memory = JointMemory(Memory(context), drafter)
     identity = _identity(settings, context, path, drafts.drafter)
     ram, (disk, disk_bytes) = _ram_budget(settings, model, reserved), _disk(settings, identity)
     store = stack.enter_context(closing(OffloadStore(PrefixTree(identity), ram, disk, disk_bytes)))
@@ -95,7 +95,8 @@ def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 
     pool = KvPool(shapes.main.sequences - 1, capacity, sharing=not memory.swa_cache_too_small)
     # Without flash attention the values are transposed, and scattered ones are slow to copy.
     stride = BLOCK_TOKENS if context.flash_attention else BLOCK_TOKENS // 8
-    cache = PrefixCache(memory, pool, store, stride, _idle_cells_slow_attention(context, settings))
+    thins_out = settings.cache_idle_slots and ram > 0 and _idle_cells_are_slow(context, settings)
+    cache = PrefixCache(memory, pool, store, stride, thins_out)
     served = structs.replace(
         describe(model, _longest_request(settings, model, n_ctx, shapes.slots)),
         pool_tokens=context.n_ctx,
@@ -138,19 +139,6 @@ def describe(model: Model, n_ctx: int) -> Served:
     )
 
 
-def _time_chunks(context: Context, costs: CostModel) -> None:
-    """Where a pass has a large fixed cost, the first prompts would pay dearly for finding it."""
-    memory, speed = Memory(context), 0.0
-    for width in (it for it in _TIMED_WIDTHS if it <= min(context.n_ubatch, context.n_ctx)):
-        tokens, started = range(width), time.perf_counter()
-        context.decode([BatchItem(0, 0, [it % context.model.vocabulary.size for it in tokens])])
-        costs.observe(width, seconds := time.perf_counter() - started)
-        memory.clear(0)
-        if not PACED < seconds < _LONGEST_TIMED or width / seconds < _MUCH_FASTER * speed:
-            return
-        speed = width / seconds
-
-
 def _memory(model: Model) -> MemoryKind:
     if model.is_recurrent:
         return "recurrent"
@@ -159,14 +147,14 @@ def _memory(model: Model) -> MemoryKind:
 
 def _longest_request(settings: ModelSettings, model: Model, n_ctx: int, slots: int) -> int:
     share = n_ctx if settings.kv_unified else n_ctx // slots
+    share = min(share, settings.kv_unified_per_slot or share)
     return min(share, settings.stretched(model.n_ctx_train) or share)
 
 
-def _idle_cells_slow_attention(context: Context, settings: ModelSettings) -> bool:
+def _idle_cells_are_slow(context: Context, settings: ModelSettings) -> bool:
     """CUDA's row lists read f16 alone, so other types are converted up to the highest cell."""
     converted = {settings.cache_type_k, settings.cache_type_v} != {"f16"}
-    on_cuda = any(device.startswith("CUDA") for device in context.model.devices)
-    return not context.row_lists or (converted and on_cuda)
+    return not context.row_lists or (converted and context.model.on_cuda)
 
 
 def _ram_budget(settings: ModelSettings, model: Model, reserved: int) -> float:
@@ -211,40 +199,14 @@ def _image_encoder(
     return stack.enter_context(closing(ImageEncoder(projector, settings.image_cache * _MIB)))
 
 
-def _model_drafter(
-    settings: ModelSettings,
-    drafts: DraftConfig,
-    main: Context,
-    shape: ContextShape,
-    stack: ExitStack,
-) -> ModelDrafter | None:
-    if drafts.mtp:
-        context = stack.enter_context(Context(main.model, settings, shape, mtp=True))
-        return MtpDrafter(context, main, drafts.depth)
-    if not (drafts.drafter and settings.spec_draft_model):
-        return None
-    model = stack.enter_context(Model(settings.spec_draft_model, settings, draft=True))
-    _check_vocabulary(main.model, model)
-    context = stack.enter_context(Context(model, settings, shape))
-    return ModelDrafter(context, main, drafts.depth)
-
-
-def _check_vocabulary(main: Model, draft: Model) -> None:
-    ours, theirs = main.vocabulary, draft.vocabulary
-    padding = 0 if ours.size == theirs.size else _VOCABULARY_PADDING
-    shared = range(min(ours.size, theirs.size) - padding)
-    differing = next((token for token in shared if ours.piece(token) != theirs.piece(token)), None)
-    if abs(ours.size - theirs.size) > _VOCABULARY_PADDING:
-        cause = f"it has {theirs.size} tokens and the model has {ours.size}"
-    elif differing is not None:
-        cause = f"token {differing} is {theirs.piece(differing)!r}, not {ours.piece(differing)!r}"
-    else:
-        return
-    raise StartupError(f"the draft model's vocabulary does not match the model's: {cause}")
-
-
-def _identity(settings: ModelSettings, context: Context, path: Path, drafter: str | None) -> str:
-    files = [path, settings.spec_draft_model] if drafter == "model" else [path]
+def _identity(
+    settings: ModelSettings, context: Context, path: Path, drafter: DrafterFile | None
+) -> str:
+    files = [path, drafter and drafter.path]
+    kind = drafter and drafter.kind
+    draft_types = settings.spec_draft_type_k, settings.spec_draft_type_v
+    if kind and draft_types != (settings.cache_type_k, settings.cache_type_v):
+        kind = " ".join([kind, *draft_types])
     metadata = context.model.vocabulary.metadata
     original = f"{metadata['general.architecture']}.rope.scaling.original_context_length"
     facts = (
@@ -257,7 +219,7 @@ def _identity(settings: ModelSettings, context: Context, path: Path, drafter: st
         (settings.rope_scaling, rope(settings), settings.override_kv),
         # Some models switch their RoPE factors when the context outgrows the original one.
         context.n_ctx > int(metadata.get(original, 2**31)),
-        drafter,
+        kind,
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 

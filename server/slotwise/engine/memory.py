@@ -8,15 +8,15 @@ from slotwise.backend.memory import Memory
 from slotwise.cache.tokens import Tokens
 from slotwise.cache.tree import Blob
 from slotwise.core.image_tokens import Positions
-from slotwise.decoding.draft_model import ModelDrafter
+from slotwise.decoding.draft_model import ContextDrafter
 
 
 class JointMemory:
-    def __init__(self, main: Memory, drafter: ModelDrafter | None) -> None:
+    def __init__(self, main: Memory, drafter: ContextDrafter | None) -> None:
         self.main = main
         self._drafter = drafter
         self._positions: dict[int, Positions] = {}
-        self._all = [main, drafter.memory] if drafter else [main]
+        self._all = [main, drafter.memory] if drafter and drafter.memory else [main]
         self.stateful = any(memory.stateful for memory in self._all)
         self.windowed = any(memory.windowed for memory in self._all)
         self.swa_cache_too_small = any(memory.swa_cache_too_small for memory in self._all)

@@ -16,13 +16,16 @@ from slotwise.engine import messages as m
 T = TypeVar("T", m.Planned, m.Loaded)
 
 _LARGE_PAGES = "glibc.malloc.hugetlb=1"  # for the KV pool and its copies
+_SPINS = 2**17  # for each level of --poll, as in ggml's own threads
 
 
-def environment(inherited: Mapping[str, str]) -> dict[str, str]:
+def environment(inherited: Mapping[str, str], poll: int | None = None) -> dict[str, str]:
     """The user's own values win: of two tunables with one name, glibc takes the last."""
     tunables = ":".join(filter(None, [_LARGE_PAGES, inherited.get("GLIBC_TUNABLES")]))
+    # Built with OpenMP, ggml leaves polling to its runtime, which reads this as it is loaded.
+    spins = {} if poll is None else {"GOMP_SPINCOUNT": str(poll * _SPINS)}
     # numpy's idle threads would spin on the cores that llama.cpp needs.
-    return {"OPENBLAS_NUM_THREADS": "1", **inherited, "GLIBC_TUNABLES": tunables}
+    return {"OPENBLAS_NUM_THREADS": "1", **inherited, "GLIBC_TUNABLES": tunables, **spins}
 
 
 class WorkerProcess(asyncio.Protocol):
@@ -39,8 +42,8 @@ class WorkerProcess(asyncio.Protocol):
         self.last_report = time.monotonic()
 
     @classmethod
-    async def start(cls, on_report: Callable[[m.WorkerReport], None]) -> Self:
-        popen, ours = child.start("slotwise.engine.worker", env=environment(os.environ))
+    async def start(cls, on_report: Callable[[m.WorkerReport], None], poll: int | None) -> Self:
+        popen, ours = child.start("slotwise.engine.worker", env=environment(os.environ, poll))
         process = cls(popen, on_report)
         await asyncio.get_running_loop().create_unix_connection(lambda: process, sock=ours)
         return process

@@ -29,6 +29,7 @@ class Runner:
         self._context, self._memory = loaded.context, loaded.memory.main
         self._costs, self._drafter, self._totals = loaded.costs, loaded.speculator.model, totals
         self._on_device, self._images = loaded.drafts.snapshots, loaded.images
+        self._silent = 0  # batches in a row that had no outputs
         self.blocking = 1.0  # the share of the last pass that `submit` took: all, on a CPU
         self.generators: dict[Request, TokenGenerator] = {}  # a request without one only prefills
 
@@ -46,8 +47,13 @@ class Runner:
     def collect(self, pending: PendingBatch) -> list[Output]:
         """Copy no state before this returns: that could disturb a neighbour's rollback."""
         batch, snapshots, started, submitted = pending
-        logits = self._context.collect()
-        self._account(batch, seconds := time.perf_counter() - started)
+        # Several GPUs work on consecutive chunks at once, so only the first of them is waited for.
+        # The time of each later one, and of the batch that ends them, is partly another's.
+        before = self._silent if self._context.pipelined else 0
+        self._silent = 0 if any(it.item.outputs for it in batch) else before + 1
+        logits = self._context.collect(wait=self._silent < 2)
+        is_timed = max(before, self._silent) < 2
+        self._account(batch, seconds := time.perf_counter() - started, is_timed)
         self.blocking = (submitted - started) / seconds
         outputs, row = [], 0
         for each, snapshot in zip(batch, snapshots, strict=True):
@@ -90,9 +96,11 @@ class Runner:
         self._totals.generated_tokens_total += len(generator.tokens) - known
         return Output(kept, generator.tokens[known:], generator.is_over, failure)
 
-    def _account(self, batch: Batch, seconds: float) -> None:
+    def _account(self, batch: Batch, seconds: float, is_timed: bool) -> None:
         width, totals = sum([len(each.item.tokens) for each in batch]), self._totals
-        self._costs.observe(width, seconds, (len(batch), sum([it.item.outputs for it in batch])))
+        if is_timed:
+            outputs = sum([it.item.outputs for it in batch])
+            self._costs.observe(width, seconds, (len(batch), outputs))
         totals.decodes_total += 1
         for request, item, _, _ in batch:
             if item.position < request.n_prompt:

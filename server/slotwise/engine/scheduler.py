@@ -201,8 +201,6 @@ class Scheduler:
             self._release(request, discard, returns)
         if not request.job.options.cache_prompt:
             self._cache.forget(Conversation(request.tokens, request.salt))
-        if any(each.urgency > SMALL for each in self.running):
-            self._cache.expect_prefill()
 
     def _set_status(self, request: Request, status: Status) -> None:
         """The one place where a status changes, and with it the list that holds the request."""

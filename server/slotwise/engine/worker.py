@@ -17,7 +17,7 @@ from slotwise.cache.conversation import Conversation
 from slotwise.cache.prefix_cache import TOOL_SECONDS
 from slotwise.cache.tasks import Task
 from slotwise.core import child, logs
-from slotwise.core.cores import physical_cores
+from slotwise.core.cores import physical_cores, place_threads
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.events import Failed
 from slotwise.core.settings import Settings
@@ -172,6 +172,7 @@ def serve(channel: Channel, stack: ExitStack) -> None:
     if not isinstance(order, m.Load):
         return
     settings, path = _model_of(order)
+    place_threads(settings.cpus, settings.prio)
     if settings.embeddings:
         warn_of_devices(settings)
         model = stack.enter_context(Model(path, settings))

@@ -1,26 +1,25 @@
 """How the settings translate into contexts. The worker builds these, and the planner sizes them."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from slotwise.backend.context import ContextShape
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import ModelSettings
+from slotwise.models.drafters import DrafterFile
 
 DEFAULT_SLOTS = 4
 DEFAULT_DRAFT = 3
 LONGEST_LOOKUP = 63
 DRAFT_UBATCH = 512  # a wider one would only take memory, for its mask over the whole context
+LAYER_READERS_UBATCH = 256  # EAGLE3 and DFlash set logits aside for every token of theirs
 LEAST_OUTPUTS = 64  # rows of logits; a prompt is scored so many tokens at a time
 MOST_SEQUENCES = 256  # llama.cpp's limit
-# Where the head is known to work as `decoding.draft_model` drives it. Others need to be asked for.
-MTP_ARCHITECTURES = ("qwen35", "qwen35moe")
 
 
 class DraftConfig(NamedTuple):
     adaptive: bool = False  # draft only while it pays
     lookup: int = 0  # the longest draft from the request's own text
-    drafter: str | None = None  # "mtp" or "model"
+    drafter: DrafterFile | None = None
     depth: int = 0  # the longest draft from that
     forced: bool = False  # feed what a grammar dictates in one pass
     snapshots: bool = False  # keep on the device the recurrent state that guards a long draft
@@ -28,66 +27,92 @@ class DraftConfig(NamedTuple):
     @property
     def mtp(self) -> bool:
         """Whether the model's MTP head must be loaded, and so be planned for."""
-        return self.drafter == "mtp"
+        return self.drafter is not None and self.drafter.path is None
 
     @property
     def names(self) -> tuple[str, ...]:
-        uses = {self.drafter or "": self.depth, "lookup": self.lookup, "forced": self.forced}
+        kind = self.drafter.kind if self.drafter else ""
+        uses = {kind: self.depth, "lookup": self.lookup, "forced": self.forced}
         return tuple(name for name, used in uses.items() if used)
 
 
 class Layout(NamedTuple):
     slots: int
     main: ContextShape
-    draft: ContextShape  # of the MTP head's or the draft model's context
+    draft: ContextShape  # of the drafter's context
+
+    def without_spares(self, depth: int) -> "Layout":
+        """As llama-server has it: a sequence id for each slot, and logits for their drafts."""
+        main = self.main._replace(sequences=self.slots, outputs=self.slots * (depth + 1))
+        return Layout(self.slots, main, self.draft._replace(sequences=self.slots))
 
 
-def speculation(settings: ModelSettings, metadata: Mapping[str, Any]) -> DraftConfig:
+def speculation(settings: ModelSettings, drafter: DrafterFile | None) -> DraftConfig:
     """`auto` alone is every drafter that applies. Beside names, it is those while they pay."""
     named = set(settings.spec_type) - {"auto"}
     if "none" in named or settings.embeddings:
         return DraftConfig()
-    architecture = metadata.get("general.architecture")
-    heads = int(metadata.get(f"{architecture}.nextn_predict_layers", 0))
-    if "draft-mtp" in named and heads != 1:
-        raise StartupError(f"--spec-type draft-mtp needs one MTP head; this model has {heads}")
-    if {"draft-mtp", "draft-simple"} <= named:
-        raise StartupError("--spec-type takes draft-mtp or draft-simple, not both")
-    if not named:
-        named = {"ngram-simple"}
-        if settings.spec_draft_model or settings.spec_draft_hf:
-            named.add("draft-simple")
-        elif heads == 1 and architecture in MTP_ARCHITECTURES and not experts_on_cpu(settings):
-            named.add("draft-mtp")
+    is_unasked = not (settings.named_drafter or settings.spec_draft_model)
+    if not settings.wants_drafter or (is_unasked and experts_on_cpu(settings)):
+        drafter = None
     longest = settings.spec_draft_n_max
-    drafter = "mtp" if "draft-mtp" in named else "model" if "draft-simple" in named else None
     depth = (DEFAULT_DRAFT if longest is None else longest) if drafter else 0
+    if drafter and drafter.block:  # a block must fit in one pass
+        depth = min(depth, drafter.block, _draft_ubatch(settings, drafter) - 1)
     lookup = LONGEST_LOOKUP if longest is None else longest
+    if named and not any(name.startswith("ngram") for name in named):
+        lookup = 0
+    # A head's drafts are within the rollback. llama.cpp cannot copy a split state in place.
+    has_long_drafts = lookup > 0 or (drafter is not None and drafter.kind == "model")
     return DraftConfig(
         adaptive="auto" in settings.spec_type,
-        lookup=lookup if any(name.startswith("ngram") for name in named) else 0,
+        lookup=lookup,
         drafter=drafter if depth else None,
         depth=depth,
         forced=True,
-        snapshots=settings.split_mode != "tensor",  # llama.cpp cannot copy a split state in place
+        snapshots=has_long_drafts and settings.split_mode != "tensor",
     )
 
 
-def layout(
-    settings: ModelSettings, metadata: Mapping[str, Any], n_ctx: int, stateful: bool
-) -> Layout:
+def layout(settings: ModelSettings, drafts: DraftConfig, n_ctx: int, stateful: bool) -> Layout:
     """If the model is `stateful`, each sequence id costs memory."""
     slots = settings.parallel or DEFAULT_SLOTS
     if slots > MOST_SEQUENCES - 2:
         raise StartupError(f"--parallel can be {MOST_SEQUENCES - 2} at most, got {slots}")
     # Beyond the slots' own: ids that keep idle prefixes in the pool, and one for scratch.
     sequences = min(slots + (1 if stateful else 8) + 1, MOST_SEQUENCES)
-    drafts = speculation(settings, metadata)
     outputs = max(slots * (drafts.depth + 1), slots + drafts.lookup, LEAST_OUTPUTS)
-    rollback = drafts.depth if drafts.mtp else 0
+    drafter = drafts.drafter
+    rollback = drafts.depth if drafter and drafter.kind != "model" else 0
     main = ContextShape(n_ctx, sequences, outputs, rollback)
-    draft = ContextShape(n_ctx, sequences, slots, ubatch=min(settings.n_ubatch, DRAFT_UBATCH))
+    draft = ContextShape(n_ctx, sequences, slots, ubatch=_draft_ubatch(settings, drafter))
+    if drafter and drafter.layers:
+        draft = draft._replace(outputs=outputs)
+    if drafter and drafter.block:  # each block takes one cell more than its draft
+        draft = draft._replace(n_ctx=n_ctx + MOST_SEQUENCES)
     return Layout(slots, main, draft)
+
+
+def draft_settings(settings: ModelSettings, drafter: DrafterFile) -> ModelSettings:
+    """The settings as a drafter sees them: its own flags, and none that names the model's parts."""
+    own: dict[str, Any] = {"moe_cache_mib": 0}
+    if drafter.kind != "assistant":  # which reads the model's cells
+        own["cache_type_k"] = settings.spec_draft_type_k
+        own["cache_type_v"] = settings.spec_draft_type_v
+    if drafter.path:
+        own |= {"n_gpu_layers": settings.spec_draft_ngl, "override_kv": (), "n_cpu_ffn": 0}
+        own |= {"cpu_moe": settings.spec_draft_cpu_moe, "n_cpu_moe": settings.spec_draft_n_cpu_moe}
+        own["override_tensor"] = settings.spec_draft_override_tensor
+    if drafter.path and (devices := settings.spec_draft_device):
+        own |= {"device": devices, "tensor_split": (), "main_gpu": 0}
+        if len(devices) == 1:
+            own["split_mode"] = "layer"
+    return settings.model_copy(update=own)
+
+
+def _draft_ubatch(settings: ModelSettings, drafter: DrafterFile | None) -> int:
+    widest = LAYER_READERS_UBATCH if drafter and drafter.layers else DRAFT_UBATCH
+    return min(settings.spec_draft_n_ubatch or min(settings.n_ubatch, widest), settings.batch_size)
 
 
 def experts_on_cpu(settings: ModelSettings) -> bool:

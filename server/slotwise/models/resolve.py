@@ -17,7 +17,7 @@ def located(settings: Settings) -> tuple[Settings, Path]:
     if settings.media_path and not settings.media_path.is_dir():
         raise StartupError(f"--media-path: {settings.media_path} is not a folder")
     alias = settings.alias or ((settings.hf_repo,) if settings.hf_repo else ())
-    found = {"alias": alias, "spec_draft_model": locate_draft(settings)}
+    found = {"alias": alias, "spec_draft_model": locate_draft(settings, path)}
     found["mmproj"] = locate_projector(settings, path)
     return settings.model_copy(update=found), path
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from slotwise.core import child
 from slotwise.core.errors import StartupError
-from slotwise.core.settings import Settings
+from slotwise.core.settings import ModelSettings, Settings
 from slotwise.models import tq3
 from slotwise.models.downloads import origin
 from slotwise.models.header import parts, read_header
@@ -17,6 +17,14 @@ STARTER = "lmstudio-community/Qwen3.5-0.8B-GGUF"
 STARTER_FILE = "Qwen3.5-0.8B-Q8_0.gguf"
 FALLBACK = "HuggingFaceTB/SmolLM2-360M-Instruct"
 REPO_LIKE = r"(https?:/)?(hf\.co/|huggingface\.co/)?\w[\w.-]*/\w[\w.-]*(:[\w-]+)?"
+# For each --spec-type, how its file is named on the hub. In llama-server's order of preference.
+DRAFTERS: dict[str, Companion] = {
+    "draft-mtp": "mtp",
+    "draft-dspark": "dspark",
+    "draft-dflash": "dflash",
+    "draft-dflash2": "dflash",
+    "draft-eagle3": "eagle3",
+}
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +46,26 @@ def locate(settings: Settings) -> Path:
     return path
 
 
-def locate_draft(settings: Settings) -> Path | None:
+def locate_draft(settings: Settings, model: Path) -> Path | None:
+    """The drafter that is named, or else one of --spec-type's kind beside a model of the hub."""
+    kinds = drafter_kinds(settings)
     if settings.spec_draft_hf:
-        return _model(settings, Reference.parse(settings.spec_draft_hf))
-    return settings.spec_draft_model and checked(settings.spec_draft_model)
+        wanted = Reference.parse(settings.spec_draft_hf)
+        found = (fetch(settings, wanted, kind) for kind in kinds)
+        return next(filter(None, found), None) or _model(settings, wanted)
+    if settings.spec_draft_model:
+        return checked(settings.spec_draft_model)
+    return locate_companion(settings, model, kinds[0]) if kinds else None
+
+
+def drafter_kinds(settings: ModelSettings) -> list[Companion]:
+    """Those to look for on the hub. Unless --spec-type names one, that takes -hfd."""
+    if settings.spec_draft_hf and Reference.parse(settings.spec_draft_hf).file:
+        return []
+    if settings.named_drafter in DRAFTERS and settings.wants_drafter:
+        return [DRAFTERS[settings.named_drafter]]
+    is_open = settings.spec_draft_hf and not settings.named_drafter
+    return list(dict.fromkeys(DRAFTERS.values())) if is_open else []
 
 
 def locate_companion(settings: Settings, model: Path, kind: Companion) -> Path | None:

@@ -90,6 +90,8 @@ class GenerationFields(RequestBody, kw_only=True):
     mirostat: Annotated[int, Meta(ge=0, le=2)] | None = None
     mirostat_tau: Real | None = None
     mirostat_eta: Real | None = None
+    adaptive_target: Real | None = None
+    adaptive_decay: Annotated[float, Meta(ge=0, le=0.99)] | None = None
     samplers: ShortText | ShortTexts | None = None
     logit_bias: dict[ShortText, TokenBias] | list[tuple[int | ShortText, TokenBias]] | None = None
     ignore_eos: bool | None = None

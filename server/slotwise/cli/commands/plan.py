@@ -88,6 +88,10 @@ def _show(plan: PlanReport, console: Console) -> None:
         print(flush=True)
     console.print(plan.model, soft_wrap=True)
     console.print(_memory_table(plan))
+    if plan.beyond_llama_server:
+        console.print("GPU memory beyond llama-server's with the same flags, and what it buys:")
+    for extra in plan.beyond_llama_server:
+        console.print(f"{amount(extra.size):>12}  {extra.buys}", soft_wrap=True)
     for name in plan.shared_with_ram:
         console.print(f"{name} takes its memory out of the RAM.")
     cache = f"{amount(plan.spare_ram)} of RAM is left for the prompt cache"

@@ -26,7 +26,10 @@ CacheType = Literal[
     "f32", "f16", "bf16", "f8_e4m3", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"
 ]
 NgramType = Literal["ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache"]
-SpecType = Literal["auto", "none", "draft-mtp", "draft-simple", NgramType]
+DraftType = Literal[
+    "draft-mtp", "draft-simple", "draft-eagle3", "draft-dflash", "draft-dflash2", "draft-dspark"
+]
+SpecType = Literal["auto", "none", DraftType, NgramType]
 Scale = Annotated[float, Field(ge=0)]
 Threads = Annotated[Annotated[int, Field(le=512)] | None, unset_below(1)]  # ggml's maximum
 # Even planning a context takes memory for each token, so a slip of the finger could fill the RAM.
@@ -71,7 +74,25 @@ def _endpoint(text: str) -> str:
     return text
 
 
+def _cpu_mask(text: str) -> str:
+    if not re.fullmatch(r"(0x)?[0-9a-f]{1,128}", text, re.IGNORECASE):
+        raise ValueError("expected a hexadecimal number, such as 0xFF")
+    return text
+
+
+def _cpu_range(text: str) -> str:
+    if not re.fullmatch(r"[0-9]{0,3}-[0-9]{0,3}", text) or not _cpus_in(text):
+        raise ValueError("expected FIRST-LAST, such as 0-7")
+    return text
+
+
+def _cpus_in(span: str) -> range:
+    first, last = span.split("-")
+    return range(int(first or 0), int(last or 511) + 1)
+
+
 KeyValue = Annotated[tuple[str, bool | int | float | str], BeforeValidator(_key_value)]
+Placements = Listed[Annotated[Placement, BeforeValidator(_placement)]]
 LayerCount = Annotated[Count, Field(le=4096)]
 Layers = Annotated[Limit | None, meaning(auto=None, all=-1)]
 
@@ -121,8 +142,12 @@ class Devices(Section):
     main_gpu: Count = flag(0, "The GPU to use with --split-mode none or row.", "-mg")
     cpu_moe: bool = flag(False, "Keep all expert weights on the CPU.", "-cmoe")
     n_cpu_moe: LayerCount = flag(0, "Keep the first N layers' experts on the CPU.", "-ncmoe")
+    moe_cache_mib: Count = flag(0, "MiB of GPU memory for the most used of the CPU's experts.")
+    moe_cache_cpu_share: Share = flag(
+        0.0, "The share of that cache's misses that the CPU computes."
+    )
     n_cpu_ffn: LayerCount = flag(0, "Keep the first N layers' dense FFNs on the CPU.", "-ncffn")
-    override_tensor: Listed[Annotated[Placement, BeforeValidator(_placement)]] = flag(
+    override_tensor: Placements = flag(
         (), "Place tensors whose names match: PATTERN=BUFFER.", "-ot", repeat=True
     )
     load_mode: Literal["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"] | None = flag(
@@ -155,11 +180,24 @@ class ContextSettings(Section):
         "-ub",
         env="LLAMA_ARG_UBATCH",
     )
-    threads: Threads = flag(None, "CPU threads; by default, one per core.", "-t")
+    threads: Threads = flag(None, "CPU threads; by default, one per fast core.", "-t")
     threads_batch: Threads = flag(None, "CPU threads for prompts; by default, as --threads.", "-tb")
+    cpu_mask: Annotated[str, AfterValidator(_cpu_mask)] | None = flag(
+        None, "The CPUs that the model runs on, as bits in hexadecimal.", "-C"
+    )
+    cpu_range: Annotated[str, AfterValidator(_cpu_range)] | None = flag(
+        None, "Further CPUs that the model runs on: FIRST-LAST.", "-Cr"
+    )
+    prio: Annotated[int, Field(ge=-1, le=3)] = flag(0, "The model's priority, from -1 to 3.")
+    poll: Annotated[int, Field(ge=0, le=100)] | None = flag(
+        None, "How long idle threads spin before they sleep, from 0 to 100."
+    )
     cont_batching: bool = flag(True, "Let requests join while others generate.", "-cb", off="-nocb")
     kv_unified: bool = flag(
         True, "Let one request use the whole context, not a slot's share.", "-kvu", off="-no-kvu"
+    )
+    kv_unified_per_slot: Annotated[Limit | None, unset_below(1)] = flag(
+        None, "The most tokens in one request; by default -c is then -np times as many."
     )
     flash_attn: Switch = flag("auto", "Use flash attention.", "-fa")
     cache_type_k: CacheType = flag("f16", "The KV cache's type for keys.", "-ctk")
@@ -190,6 +228,13 @@ class ContextSettings(Section):
     @property
     def n_threads_batch(self) -> int:
         return self.threads_batch or self.n_threads
+
+    @property
+    def cpus(self) -> set[int]:
+        """Empty if any may be used."""
+        mask = int(self.cpu_mask or "0", 16)
+        masked = {cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1}
+        return masked.union(_cpus_in(self.cpu_range) if self.cpu_range else ())
 
 
 class Rope(Section):
@@ -224,6 +269,7 @@ class CacheSettings(Section):
     cache_ram: Limit | None = flag(
         None, "MiB of RAM for prompts; 0 is none and -1 unlimited.", "-cram"
     )
+    cache_idle_slots: bool = flag(True, "Move idle prompts to RAM where they slow attention down.")
     cache_disk: Count | None = flag(None, "MiB of disk for prompts; 0 is none.")
     cache_dir: FilePath | None = flag(
         None, "The folder for prompts on disk; by default, under XDG_CACHE_HOME."
@@ -255,10 +301,12 @@ class SpeculationSettings(Section):
     spec_draft_p_min: Share = flag(
         0.0, "End a draft at a token less likely than this.", "--draft-p-min"
     )
-    spec_draft_model: FilePath | None = flag(None, "A draft model's GGUF.", "-md --model-draft")
+    spec_draft_model: FilePath | None = flag(
+        None, "A drafter's GGUF: a small model, an MTP head, EAGLE3 or DFlash.", "-md --model-draft"
+    )
     spec_draft_hf: str | None = flag(
         None,
-        "A draft model's repository, as for --hf-repo.",
+        "A drafter's repository, as for --hf-repo.",
         "-hfd -hfrd --hf-repo-draft",
         env="LLAMA_ARG_SPEC_DRAFT_HF_REPO",
     )
@@ -271,12 +319,49 @@ class SpeculationSettings(Section):
     spec_draft_device: Listed[str] | None = flag(
         None, "The draft model's devices; by default, as --device.", "-devd --device-draft"
     )
+    spec_draft_cpu_moe: bool = flag(
+        False, "--cpu-moe for the draft model.", "-cmoed --cpu-moe-draft"
+    )
+    spec_draft_n_cpu_moe: LayerCount = flag(
+        0, "--n-cpu-moe for the draft model.", "-ncmoed --spec-draft-ncmoe --n-cpu-moe-draft"
+    )
+    spec_draft_override_tensor: Placements = flag(
+        (), "--override-tensor for the draft model.", "-otd --override-tensor-draft", repeat=True
+    )
+    spec_draft_type_k: CacheType = flag(
+        "f16",
+        "The type of a drafter's keys.",
+        "-ctkd --cache-type-k-draft",
+        env="LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_K",
+    )
+    spec_draft_type_v: CacheType = flag(
+        "f16",
+        "The type of a drafter's values.",
+        "-ctvd --cache-type-v-draft",
+        env="LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_V",
+    )
+    spec_draft_n_ubatch: Annotated[Count | None, unset_below(1)] = flag(
+        None, "The most tokens in one pass of a drafter."
+    )
+
+    @property
+    def named_drafter(self) -> str | None:
+        return next((name for name in self.spec_type if name.startswith("draft-")), None)
+
+    @property
+    def wants_drafter(self) -> bool:
+        """Whether one with weights of its own is named, or left to `auto`."""
+        is_wanted = self.named_drafter is not None or set(self.spec_type) <= {"auto"}
+        return is_wanted and "none" not in self.spec_type
 
     @model_validator(mode="after")
     def _check_draft_model(self) -> Self:
         given = self.spec_draft_model or self.spec_draft_hf
+        named = sorted({name for name in self.spec_type if name.startswith("draft-")})
+        if len(named) > 1 and "none" not in self.spec_type:
+            raise ValueError(f"--spec-type takes {named[0]} or {named[1]}, not both")
         if "draft-simple" in self.spec_type and not given:
             raise ValueError("--spec-type draft-simple needs a draft model: give -md or -hfd")
-        if given and not {"auto", "none", "draft-simple"} & set(self.spec_type):
-            raise ValueError("a draft model is only used with --spec-type auto or draft-simple")
+        if given and not (named or {"auto", "none"} & set(self.spec_type)):
+            raise ValueError("a draft model is only used with --spec-type auto or a draft-* name")
         return self

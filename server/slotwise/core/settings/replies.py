@@ -106,6 +106,12 @@ class Samplers(Section):
     )
     mirostat_eta: float | None = flag(None, "Mirostat's learning rate.", "--mirostat-lr")
     mirostat_tau: float | None = flag(None, "Mirostat's entropy.", "--mirostat-ent")
+    adaptive_target: Annotated[float, Field(le=1)] | None = flag(
+        None, "The probability that adaptive_p, if in --samplers, aims at; -1 is off."
+    )
+    adaptive_decay: Annotated[float, Field(ge=0, le=0.99)] | None = flag(
+        None, "How much of its past choices adaptive_p remembers."
+    )
     samplers: Annotated[tuple[str, ...], split(";"), AfterValidator(_samplers)] | None = flag(
         None,
         "The samplers in order: names between semicolons, or llama-server's letters.",

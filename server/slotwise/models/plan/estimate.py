@@ -1,18 +1,21 @@
 """What some settings would take, and where."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self
 
-from slotwise.backend.context import ContextShape
+from slotwise.backend import sizes
+from slotwise.backend.context import CACHE_TYPES, Context, ContextShape, is_quantised
 from slotwise.backend.devices import Device
-from slotwise.backend.model import as_draft
 from slotwise.backend.overrides import as_metadata
 from slotwise.backend.sizes import CacheSize
 from slotwise.core.settings import ModelSettings
-from slotwise.models.layout import DraftConfig, layout, speculation
-from slotwise.models.plan.layers import Allocation, homes, place, weights
+from slotwise.models import drafters
+from slotwise.models.drafters import DrafterFile
+from slotwise.models.layout import DraftConfig, draft_settings, layout, speculation
+from slotwise.models.plan.layers import Allocation, expert_cache, homes, place, weights
 from slotwise.models.plan.machine import RAM, Machine
 from slotwise.models.plan.no_alloc import ON_CPU, Footprint, NoAllocModel
 from slotwise.models.plan.usage import MemoryUsage
@@ -25,7 +28,8 @@ class Estimator:
         self.machine = machine
         self.rough = machine.is_imagined
         self._main = NoAllocModel(path)
-        self._draft = NoAllocModel(settings.spec_draft_model) if settings.spec_draft_model else None
+        self._drafter = drafter = drafters.find(settings, path).drafter
+        self._draft = NoAllocModel(drafter.path) if drafter and drafter.path else None
         self._metadata = self._main.metadata | as_metadata(settings.override_kv)
         architecture = self._metadata.get("general.architecture")
         self.n_ctx_train = int(self._metadata.get(f"{architecture}.context_length", 0))
@@ -33,13 +37,19 @@ class Estimator:
         self.expert_layers = self._main.layers_with("_exps")
 
     def drafts(self, settings: ModelSettings) -> DraftConfig:
-        return speculation(settings, self._metadata)
+        return speculation(settings, self._drafter)
 
-    def measure(self, settings: ModelSettings) -> MemoryUsage:
+    def is_stateful(self, settings: ModelSettings) -> bool:
+        return self._main.outline(self._probed(settings), mtp=self.drafts(settings).mtp).stateful
+
+    def measure(self, settings: ModelSettings, spare: bool = True) -> MemoryUsage:
+        """Without `spare` sequences, rows of logits and snapshots, it is llama-server's usage."""
         assert settings.ctx_size
         drafts, probed = self.drafts(settings), self._probed(settings)
         outline = self._main.outline(probed, mtp=drafts.mtp)
-        shapes = layout(settings, self._metadata, settings.ctx_size, outline.stateful)
+        shapes = layout(settings, drafts, settings.ctx_size, outline.stateful)
+        if not spare:
+            drafts, shapes = drafts._replace(snapshots=False), shapes.without_spares(drafts.depth)
         main = self._main.footprint(probed, shapes.main, mtp=drafts.mtp)
         gpus = self.machine.gpus_for(settings)
         items = {
@@ -52,14 +62,26 @@ class Estimator:
             states = [c._replace(size=c.size // c.cells * ids) for c in main.caches if c.recurrent]
             items["draft snapshots"] = _spread(states, settings)
         compute = self._compute(main, gpus)
-        if drafts.mtp:
-            head = self._main.footprint(probed, shapes.draft, mtp=True, head=True)
+        if self.rough and is_quantised(settings) and settings.kv_offload:
+            on_cuda = [gpu.name for gpu in gpus if gpu.backend == "CUDA" or not gpu.handle]
+            compute += Counter(dict.fromkeys(on_cuda, _converted(main.caches, settings)))
+        drafter = drafts.drafter
+        if drafter and drafter.block:  # what DFlash reads stays with the output layer
+            rows = min(settings.batch_size, settings.ctx_size) * len(drafter.layers)
+            items["draft features"] = [Allocation(rows * outline.n_embd * 4, outline.n_layers)]
+        if drafter and drafts.mtp:
+            own = draft_settings(probed, drafter)
+            head = self._main.footprint(own, shapes.draft, mtp=True, head=True)
             items["MTP context"] = _spread(head.caches, settings)
             compute += self._compute(head, gpus)
         layers = homes(settings, gpus, outline.n_layers)
         parts = {name: place(part, layers) for name, part in items.items()} | {"compute": compute}
-        if drafts.drafter == "model" and self._draft:
-            parts["draft model"] = self._whole(self._draft, as_draft(settings), shapes.draft)
+        if settings.moe_cache_mib and settings.split_mode != "tensor":
+            parts["expert cache"] = expert_cache(settings, gpus, outline.tensors, outline.n_layers)
+        if drafter and self._draft:
+            beside = partial(self._main.context, probed, shapes.main, drafts.mtp)
+            own = draft_settings(settings, drafter)
+            parts["draft model"] = self._whole(self._draft, drafter, own, shapes.draft, beside)
         by_layer = Counter[int | str]()
         for size, home in (item for part in items.values() for item in part):
             by_layer[home] += size
@@ -68,13 +90,23 @@ class Estimator:
         return MemoryUsage(settings, self.machine, gpus, parts, offloaded, checkpoint)
 
     def _whole(
-        self, model: NoAllocModel, settings: ModelSettings, shape: ContextShape
+        self,
+        model: NoAllocModel,
+        drafter: DrafterFile,
+        settings: ModelSettings,
+        shape: ContextShape,
+        beside: Callable[[], Context],
     ) -> Counter[str]:
-        gpus = self.machine.gpus_for(settings)
-        outline = model.outline(self._probed(settings))
-        footprint = model.footprint(self._probed(settings), shape)
+        gpus, probed, head = (
+            self.machine.gpus_for(settings),
+            self._probed(settings),
+            drafter.is_head,
+        )
+        outline = model.outline(probed, mtp=head)
+        footprint = model.footprint(probed, shape, mtp=head, head=head, beside=beside)
         items = [*weights(settings, gpus, outline.tensors, outline.n_layers)]
-        items += _spread(footprint.caches, settings)
+        if drafter.kind != "assistant":  # whose cells are the model's
+            items += _spread(footprint.caches, settings)
         layers = homes(settings, gpus, outline.n_layers)
         return place(items, layers) + self._compute(footprint, gpus)
 
@@ -103,6 +135,14 @@ def _spread(caches: Iterable[CacheSize], settings: ModelSettings) -> list[Alloca
         for cache in caches
         for layer in cache.layers
     ]
+
+
+def _converted(caches: list[CacheSize], settings: ModelSettings) -> int:
+    """One layer's cells in f16, which CUDA's attention needs for a batch."""
+    layer = max((it.size // len(it.layers) for it in caches if not it.recurrent), default=0)
+    kinds = settings.cache_type_k, settings.cache_type_v, "f16"
+    keys, values, f16 = (sizes.tensor(CACHE_TYPES[kind], 256) for kind in kinds)
+    return layer * 2 * f16 // (keys + values)
 
 
 def _checkpoint(caches: list[CacheSize], n_swa: int) -> int:

@@ -29,14 +29,11 @@ def homes(settings: ModelSettings, gpus: Sequence[Device], n_layers: int) -> lis
     """For each layer, and then for the output head, the share of it that each place holds."""
     wanted = n_layers + 1 if settings.n_gpu_layers in (None, -1) else settings.n_gpu_layers or 0
     offloaded = min(wanted, n_layers + 1) if gpus else 0
-    shares: Sequence[float] = settings.tensor_split[: len(gpus)] if len(gpus) > 1 else ()
-    if not any(shares):
-        shares = [gpu.free or 1 for gpu in gpus]
-    on_cpu = [{RAM: 1.0}] * (n_layers + 1 - offloaded)
+    shares = _shares(settings, gpus)
+    on_cpu, total = [{RAM: 1.0}] * (n_layers + 1 - offloaded), sum(shares.values())
     if settings.split_mode in ("row", "tensor"):
-        split = {gpu.name: share / sum(shares) for gpu, share in zip(gpus, shares, strict=False)}
-        return on_cpu + [split] * offloaded
-    ends = [end / sum(shares) for end in itertools.accumulate(shares)]
+        return on_cpu + [{name: share / total for name, share in shares.items()}] * offloaded
+    ends = [end / total for end in itertools.accumulate(shares.values())]
     chosen = (gpus[bisect.bisect_right(ends, i / offloaded)] for i in range(offloaded))
     return on_cpu + [{gpu.name: 1.0} for gpu in chosen]
 
@@ -66,6 +63,25 @@ def weights(
         seen.add(name)
 
 
+def expert_cache(
+    settings: ModelSettings,
+    gpus: Sequence[Device],
+    tensors: Sequence[tuple[str, int]],
+    n_layers: int,
+) -> Counter[str]:
+    """--moe-cache-mib is shared like the layers, by the GPUs whose layers have experts in RAM."""
+    layers, in_ram = homes(settings, gpus, n_layers), Counter[str]()
+    experts = [(name, size) for name, size in tensors if "_exps" in name]
+    for (name, _), (size, home) in zip(
+        experts, weights(settings, gpus, experts, n_layers), strict=True
+    ):
+        if home == RAM:
+            in_ram += place([Allocation(size, int(name.split(".")[1]))], layers)
+    shares = {name: share for name, share in _shares(settings, gpus).items() if in_ram[name]}
+    each = settings.moe_cache_mib * 2**20 / (sum(shares.values()) or 1)
+    return Counter({name: min(in_ram[name], int(each * shares[name])) for name in shares})
+
+
 def place(items: Iterable[Allocation], layers: Sequence[dict[str, float]]) -> Counter[str]:
     total: Counter[str] = Counter()
     for size, home in items:
@@ -83,6 +99,13 @@ def balance(sizes: Sequence[int], room: Sequence[int]) -> tuple[int, ...]:
     limits = (end / sum(room) * sum(sizes) for end in itertools.accumulate(room[:-1]))
     cuts = [0, *(bisect.bisect(middles, limit) for limit in limits), len(sizes)]
     return tuple(end - start for start, end in itertools.pairwise(cuts))
+
+
+def _shares(settings: ModelSettings, gpus: Sequence[Device]) -> dict[str, float]:
+    shares: Sequence[float] = settings.tensor_split[: len(gpus)] if len(gpus) > 1 else ()
+    if not any(shares):
+        shares = [gpu.free or 1 for gpu in gpus]
+    return {gpu.name: share for gpu, share in zip(gpus, shares, strict=False)}
 
 
 def _compile(pattern: str) -> re.Pattern[str]:

@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +23,7 @@ ON_CPU = {name: Devices.model_fields[name].default for name in PLACING} | {"devi
 class Outline(NamedTuple):
     tensors: list[tuple[str, int]]  # those that get loaded, with their sizes
     n_layers: int
+    n_embd: int
     n_swa: int
     stateful: bool
 
@@ -57,19 +60,34 @@ class NoAllocModel:
             self._outlines[mtp] = Outline(
                 tensors=[(t.name, sizes.tensor(t.type, math.prod(t.shape))) for t in loaded],
                 n_layers=model.n_layers + model.n_mtp_layers,
+                n_embd=model.n_embd,
                 n_swa=model.n_swa,
                 stateful=model.is_stateful,
             )
         return self._outlines[mtp]
 
+    def context(self, settings: ModelSettings, shape: ContextShape, mtp: bool) -> Context:
+        return Context(self._load(settings, mtp), settings, shape)
+
     def footprint(
-        self, settings: ModelSettings, shape: ContextShape, *, mtp: bool = False, head: bool = False
+        self,
+        settings: ModelSettings,
+        shape: ContextShape,
+        *,
+        mtp: bool = False,
+        head: bool = False,
+        beside: Callable[[], Context] | None = None,
     ) -> Footprint:
-        """`mtp`: the draft head is loaded. `head`: the context is the head's."""
+        """`mtp`: the draft head is loaded. `head`: the context is the head's. `beside` makes the
+        context that a drafter borrows from.
+        """
         key = settings.model_dump_json(), shape, mtp, head
         if key not in self._footprints:
             model = self._load(settings, mtp)
-            with Context(model, settings, shape, head) as context:
+            with (
+                beside() if beside else nullcontext() as other,
+                Context(model, settings, shape, head, other) as context,
+            ):
                 self._footprints[key] = Footprint(
                     caches=list(sizes.caches(context.transcript)),
                     compute=sizes.buffers(context.transcript, "compute"),

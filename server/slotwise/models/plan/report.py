@@ -8,13 +8,16 @@ import msgspec
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import ModelSettings
 from slotwise.core.text import amount
+from slotwise.models.layout import experts_on_cpu
 from slotwise.models.plan import search
 from slotwise.models.plan.estimate import Estimator
+from slotwise.models.plan.extras import Extra, extras
 from slotwise.models.plan.machine import RAM, Machine
 from slotwise.models.plan.usage import MemoryUsage
 
 CONTEXTS = [4096 << doublings for doublings in range(7)]
 CACHE_TYPES = ["f16", "q8_0", "q4_0"]
+_WORTH_FILLING = 2 * 2**30  # bytes of a GPU's memory
 
 
 class ContextOption(msgspec.Struct):
@@ -49,6 +52,7 @@ class PlanReport(msgspec.Struct):
     memory: dict[str, dict[str, int]]  # by purpose and place
     total: dict[str, int]
     free: dict[str, int]
+    beyond_llama_server: list[Extra]
     shared_with_ram: list[str]
     checkpoint: int
     spare_ram: int
@@ -61,6 +65,7 @@ def report(settings: ModelSettings, path: Path, machine: Machine) -> PlanReport:
         usage, refused = planned(settings, estimator), None
         if usage.shortage:
             refused = refusal(usage, search.nearest(settings, estimator))
+        beyond = extras(settings, usage, estimator)
         estimator.rough = True
         options = list(_options(settings, estimator))
     free = {gpu.name: gpu.free for gpu in usage.gpus} | {RAM: machine.ram_free}
@@ -73,6 +78,7 @@ def report(settings: ModelSettings, path: Path, machine: Machine) -> PlanReport:
         memory={name: {at: part[at] for at in free} for name, part in usage.parts.items() if part},
         total={where: usage.total[where] for where in free},
         free=free,
+        beyond_llama_server=beyond,
         shared_with_ram=[where for where in machine.pool[1:] if where in free],
         checkpoint=usage.checkpoint,
         spare_ram=usage.spare_ram,
@@ -89,7 +95,9 @@ def planned(settings: ModelSettings, estimator: Estimator) -> MemoryUsage:
 
 
 def placement(settings: ModelSettings) -> str:
-    return flags(settings.model_copy(update={"ctx_size": None, "ubatch_size": None}))
+    return flags(
+        settings.model_copy(update=dict.fromkeys(["ctx_size", "ubatch_size", "load_mode"]))
+    )
 
 
 def _options(settings: ModelSettings, estimator: Estimator) -> Iterator[ContextOption]:
@@ -109,11 +117,13 @@ def flags(settings: ModelSettings) -> str:
     """Those that the planner chooses."""
     given = {
         "-c": settings.ctx_size,
+        "-np": settings.parallel,
         "-ub": settings.ubatch_size,
         "-dev": ",".join(settings.device or ()) or None,
         "-ngl": "all" if settings.n_gpu_layers == -1 else settings.n_gpu_layers,
         "--n-cpu-moe": settings.n_cpu_moe or None,
         "-ts": ",".join(f"{share:g}" for share in settings.tensor_split) or None,
+        "-lm": settings.load_mode,
         "--spec-type": None if settings.spec_type == ("auto",) else ",".join(settings.spec_type),
     }
     words = [f"{flag} {value}" for flag, value in given.items() if value is not None]
@@ -128,6 +138,13 @@ def cautions(usage: MemoryUsage) -> list[str]:
         "--fit-target, so it may run out of memory; lower -c or leave -ngl unset"
         for gpu in usage.tight
     ]
+    unused = sum(usage.room(gpu) for gpu in usage.gpus) - usage.on_gpus
+    has_own_memory = any(gpu.name not in usage.machine.pool for gpu in usage.gpus)
+    if has_own_memory and unused > _WORTH_FILLING and experts_on_cpu(usage.settings):
+        found.append(
+            f"{amount(unused)} of GPU memory stays unused while experts are on the CPU; "
+            "leave their placement unset, or give it to --moe-cache-mib"
+        )
     if usage.pooled > usage.machine.ram_free:
         need, have = amount(usage.pooled), amount(usage.machine.ram_free)
         found.append(f"the model needs {need} of RAM and {have} is free, so it will be slow")

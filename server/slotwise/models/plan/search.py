@@ -1,11 +1,13 @@
 """Choosing what the user left unset, so that the model fits."""
 
 import bisect
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from slotwise.backend.model import load_mode
 from slotwise.core.settings import ModelSettings
-from slotwise.models.layout import DEFAULT_SLOTS
+from slotwise.models.layout import DEFAULT_SLOTS, experts_on_cpu
 from slotwise.models.plan.estimate import Estimator
 from slotwise.models.plan.layers import balance
 from slotwise.models.plan.usage import MemoryUsage
@@ -14,12 +16,15 @@ Change = dict[str, Any]
 
 STEP = 1024  # between the contexts that are tried
 LONGEST = 2**20
-BEFORE_EXPERTS = 32768  # the context to keep before experts move to the CPU, which costs little
+FOR_AGENTS = 131072  # the context to keep before slots and a head that nobody asked for
+BEFORE_EXPERTS = 32768  # and before experts move to the CPU, which costs little
 BEFORE_LAYERS = 8192  # and before whole layers do, which costs much
 BEFORE_MARGIN = 4096  # and before a GPU's margin is eaten into, when nothing else may move
 WIDE_PASS = 2048  # tokens; the engine measures whether so wide a pass is faster
 LONG = 16384  # tokens; the prompts of a shorter context gain little from it
 PROMPT_CACHE = 8 * 2**30
+BESIDE_PINNED = 4 * 2**30  # bytes of RAM that must stay free, since pinned pages never yield
+FEWER_SLOTS = (2, 1)
 WITHOUT_MTP = ("auto", "ngram-simple")
 PLACEMENT: Change = {
     "n_gpu_layers": None,
@@ -32,17 +37,35 @@ PLACEMENT: Change = {
 
 def fitted(settings: ModelSettings, estimator: Estimator) -> MemoryUsage:
     """The best way to run within what is set. If none fits, the least that would be needed."""
-    usage, width = _placed(settings, estimator), min(settings.batch_size, WIDE_PASS)
+    return _pinned(_widened(settings, _placed(settings, estimator), estimator))
+
+
+def _widened(settings: ModelSettings, usage: MemoryUsage, estimator: Estimator) -> MemoryUsage:
+    width = min(settings.batch_size, WIDE_PASS)
     if settings.ubatch_size or usage.shortage or usage.n_ctx < LONG or width <= settings.n_ubatch:
         return usage
-    # Each pass uploads the experts that are on the CPU, so wide ones are worth moving a few more.
-    may_change = {"ubatch_size", "tensor_split"}
-    if usage.settings.n_cpu_moe:
-        may_change.add("n_cpu_moe")
+    uploads = experts_on_cpu(usage.settings)
+    if len(usage.gpus) > 1 and settings.split_mode == "layer" and not uploads:
+        return usage  # each GPU works on another pass, and a short prompt must make several
     wide = _placed(settings.model_copy(update={"ubatch_size": width}), estimator)
+    may_change = {"ubatch_size", "tensor_split"}
+    # Each pass uploads the experts that are on the CPU, so wide ones are worth moving a few more.
+    if uploads and wide.n_ctx >= min(usage.n_ctx, FOR_AGENTS):
+        may_change |= {"n_cpu_moe", "ctx_size"}
     fits = not wide.shortage and _leaves_margins(wide) and _leaves_ram(wide)
     is_free = changes_of(wide.settings, usage.settings).keys() <= may_change
     return wide if fits and is_free else usage
+
+
+def _pinned(usage: MemoryUsage) -> MemoryUsage:
+    """Experts that are read and not mapped lie in pinned RAM, from which uploads are fastest."""
+    settings, shared = usage.settings, usage.machine.pool
+    cards = [gpu for gpu in usage.gpus if gpu.name not in shared and gpu.backend != "RPC"]
+    is_unset = load_mode(settings) == "auto" and not (settings.load_mode or settings.no_host)
+    if not (cards and is_unset and experts_on_cpu(settings)):
+        return usage
+    pinned = dataclasses.replace(usage, settings=settings.model_copy(update={"load_mode": "none"}))
+    return pinned if pinned.spare_ram >= BESIDE_PINNED and _leaves_ram(pinned) else usage
 
 
 def _placed(settings: ModelSettings, estimator: Estimator) -> MemoryUsage:
@@ -63,7 +86,9 @@ def _placed(settings: ModelSettings, estimator: Estimator) -> MemoryUsage:
         return within_ram(longest, {})
     lengths = _contexts(settings, longest, settings.fit_ctx or BEFORE_LAYERS)
     longest = _first([{"ctx_size": n} for n in lengths], attempt, _leaves_ram).n_ctx
-    usage = _first(list(_retreats(settings, estimator, longest)), attempt, _leaves_margins)
+    for stage in _retreats(settings, estimator, longest):
+        if _leaves_margins(usage := _first(stage, attempt, _leaves_margins)):
+            break
     return within_ram(usage.n_ctx, changes_of(usage.settings, settings))
 
 
@@ -82,40 +107,46 @@ def natural_context(settings: ModelSettings, estimator: Estimator) -> int:
     if settings.ctx_size:
         return settings.ctx_size
     length = settings.stretched(estimator.n_ctx_train or BEFORE_LAYERS)
-    return min(length * (1 if settings.kv_unified else settings.parallel or DEFAULT_SLOTS), LONGEST)
+    if settings.kv_unified_per_slot or not settings.kv_unified:
+        length = (settings.kv_unified_per_slot or length) * (settings.parallel or DEFAULT_SLOTS)
+    return min(length, LONGEST)
 
 
 def changes_of(after: ModelSettings, before: ModelSettings) -> Change:
     return {name: value for name, value in after if value != getattr(before, name)}
 
 
-def _retreats(settings: ModelSettings, estimator: Estimator, longest: int) -> Iterator[Change]:
-    """Every way to run, from the best. Each needs less GPU memory than the one before."""
-    change: Change = {"ctx_size": longest}
+def _retreats(
+    settings: ModelSettings, estimator: Estimator, longest: int
+) -> Iterator[list[Change]]:
+    """Every way to run, from the best, in stages. Within one, each way needs less GPU memory."""
 
-    def shorten(floor: int) -> Iterator[Change]:
-        for length in _contexts(settings, change["ctx_size"], floor):
-            change["ctx_size"] = length
-            yield dict(change)
+    def shorter(change: Change, floor: int) -> list[Change]:
+        return [change | {"ctx_size": n} for n in _contexts(settings, change["ctx_size"], floor)]
 
-    yield from shorten(settings.fit_ctx or BEFORE_EXPERTS)
-    if not (settings.cpu_moe or settings.n_cpu_moe or settings.override_tensor):
-        for layer in estimator.expert_layers:
-            change["n_cpu_moe"] = layer + 1
-            yield dict(change)
-    yield from shorten(settings.fit_ctx or BEFORE_LAYERS)
-    unasked = settings.spec_type == ("auto",)
-    if unasked and estimator.drafts(settings.model_copy(update=change)).mtp:
-        change["spec_type"] = WITHOUT_MTP
-        yield dict(change)
+    def then_fewer_slots(stage: list[Change]) -> list[Change]:
+        may_go = not settings.parallel and estimator.is_stateful(settings)  # or they cost nothing
+        return stage + [stage[-1] | {"parallel": count} for count in FEWER_SLOTS if may_go]
+
+    whole: Change = {"ctx_size": longest}
+    for_agents = max(FOR_AGENTS, settings.fit_ctx or 0)
+    yield (stage := then_fewer_slots(shorter(whole, for_agents)))
+    if settings.spec_type == ("auto",) and estimator.drafts(settings).mtp:
+        yield (stage := then_fewer_slots(shorter(whole | {"spec_type": WITHOUT_MTP}, for_agents)))
+    yield (stage := shorter(stage[-1], settings.fit_ctx or BEFORE_EXPERTS))
+    is_placed = settings.cpu_moe or settings.n_cpu_moe or settings.override_tensor
+    if estimator.expert_layers and not is_placed:
+        # Once any have to move, a few layers more are a small price for the slots and the context.
+        roomy = shorter(whole, settings.fit_ctx or FOR_AGENTS)[-1]
+        stage = then_fewer_slots([roomy | {"n_cpu_moe": i + 1} for i in estimator.expert_layers])
+        yield stage
+    stage = shorter(stage[-1], settings.fit_ctx or BEFORE_LAYERS)
     if settings.n_gpu_layers is None:
-        for count in range(estimator.n_layers, 0, -1):
-            change["n_gpu_layers"] = count
-            yield dict(change)
+        stage += [stage[-1] | {"n_gpu_layers": count} for count in range(estimator.n_layers, 0, -1)]
         if not (settings.device or settings.rpc or settings.override_tensor):
-            yield {"ctx_size": longest, "device": ("none",)}
+            yield [*stage, whole | {"device": ("none",)}]
             return
-    yield from shorten(BEFORE_MARGIN)
+    yield stage + shorter(stage[-1], BEFORE_MARGIN)
 
 
 def _contexts(settings: ModelSettings, longest: int, floor: int) -> list[int]:
@@ -131,6 +162,8 @@ def _first(
 ) -> MemoryUsage:
     """The first that is good, or else the last. Usually that is the very first."""
     if good(usage := attempt(changes[0])) or len(changes) == 1:
+        return usage
+    if not good(usage := attempt(changes[-1])):
         return usage
     index = bisect.bisect_left(changes, True, 1, len(changes) - 1, key=lambda c: good(attempt(c)))
     return attempt(changes[index])

@@ -17,7 +17,7 @@ from slotwise.models.plan.estimate import Estimator
 from slotwise.models.plan.machine import Machine
 from slotwise.models.plan.report import PlanReport, Quant
 from slotwise.models.remote import HubError, Revision
-from slotwise.models.source import checked
+from slotwise.models.source import checked, drafter_kinds
 
 CONNECTIONS = 4
 
@@ -36,8 +36,9 @@ def remote_report(settings: ModelSettings, machine: Machine) -> PlanReport | Non
     file = names.choose(wanted, revision.names)
     with tempfile.TemporaryDirectory(prefix="slotwise-") as scratch:
         folder = Path(scratch)
-        draft = _draft(settings, folder / "draft")
-        projector = _projector(settings, revision, wanted._replace(file=file), folder / "projector")
+        model = wanted._replace(file=file)
+        draft = _draft(settings, revision, model, folder / "draft")
+        projector = _projector(settings, revision, model, folder / "projector")
         settings = settings.model_copy(update={"spec_draft_model": draft, "mmproj": projector})
         is_named = wanted.quant or wanted.file
         quants = [] if is_named else _survey(revision, settings, machine, folder / "model")
@@ -45,11 +46,20 @@ def remote_report(settings: ModelSettings, machine: Machine) -> PlanReport | Non
     return msgspec.structs.replace(plan, model=f"{wanted.repo}: {file}", quants=quants)
 
 
-def _draft(settings: ModelSettings, folder: Path) -> Path | None:
+def _draft(
+    settings: ModelSettings, revision: Revision, wanted: Reference, folder: Path
+) -> Path | None:
+    """What `locate_draft` would download for the wanted model."""
+    if settings.spec_draft_hf:
+        wanted = Reference.parse(settings.spec_draft_hf)
+        revision = Revision(wanted, settings.hf_token)
+    elif settings.spec_draft_model:
+        return checked(settings.spec_draft_model)
+    for kind in drafter_kinds(settings):
+        if name := names.choose_companion(wanted, revision.names, kind):
+            return revision.hollow(folder, name)
     if not settings.spec_draft_hf:
-        return settings.spec_draft_model and checked(settings.spec_draft_model)
-    wanted = Reference.parse(settings.spec_draft_hf)
-    revision = Revision(wanted, settings.hf_token)
+        return None
     return revision.hollow(folder, names.choose(wanted, revision.names))
 
 

@@ -27,6 +27,10 @@ class MemoryUsage:
     def total(self) -> Counter[str]:
         return sum(self.parts.values(), Counter())
 
+    @property
+    def on_gpus(self) -> int:
+        return sum(self.total[gpu.name] for gpu in self.gpus)
+
     def room(self, gpu: Device) -> int:
         """Its free memory, less the margin for the driver and for other programs."""
         margins = self.settings.fit_target or (0,)

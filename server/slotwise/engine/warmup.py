@@ -1,0 +1,66 @@
+"""What runs before the first request, so that no fault and no cost is left for it to find."""
+
+import time
+
+from slotwise.backend.context import BatchItem, Context
+from slotwise.decoding.costs import CostModel
+from slotwise.decoding.speculation import Drafter
+from slotwise.engine.batching import PACED
+from slotwise.engine.memory import JointMemory
+from slotwise.models import checkup
+
+_TIMED_WIDTHS, _LONGEST_TIMED, _MUCH_FASTER = (32, 64, 256, 1024), 2.0, 1.5
+
+
+def warm_up(
+    context: Context,
+    memory: JointMemory,
+    drafter: Drafter | None,
+    snapshots: bool,
+    costs: CostModel,
+) -> None:
+    """The drafter must exist already, since it changes the model's graph and so its buffers."""
+    checkup.warm_up(context)
+    if context.model.devices != ["CPU"]:  # where it is slow, and RAM is only promised anyway
+        _run_widest(context, memory, drafter)
+        if snapshots and memory.main.recurrent:
+            _take_snapshots(context, memory)
+    _time_chunks(context, memory, costs)
+
+
+def _run_widest(context: Context, memory: JointMemory, drafter: Drafter | None) -> None:
+    """The buffer for logits, and a backend's own pools, grow with the largest pass so far."""
+    width = min(context.n_ubatch, context.n_ctx - 1)
+    item = _filler(context, 0, width)._replace(outputs=min(width, context.outputs))
+    context.decode([item])
+    if drafter:
+        drafter.observe([item], [width])
+        with drafter.drafting() as step:
+            step({0: (width, 0)})
+    memory.clear(0)
+
+
+def _take_snapshots(context: Context, memory: JointMemory) -> None:
+    """Each sequence id gets its buffer at its first."""
+    for id in range(memory.main.scratch):
+        context.decode([_filler(context, id, 1)])
+        memory.main.snapshot(id, on_device=True)
+        memory.clear(id)
+
+
+def _time_chunks(context: Context, memory: JointMemory, costs: CostModel) -> None:
+    """Where a pass has a large fixed cost, the first prompts would pay dearly for finding it."""
+    speed = 0.0
+    for width in (it for it in _TIMED_WIDTHS if it <= min(context.n_ubatch, context.n_ctx)):
+        item, started = _filler(context, 0, width), time.perf_counter()
+        context.decode([item])
+        costs.observe(width, seconds := time.perf_counter() - started)
+        memory.clear(0)
+        if not PACED < seconds < _LONGEST_TIMED or width / seconds < _MUCH_FASTER * speed:
+            return
+        speed = width / seconds
+
+
+def _filler(context: Context, seq_id: int, width: int) -> BatchItem:
+    """Unlike tokens, which wake many experts."""
+    return BatchItem(seq_id, 0, [it % context.model.vocabulary.size for it in range(width)])
