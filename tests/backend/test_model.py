@@ -105,3 +105,8 @@ def test_four_bit_floats_run(moe_model, tmp_path, kind):
             return checkup.read(context, 16, 2).batched.ravel()
 
     assert np.corrcoef(logits(moe_model), logits(path))[0, 1] > 0.95
+
+
+def test_a_model_is_described_by_its_real_size(smol_model):
+    with Model(smol_model, ON_CPU) as model:
+        assert model.description == "llama 135M Q8_0"

@@ -84,9 +84,11 @@ class Model:
 
     @property
     def description(self) -> str:
-        text = ctypes.create_string_buffer(256)
-        llama_cpp.llama_model_desc(self.pointer, text, len(text))
-        return text.value.decode(errors="replace")
+        """llama.cpp's own guesses the size from the layers, and calls a 360M model 3B."""
+        count = self.n_params
+        size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
+        file_type = llama_cpp.llama_ftype_name(llama_cpp.llama_model_ftype(self.pointer))
+        return f"{self.architecture} {size} {file_type.decode()}"
 
     @property
     def mapped_bytes(self) -> int:
