@@ -11,6 +11,7 @@ from slotwise.models.header import read_header
 from tests.support.command import slotwise
 from tests.support.devices import ROOT, RpcWorker, allocation_apart, assert_as_planned, closed_port
 from tests.support.random_models import write_hybrid
+from tests.support.server import Server
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +48,13 @@ def test_the_expert_cache_is_shared_like_the_layers(allocate, tmp_path):
     model = write_hybrid(tmp_path / "moe.gguf", experts=64, ff=32)
     real = allocate(f"-m {model} --cpu-moe --moe-cache-mib 8 -ts 1,1")
     assert set(real["expert cache"]) == {"RPC0", "RPC1"}
+
+
+def test_llama_cpps_warnings_of_slowness_reach_the_log(workers, moe_model):
+    flags = ["-c", 256, "--rpc", workers[0].endpoint, "--moe-cache-mib", 8, "--no-warmup"]
+    with Server(moe_model, *flags, "-ot", "blk.0.ffn_up_exps=CPU") as server:
+        assert server.log.count("used with mmap enabled") == 1
+        assert server.log.count("MoE cache is disabled") == 1
 
 
 def test_two_gpus_are_warmed_up_and_keep_their_pipeline_full(workers, hybrid_model):

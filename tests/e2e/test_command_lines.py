@@ -15,6 +15,7 @@ from tests.cli.test_parse import MODEL_CARD_LINES
 from tests.models.checkpoints import write_checkpoint
 from tests.models.splitting import split_model
 from tests.support.command import refusal, slotwise
+from tests.support.random_drafters import write_pair
 from tests.support.random_models import CHATML, write_hybrid
 from tests.support.server import Server, is_gone, wait_for
 
@@ -71,6 +72,20 @@ def test_a_line_with_mtp_and_a_template_file(long_moe, tmp_path, monkeypatch):
         prompt = server.http.post("/apply-template", json={"messages": HELLO}).json()["prompt"]
         assert prompt.startswith("Mine: ")
         assert say(server, 32)["timings"]["draft_n"] > 0
+
+
+def test_a_line_with_a_drafters_file_and_adaptive_p(tmp_path):
+    model, draft, _ = write_pair("dflash", tmp_path)
+    line = f"-m M -md {draft} --spec-type draft-dflash --spec-draft-n-max 15 -ngld 99 -ctkd q8_0"
+    line += " -np 2 --kv-unified-per-slot 256 --samplers 'min_p;adaptive_p' --adaptive-target 0.4"
+    with start(line, model) as server:
+        served = defaults(server)
+        assert (served["n_ctx"], served["params"]["adaptive_target"]) == (256, 0.4)
+        first, again, other = (
+            say(server, 32, seed=1, **fields) for fields in ({}, {}, {"adaptive_target": 0.01})
+        )
+        assert first["choices"] == again["choices"] != other["choices"]
+        assert first["timings"]["draft_n"] > 0
 
 
 def test_a_split_model_says_what_the_whole_one_does(hybrid, hybrid_model, tmp_path):
