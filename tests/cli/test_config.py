@@ -77,7 +77,7 @@ def test_flags_and_variables_beat_the_file(read):
         ("\nport =\xa01", "line 2, column 7)"),
         ("alias = \u201ca\u201d", "line 1, column 9"),
         ("\n[server]\nport = 1", "line 2: server is not a setting; keys go under no [heading]"),
-        ("\nlora = 'a'", "line 2: lora is not supported"),
+        ("\nmodel-url = 'a'", "line 2: model-url is not supported"),
         ("config = 'other'", "line 1: config is not a setting"),
         ("\n\n# caf\xe9".encode("latin-1"), "line 3: not UTF-8 text"),
     ],

@@ -4,10 +4,12 @@ from pathlib import Path
 import pytest
 
 from slotwise.cli.parse import parse
+from slotwise.cli.precedence import notes_on_overruled
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
 from slotwise.core.settings.engine import Devices
 from slotwise.core.settings.flag import flag
+from slotwise.models.resolve import located
 
 
 def parsed(line, **environment):
@@ -148,7 +150,7 @@ def test_spellings(line, expected):
         ("--chat-template-kwargs '[1]'", "should be a valid dictionary"),
         ("--spec-type draft-simple", "needs a draft model"),
         ("-md d.gguf --spec-type ngram-mod", "a draft model is only used with"),
-        ("--lora a.gguf", "--lora is not supported: merge the adapter"),
+        ("--control-vector a.gguf", "--control-vector is not supported: control vectors"),
     ],
 )
 def test_a_mistake_is_named(line, message):
@@ -302,3 +304,9 @@ def test_a_command_notes_the_server_flags_that_it_does_not_use():
 def test_a_value_that_would_fail_later_is_refused_at_once(words, cause):
     with pytest.raises(StartupError, match=cause):
         parse(Settings, words, {})
+
+
+@pytest.mark.parametrize("given", [{}, {"spec_type": "none"}, {"embeddings": True}], ids=str)
+def test_finding_a_model_s_files_adds_no_note(dense_model, given):
+    settings, _ = located(Settings(model=dense_model, **given))
+    assert not list(notes_on_overruled(settings))

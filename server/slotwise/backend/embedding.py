@@ -35,8 +35,8 @@ class EmbeddingContext:
         params.embeddings, params.pooling_type = True, POOLINGS.index(pooling)
         params.n_batch, params.n_ubatch = shape.n_ctx, shape.ubatch or shape.n_ctx
         with library.listening() as log:
-            self._pointer: Any = llama_cpp.llama_init_from_model(model.pointer, params)
-        if not self._pointer:
+            self.pointer: Any = llama_cpp.llama_init_from_model(model.pointer, params)
+        if not self.pointer:
             raise StartupError(f"cannot create a context of {shape.n_ctx} tokens: {log.cause}")
         self._model = model
         self._pooled = pooling != "none"
@@ -55,21 +55,21 @@ class EmbeddingContext:
         self._batch.fill([BatchItem(id, 0, each, len(each)) for id, each in enumerate(inputs)])
         if given is not None:
             self._batch.hidden[: len(tokens)] = given
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._pointer), False)
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.pointer), False)
         run = llama_cpp.llama_encode if self._encodes else llama_cpp.llama_decode
         with library.listening() as log:
-            if run(self._pointer, self._batch.struct):
+            if run(self.pointer, self._batch.struct):
                 raise RuntimeError(f"llama.cpp could not embed: {log.cause}")
         if self._pooled:
             read = llama_cpp.llama_get_embeddings_seq
-            return [self._rows(read(self._pointer, i), 1) for i in range(len(inputs))]
-        rows = self._rows(llama_cpp.llama_get_embeddings(self._pointer), len(tokens))
+            return [self._rows(read(self.pointer, i), 1) for i in range(len(inputs))]
+        rows = self._rows(llama_cpp.llama_get_embeddings(self.pointer), len(tokens))
         return np.split(rows, np.cumsum([len(each) for each in inputs[:-1]], dtype=int))
 
     def close(self) -> None:
-        if self._pointer:
-            llama_cpp.llama_free(self._pointer)
-            self._pointer = None
+        if self.pointer:
+            llama_cpp.llama_free(self.pointer)
+            self.pointer = None
 
     def _rows(self, pointer: Any, count: int) -> Rows:
         if not pointer:

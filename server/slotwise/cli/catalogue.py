@@ -34,6 +34,7 @@ _OF_ONE_MODEL = {
     "spec_draft_model",
     "spec_draft_hf",
     "mmproj",
+    "lora",
 }
 _REPOSITORY = re.compile(r"[\w.-]+/[\w.-]+(:[\w.-]+)?")
 

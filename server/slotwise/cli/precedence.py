@@ -83,6 +83,8 @@ def _overruled(settings: Settings) -> Iterator[tuple[set[str], str]]:
         yield Images.model_fields.keys() - {"mmproj_auto"}, "without --mmproj"
     if not settings.mmproj_offload:
         yield {"mmproj_device"}, "with --no-mmproj-offload"
+    if not settings.lora:
+        yield {"lora_init_without_apply"}, "without --lora"
     if settings.fit == "off":
         yield {"fit_target", "fit_ctx"}, "with --fit off"
     if not settings.moe_cache_mib:

@@ -113,9 +113,20 @@ def from_key(key: str, value: Any, where: str, keys: Table, folder: Path) -> Fla
         hint = "; keys go under no [heading]" if isinstance(value, dict) else ""
         raise StartupError(f"{where} is not a setting{hint or suggestion(key.lower(), keys)}")
     option = spelling.option
-    if isinstance(option, Option) and option.is_path and isinstance(value, str):
-        value = value if value.startswith("~") else folder / value
+    if isinstance(option, Option) and option.is_path:
+        if option.flag.repeat:
+            items = re.split(r"\s*,\s*", value) if isinstance(value, str) else value
+            items = items if isinstance(items, list) else [items]
+            value = [_within(folder, item) for item in items if str(item).strip()]
+        else:
+            value = _within(folder, value)
     return _use(spelling, value, where)
+
+
+def _within(folder: Path, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return Path(value) if value.startswith("~") else folder / value
 
 
 def _is_key(spelling: Spelling) -> bool:

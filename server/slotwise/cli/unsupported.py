@@ -78,7 +78,6 @@ NOTED = {
         --ui-mcp-proxy-allow-private-urls, --allow-unauthenticated-tools, --connect-code X""",
     "models make way until --fit-target is free": "--models-memory-margin X",
     "/props is read-only": "--props LLAMA_ARG_ENDPOINT_PROPS",
-    "no LoRA adapter is loaded": "--lora-init-without-apply",
     "replies are always parsed": "--no-skip-chat-parsing",
     "use --load-mode dio": "-dio --direct-io LLAMA_ARG_DIO, -ndio --no-direct-io",
     "use --checkpoint-min-step": """
@@ -89,7 +88,6 @@ NOTED = {
 }
 
 REFUSED = {
-    "merge the adapter into the model with llama-export-lora": "--lora X, --lora-scaled X",
     "control vectors are not applied": """
         --control-vector X, --control-vector-scaled X, --control-vector-layer-range X X""",
     "download the file and pass it to --mmproj": "-mmu --mmproj-url X",

@@ -16,6 +16,14 @@ class Bounds(Struct, frozen=True):
     n_ctx: int
     slots: int
     n_embd: int
+    adapters: tuple[str, ...] = ()  # their digests, by id
+
+
+class AdapterFile(Struct, frozen=True):
+    path: str
+    digest: str
+    task_name: str
+    prompt_prefix: str
 
 
 class Served(Struct, frozen=True):
@@ -37,10 +45,12 @@ class Served(Struct, frozen=True):
     cache_folder: str | None = None
     projector: str = ""  # its identity, if the model sees
     mapped_bytes: int = 0  # of weights, which the system counts as free RAM
+    adapters: tuple[AdapterFile, ...] = ()
 
     @property
     def bounds(self) -> Bounds:
-        return Bounds(self.n_ctx, self.slots, self.n_embd)
+        digests = tuple(file.digest for file in self.adapters)
+        return Bounds(self.n_ctx, self.slots, self.n_embd, digests)
 
 
 class SlotStats(Struct, frozen=True, array_like=True, gc=False):

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from slotwise.cache.conversation import Conversation
 from slotwise.core import logs
+from slotwise.core.adapters import Mix
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.events import Failed, Started
 from slotwise.core.images import ImageShape, Size
@@ -150,8 +151,10 @@ class EngineClient:
         self._send(*frames)
         return stream
 
-    async def embed(self, inputs: list[list[int]], splits: list[int]) -> list[NDArray[np.float32]]:
-        answer = await self._call(m.Embed(next(self._ids), inputs, splits))
+    async def embed(
+        self, inputs: list[list[int]], splits: list[int], adapters: Mix
+    ) -> list[NDArray[np.float32]]:
+        answer = await self._call(m.Embed(next(self._ids), inputs, splits, adapters))
         return [np.frombuffer(data, np.float32).reshape(rows, -1) for rows, data in answer.matrices]
 
     async def measure(self, sizes: list[Size]) -> list[ImageShape | str]:

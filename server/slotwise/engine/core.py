@@ -42,11 +42,13 @@ class EngineCore:
     def add(self, id: int, job: Job) -> None:
         try:
             self._loaded.context.model.vocabulary.check(job.prompt.text_tokens)
-            self._requests[id] = Request(id, job, self._loaded.served.n_ctx)
+            request = Request(id, job, self._loaded.served.n_ctx)
+            self._loaded.adapters.require(request.adapters)
         except Exception as error:
             self.events.append((id, as_failure(error)))
         else:
-            self.scheduler.add(self._requests[id])
+            self._requests[id] = request
+            self.scheduler.add(request)
 
     def cancel(self, id: int) -> None:
         if request := self._requests.get(id):
@@ -64,9 +66,11 @@ class EngineCore:
         if scheduler.loads:
             self._load()
         encoding = self._encode(self._images) if self._images else []
+        blocked = [each for each, it in self._generators.items() if not it.reply.ready]
+        if self._loaded.adapters.files:
+            scheduler.take_turns(blocked, encoding)
         streams = scheduler.draftable() if self._speculator.is_active else []
         drafts = self._speculator.propose(streams, self._cache.make_room) if streams else {}
-        blocked = [each for each, it in self._generators.items() if not it.reply.ready]
         batches = scheduler.schedule(drafts, blocked, encoding)
         n_streams = len([each for each in scheduler.running if each.n_generated])
         for batch in batches:

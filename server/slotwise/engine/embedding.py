@@ -5,13 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from slotwise.backend.adapters import Adapters
 from slotwise.backend.context import ContextShape, Rows
 from slotwise.backend.embedding import EmbeddingContext
 from slotwise.backend.model import Model
+from slotwise.core.adapters import Mix
 from slotwise.core.embedding import packed, pooling
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import ModelSettings
 from slotwise.models import kinds
+from slotwise.models.adapters import adapter_files
 from slotwise.models.header import parts, read_header
 from slotwise.models.segments import Segments
 
@@ -32,14 +35,18 @@ class Embedder:
         self._sequences = 1 if model.is_recurrent else min(_SEQUENCES, self._pass_tokens)
         ubatch = self._pass_tokens if divisible else self.n_ctx
         shape = ContextShape(self.n_ctx, self._sequences, outputs=self.n_ctx, ubatch=ubatch)
+        self.adapters = Adapters(model, adapter_files(settings))
         self._context = EmbeddingContext(model, settings, kind, shape, self._segments is not None)
         self._vocabulary = model.vocabulary
 
-    def embed(self, inputs: list[list[int]], splits: Sequence[int] = ()) -> list[Rows]:
+    def embed(
+        self, inputs: list[list[int]], splits: Sequence[int] = (), adapters: Mix = ()
+    ) -> list[Rows]:
         """For each input one row, or without pooling one for each token. Not normalised.
 
         A reranker's row holds its scores, and `splits` says where each pair's document starts.
         """
+        self.adapters.apply(self._context.pointer, adapters)
         results: list[Rows] = []
         for run in packed(inputs, self._pass_tokens, self._sequences):
             given = None

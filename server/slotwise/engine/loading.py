@@ -12,6 +12,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from slotwise.backend import build
+from slotwise.backend.adapters import Adapters
 from slotwise.backend.context import Context, rope
 from slotwise.backend.memory import Memory
 from slotwise.backend.model import Model
@@ -34,6 +35,7 @@ from slotwise.engine.images import ImageEncoder
 from slotwise.engine.memory import JointMemory
 from slotwise.engine.warmup import warm_up
 from slotwise.models import drafters, layout, plan
+from slotwise.models.adapters import adapter_files
 from slotwise.models.drafters import DrafterFile
 from slotwise.models.header import parts
 from slotwise.models.layout import DraftConfig
@@ -58,6 +60,7 @@ class LoadedModel(NamedTuple):
     speculator: Speculator
     replies: ReplyDecoderFactory
     images: ImageEncoder | None
+    adapters: Adapters
 
 
 def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 0) -> LoadedModel:
@@ -68,6 +71,7 @@ def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 
         log.warning("%s", found.warning)
     drafts = layout.speculation(settings, found.drafter)
     model = stack.enter_context(Model(path, settings, mtp=drafts.mtp))
+    adapters = Adapters(model, adapter_files(settings))
     replies = stack.enter_context(closing(ReplyDecoderFactory(model.vocabulary)))
     n_ctx = settings.ctx_size or model.n_ctx_train
     shapes = layout.layout(settings, drafts, n_ctx, model.is_stateful)
@@ -98,7 +102,7 @@ def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 
     thins_out = settings.cache_idle_slots and ram > 0 and _idle_cells_are_slow(context, settings)
     cache = PrefixCache(memory, pool, store, stride, thins_out)
     served = structs.replace(
-        describe(model, _longest_request(settings, model, n_ctx, shapes.slots)),
+        describe(model, adapters, _longest_request(settings, model, n_ctx, shapes.slots)),
         pool_tokens=context.n_ctx,
         slots=shapes.slots,
         drafters=drafts.names,
@@ -120,10 +124,11 @@ def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 
         speculator,
         replies,
         images,
+        adapters,
     )
 
 
-def describe(model: Model, n_ctx: int) -> Served:
+def describe(model: Model, adapters: Adapters, n_ctx: int) -> Served:
     return Served(
         description=model.description,
         devices=tuple(model.devices),
@@ -136,6 +141,7 @@ def describe(model: Model, n_ctx: int) -> Served:
         n_params=model.n_params,
         size_bytes=model.size_bytes,
         mapped_bytes=model.mapped_bytes,
+        adapters=adapters.files,
     )
 
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from slotwise.cache.conversation import Conversation
 from slotwise.cache.tokens import Tokens, pack
 from slotwise.chat.spec import ReplySpec
+from slotwise.core.adapters import Mix
 from slotwise.core.events import Event, Failed
 from slotwise.core.images import ImageShape, Size
 from slotwise.core.messages import Prompt
@@ -72,6 +73,7 @@ class Embed(_MessageBase):
     id: int
     inputs: list[list[int]]
     splits: list[int] = []  # for a reranker: where each pair's document starts
+    adapters: Mix = ()
 
 
 class Measure(_MessageBase):

@@ -9,6 +9,7 @@ from enum import Enum
 from slotwise.cache.checkpoints import Checkpoints
 from slotwise.cache.pool import KvSequence
 from slotwise.cache.tokens import pack
+from slotwise.core.adapters import mix_in
 from slotwise.core.errors import ContextOverflow
 from slotwise.core.image_tokens import Positions, tile_edges
 from slotwise.core.images import PromptImage
@@ -41,6 +42,7 @@ class Request:
         self.is_over = not wanted  # no token will be added
         # A salt of its own shares nothing, and still lets a preempted request resume.
         self.salt = options.cache_salt if options.cache_prompt else uuid.uuid4().hex
+        self.adapters = mix_in(options.cache_salt)
         # Positions whose logits have been reported. Those of the others cannot come from a cache.
         self.n_scored = self.n_prompt if options.prompt_logprobs is None else 0
         self.arrived = time.monotonic()

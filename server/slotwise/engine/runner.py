@@ -22,6 +22,7 @@ class PendingBatch(NamedTuple):
     snapshots: list[Snapshot | None]  # for each item
     started: float
     submitted: float
+    is_new_mix: bool  # of adapters, so that its time includes reserving the graphs again
 
 
 class Runner:
@@ -29,6 +30,7 @@ class Runner:
         self._context, self._memory = loaded.context, loaded.memory.main
         self._costs, self._drafter, self._totals = loaded.costs, loaded.speculator.model, totals
         self._on_device, self._images = loaded.drafts.snapshots, loaded.images
+        self._adapters = loaded.adapters
         self._silent = 0  # batches in a row that had no outputs
         self.blocking = 1.0  # the share of the last pass that `submit` took: all, on a CPU
         self.generators: dict[Request, TokenGenerator] = {}  # a request without one only prefills
@@ -38,21 +40,23 @@ class Runner:
         snapshots = [self._snapshot(each) for each in batch]
         started = time.perf_counter()
         first = batch[0]
+        is_new_mix = first.request.adapters != self._adapters.applied
+        self._adapters.apply(self._context.pointer, first.request.adapters)
         if self._images and first.request.is_at_tile:
             self._context.submit_tile(self._images.tile(first.request, first.item), _placed(first))
         else:
             self._context.submit([_placed(each) for each in batch])
-        return PendingBatch(batch, snapshots, started, time.perf_counter())
+        return PendingBatch(batch, snapshots, started, time.perf_counter(), is_new_mix)
 
     def collect(self, pending: PendingBatch) -> list[Output]:
         """Copy no state before this returns: that could disturb a neighbour's rollback."""
-        batch, snapshots, started, submitted = pending
+        batch, snapshots, started, submitted, is_new_mix = pending
         # Several GPUs work on consecutive chunks at once, so only the first of them is waited for.
         # The time of each later one, and of the batch that ends them, is partly another's.
         before = self._silent if self._context.pipelined else 0
         self._silent = 0 if any(it.item.outputs for it in batch) else before + 1
         logits = self._context.collect(wait=self._silent < 2)
-        is_timed = max(before, self._silent) < 2
+        is_timed = max(before, self._silent) < 2 and not is_new_mix
         self._account(batch, seconds := time.perf_counter() - started, is_timed)
         self.blocking = (submitted - started) / seconds
         outputs, row = [], 0

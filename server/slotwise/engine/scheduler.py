@@ -32,6 +32,7 @@ from slotwise.decoding.costs import CostModel
 from slotwise.decoding.speculation import Draft
 from slotwise.engine.batching import PACED, SMALL, Batcher, BatchLimits, Demand
 from slotwise.engine.request import Request, Status
+from slotwise.engine.turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +82,7 @@ class Scheduler:
     ) -> None:
         self._cache, self._settings, self._costs = cache, settings, costs
         self._batcher = Batcher(limits, costs)
+        self._turns = Turns()
         self.slots = [Slot(id) for id in range(n_slots)]
         self.waiting: list[Request] = []  # both by id
         self.running: list[Request] = []
@@ -145,12 +147,19 @@ class Scheduler:
             loaded.append(request)
         return loaded
 
+    def take_turns(self, blocked: Sequence[Request], encoding: Sequence[Request]) -> None:
+        """Choose the mix of adapters for this step. Requests with another sit it out."""
+        ready = (it for it in self.running if it not in self.loads and it not in encoding)
+        wanted = {it.adapters for it in ready if _demand(it, Draft(), it in blocked).n_tokens}
+        self._turns.advance(wanted, time.monotonic())
+
     def draftable(self) -> list[Request]:
         """The streams that have only a few tokens left to compute."""
         return [
             each
             for each in self.running
             if each.status is Status.RUNNING
+            and each.adapters == self._turns.current
             and each.n_generated
             and each.n_uncomputed < SMALL
             and not each.checkpoints
@@ -216,10 +225,11 @@ class Scheduler:
     def _plan(
         self, drafts: Mapping[Any, Draft], blocked: Sequence[Request], encoding: Sequence[Request]
     ) -> list[Batch]:
-        ready = {it.id: it for it in self.running if it not in self.loads and it not in encoding}
+        in_turn = (it for it in self.running if it.adapters == self._turns.current)
+        ready = {it.id: it for it in in_turn if it not in self.loads and it not in encoding}
         demands = [_demand(it, drafts.get(it, Draft()), it in blocked) for it in ready.values()]
-        # Whoever waits for the disk or for a grammar should not wait for a long chunk as well.
-        paced = bool(self.loads or blocked)
+        # Whoever waits for the disk, a grammar or a turn should not wait for a long chunk as well.
+        paced = bool(self.loads or blocked or self._turns.waiting)
         return [
             [_scheduled(ready[demand.id], count, drafts) for demand, count in chunks]
             for chunks in self._batcher.batches(demands, paced)

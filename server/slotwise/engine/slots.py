@@ -22,6 +22,7 @@ from slotwise.cache.slot_file import SlotHeader, SlotImage, SlotPart
 from slotwise.cache.tasks import Task, result
 from slotwise.cache.tokens import pack
 from slotwise.cache.tree import BLOCK_TOKENS, Blob, CacheEntry
+from slotwise.core.adapters import mix_in
 from slotwise.core.errors import RequestError
 from slotwise.core.images import PromptImage
 from slotwise.core.messages import Prompt
@@ -185,6 +186,8 @@ class SlotActions:
         stack: ExitStack,
     ) -> Task[int]:
         """Returns the id of a sequence that holds the tokens, until the stack closes."""
+        if not self._loaded.adapters.has(mix_in(header.salt)):
+            raise RequestError("the slot's prompt was read with a LoRA adapter that is not loaded")
         options = Options(max_tokens=0, cache_salt=header.salt, id_slot=order.slot)
         job = Job(Prompt(header.tokens, images=images), options=options)
         request = Request(-order.id, job, self._loaded.served.n_ctx)  # ahead of every client's

@@ -152,9 +152,11 @@ class Worker:
 def embed(channel: Channel, embedder: Embedder) -> None:
     while isinstance(command := channel.receive(None), m.Embed):
         try:
-            results = embedder.embed(command.inputs, command.splits)
+            results = embedder.embed(command.inputs, command.splits, command.adapters)
             matrices = [(len(rows), rows.tobytes()) for rows in results]
             channel.send(m.Answer(command.id, matrices=matrices))
+        except RequestError as error:
+            channel.send(m.Answer(command.id, Failed(error.message, error.status)))
         except ValueError as error:
             channel.send(m.Answer(command.id, Failed(str(error), 400)))
 
@@ -178,7 +180,7 @@ def serve(channel: Channel, stack: ExitStack) -> None:
         model = stack.enter_context(Model(path, settings))
         embedder = Embedder(model, settings)
         stack.callback(embedder.close)
-        channel.send(m.Loaded(loading.describe(model, embedder.n_ctx)))
+        channel.send(m.Loaded(loading.describe(model, embedder.adapters, embedder.n_ctx)))
         embed(channel, embedder)
     else:
         if settings.pooling:

@@ -14,12 +14,16 @@ log = logging.getLogger(__name__)
 def located(settings: Settings) -> tuple[Settings, Path]:
     """Also returns the model's first file. It downloads what is missing."""
     path = locate(settings)
+    if read_header(path).metadata.get("general.type") == "adapter":
+        raise StartupError(f"{path} is an adapter; pass it to --lora, and its base model to -m")
     if settings.media_path and not settings.media_path.is_dir():
         raise StartupError(f"--media-path: {settings.media_path} is not a folder")
     alias = settings.alias or ((settings.hf_repo,) if settings.hf_repo else ())
     found = {"alias": alias, "spec_draft_model": locate_draft(settings, path)}
     found["mmproj"] = locate_projector(settings, path)
-    return settings.model_copy(update=found), path
+    # An updated field counts as one that the user gave, and could get a note.
+    changed = {field: value for field, value in found.items() if value != getattr(settings, field)}
+    return settings.model_copy(update=changed), path
 
 
 def locate_projector(settings: Settings, model: Path) -> Path | None:

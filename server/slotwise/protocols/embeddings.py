@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from slotwise.core.errors import FieldError
 from slotwise.core.messages import Json
 from slotwise.protocols import limits
-from slotwise.protocols.body import RequestBody, missing
+from slotwise.protocols.adapters import AdaptedBody
+from slotwise.protocols.body import missing
 from slotwise.protocols.fields import PromptField, raw_prompts
 from slotwise.protocols.writer import RawPrompt
 
@@ -20,7 +21,7 @@ Vectors = NDArray[np.float32]  # one for an input, or without pooling one for ea
 _INT16_RANGE = 32760  # llama-server's scale for embd_normalize=0
 
 
-class EmbeddingsBody(RequestBody):
+class EmbeddingsBody(AdaptedBody):
     input: PromptField | None = None
     content: PromptField | None = None  # llama-server's name for it
     encoding_format: Literal["float", "base64"] | None = None

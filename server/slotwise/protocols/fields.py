@@ -15,7 +15,8 @@ from slotwise.core.messages import ChatRequest, Constraint, Json, Thinking
 from slotwise.core.sampling import Options, Sampling, sampler_order
 from slotwise.core.vocabulary import Vocabulary
 from slotwise.protocols import limits
-from slotwise.protocols.body import RequestBody, missing
+from slotwise.protocols.adapters import AdaptedBody
+from slotwise.protocols.body import missing
 from slotwise.protocols.writer import GenerationRequest, RawPrompt, RawRequest, ServingConfig
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ _USE_GRAMMAR = "use json_schema or a GBNF grammar"
 _THINKING_SWITCHES = {"enabled": True, "on": True, "disabled": False, "off": False, "auto": None}
 
 
-class GenerationFields(RequestBody, kw_only=True):
+class GenerationFields(AdaptedBody, kw_only=True):
     aliases: ClassVar = {
         "max_new_tokens": "max_tokens",
         "num_predict": "max_tokens",
@@ -49,7 +50,6 @@ class GenerationFields(RequestBody, kw_only=True):
         "guided_grammar": "grammar",
     }
     unsupported: ClassVar = {
-        "lora": "this server loads no adapters",
         "guided_choice": _USE_GRAMMAR,
         "guided_regex": _USE_GRAMMAR,
         "structured_outputs": _USE_GRAMMAR,
@@ -117,7 +117,8 @@ class GenerationFields(RequestBody, kw_only=True):
             reason = f"over {limits.JSON_VALUES} biases in all replies together"
             raise FieldError("logit_bias", reason)
         merged, stream = self._options(serving.options, options), bool(self.stream)
-        return GenerationRequest(request, sampling, merged, stream, n, self.sse_ping_interval)
+        ping, scales = self.sse_ping_interval, self.adapter_scales(serving.adapter_scales)
+        return GenerationRequest(request, sampling, merged, stream, n, ping, scales)
 
     def _constraint(self, own: Constraint) -> Constraint | None:
         asked = [own] if own.schema is not None or own.gbnf else []

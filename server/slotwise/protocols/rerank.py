@@ -8,7 +8,8 @@ from msgspec import Meta, Struct
 from slotwise.core.errors import FieldError
 from slotwise.core.messages import Json
 from slotwise.protocols import limits
-from slotwise.protocols.body import RequestBody, missing
+from slotwise.protocols.adapters import AdaptedBody
+from slotwise.protocols.body import missing
 from slotwise.protocols.writer import new_id
 
 
@@ -16,7 +17,7 @@ class Document(Struct):
     text: str
 
 
-class RerankBody(RequestBody):
+class RerankBody(AdaptedBody):
     unsupported: ClassVar = {"rank_fields": "put all that counts into each document's text"}
 
     query: str

@@ -36,6 +36,7 @@ class ServingConfig(Struct, frozen=True):
     stop: tuple[str, ...] = ()
     n_ctx: int = 0
     n_batch: int = 0
+    adapter_scales: tuple[float, ...] = ()
 
 
 class RawRequest(Struct, frozen=True):
@@ -57,6 +58,7 @@ class GenerationRequest(Struct, frozen=True):
     stream: bool = False
     n: int = 1
     ping_seconds: float | None = None  # None: as the flag says; 0 or less: no keep-alives
+    adapter_scales: tuple[float, ...] = ()
 
 
 class ResponseWriter(Protocol):

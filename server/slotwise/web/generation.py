@@ -50,8 +50,13 @@ async def generate(
 
     def read() -> Asked:
         nonlocal writer
-        sizes = {"n_ctx": bounds.n_ctx, "n_batch": model.settings.batch_size}
-        writer = open_writer(structs.replace(preprocessor.serving, **sizes))
+        serving = structs.replace(
+            preprocessor.serving,
+            n_ctx=bounds.n_ctx,
+            n_batch=model.settings.batch_size,
+            adapter_scales=model.adapter_scales,
+        )
+        writer = open_writer(serving)
         return writer.generation.request
 
     def prepare(asked: Asked) -> _GenerationResponse:
@@ -148,7 +153,7 @@ class _GenerationResponse(Response):
             await send({"type": "http.response.body", "body": data, "more_body": True})
         if model.preprocessor is not self._preprocessor:
             raise RequestError(MODEL_REPLACED, status=503)
-        if model.bounds != self._bounds:  # the planner has chosen another context
+        if model.bounds != self._bounds:  # only a worker knows its context and adapters
             self._bounds = model.bounds
             self._jobs = await in_thread(self._make_jobs)
         return opening

@@ -17,6 +17,7 @@ from slotwise.chat.grammars import faults
 from slotwise.chat.planner import plan_completion
 from slotwise.chat.spec import ReplySpec
 from slotwise.chat.tokens.encoding import refuse_hopeless
+from slotwise.core.adapters import mix, salted
 from slotwise.core.errors import ContextOverflow, FieldError, RequestError, StartupError
 from slotwise.core.images import Image, Media
 from slotwise.core.messages import ChatRequest, Prompt
@@ -66,6 +67,8 @@ class Preprocessor:
             reason = f"over {limits.IMAGES_BYTES >> 20} MiB of images in all replies together"
             raise FieldError("n", reason)
         validate_grammar(reply, self.vocabulary)
+        adapters = mix(bounds.adapters, generation.adapter_scales)
+        options = structs.replace(options, cache_salt=salted(options.cache_salt, adapters))
         samplings = [sampling.nth(n) for n in range(generation.n)]
         return [Job(prompt, each, options, reply) for prompt in prompts for each in samplings]
 

@@ -39,6 +39,7 @@ class ServedModel:
         """`label` marks its log lines and metrics. Without a `path`, its file is yet to find."""
         self.spec, self.name, self.label = spec, spec.name, label
         self.settings, self.path = spec.settings, path
+        self.adapter_scales = spec.settings.lora_scales  # for requests that give none
         self.engine = EngineClient(self._read)
         self.status: Status = "unloaded"
         self.failure: str | None = None  # why it last failed to load or to stay up
@@ -99,7 +100,8 @@ class ServedModel:
         else:
             n_ctx = settings.ctx_size or settings.stretched(trained or 0)
         n_embd = header.metadata.get(f"{architecture}.embedding_length", 1)
-        self._expected = Bounds(n_ctx, settings.parallel or DEFAULT_SLOTS, n_embd)
+        digests = ("",) * len(settings.lora)
+        self._expected = Bounds(n_ctx, settings.parallel or DEFAULT_SLOTS, n_embd, digests)
         self.settings, self.n_ctx_train = settings, trained
         self.n_vocab = len(header.metadata.get("tokenizer.ggml.tokens", ()))
 

@@ -33,6 +33,8 @@ def warn_if_open(settings: ServerSettings, sockets: Sequence[socket.socket]) -> 
 
 def _model_facts(model: ServedModel) -> dict[str, str]:
     served, chat = model.engine.served, model.preprocessor.chat
+    scaled = zip(served.adapters, model.adapter_scales, strict=True)
+    adapters = ", ".join(f"{file.path} at {scale:g}" for file, scale in scaled)
     return {
         "model": f"{model.name} ({served.description}, {_size(served.size_bytes)})",
         "device": ", ".join(served.devices),
@@ -42,6 +44,7 @@ def _model_facts(model: ServedModel) -> dict[str, str]:
         "cache": _cache(served),
         "drafts": ", ".join(served.drafters) or "none",
         **({"images": str(model.settings.projector)} if model.sees else {}),
+        **({"adapters": adapters} if adapters else {}),
     }
 
 

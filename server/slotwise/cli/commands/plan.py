@@ -14,6 +14,7 @@ from rich.table import Table
 from slotwise.cli import arguments, tables
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings, engine
+from slotwise.core.settings.adapters import Lora
 from slotwise.core.settings.engine import Devices, Source
 from slotwise.core.settings.flag import Listed, flag
 from slotwise.core.settings.images import Images
@@ -34,7 +35,14 @@ Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
 
 
 class Flags(
-    Source, Devices, engine.ContextSettings, engine.Rope, engine.SpeculationSettings, Images, Logs
+    Source,
+    Devices,
+    engine.ContextSettings,
+    engine.Rope,
+    engine.SpeculationSettings,
+    Images,
+    Lora,
+    Logs,
 ):
     """Planning"""
 
@@ -48,7 +56,7 @@ class Flags(
 
 def run(words: list[str]) -> int:
     flags = arguments.read(Flags, words, "plan")
-    unplanned = ["image_cache", "media_path", "media_allow_private_urls"]
+    unplanned = ["image_cache", "media_path", "media_allow_private_urls", "lora_init_without_apply"]
     arguments.note_unused(flags, unplanned, "on a plan")
 
     from slotwise.models.plan.survey import remote_report  # which imports the hub's client

@@ -6,6 +6,7 @@ A field is named after its long flag. None means "not given: decide for me".
 from collections.abc import Set
 from typing import Self
 
+from slotwise.core.settings.adapters import Lora
 from slotwise.core.settings.engine import (
     CacheSettings,
     ContextSettings,
@@ -28,6 +29,7 @@ class ModelSettings(
     CacheSettings,
     SpeculationSettings,
     Images,
+    Lora,
     Samplers,
     Chat,
 ):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -13,6 +14,7 @@ from slotwise.backend.overrides import as_metadata
 from slotwise.backend.sizes import CacheSize
 from slotwise.core.settings import ModelSettings
 from slotwise.models import drafters
+from slotwise.models.adapters import adapter_tensors
 from slotwise.models.drafters import DrafterFile
 from slotwise.models.layout import DraftConfig, draft_settings, layout, speculation
 from slotwise.models.plan.layers import Allocation, expert_cache, homes, place, weights
@@ -30,6 +32,7 @@ class Estimator:
         self._main = NoAllocModel(path)
         self._drafter = drafter = drafters.find(settings, path).drafter
         self._draft = NoAllocModel(drafter.path) if drafter and drafter.path else None
+        self._adapters = [adapter_tensors(path) for path, _ in settings.lora]
         self._metadata = self._main.metadata | as_metadata(settings.override_kv)
         architecture = self._metadata.get("general.architecture")
         self.n_ctx_train = int(self._metadata.get(f"{architecture}.context_length", 0))
@@ -52,8 +55,10 @@ class Estimator:
             drafts, shapes = drafts._replace(snapshots=False), shapes.without_spares(drafts.depth)
         main = self._main.footprint(probed, shapes.main, mtp=drafts.mtp)
         gpus = self.machine.gpus_for(settings)
+        adapters = (weights(settings, gpus, each, outline.n_layers) for each in self._adapters)
         items = {
             "weights": list(weights(settings, gpus, outline.tensors, outline.n_layers)),
+            "adapters": list(chain.from_iterable(adapters)),
             "KV cache": _spread([c for c in main.caches if not c.recurrent], settings),
             "recurrent state": _spread([c for c in main.caches if c.recurrent], settings),
         }

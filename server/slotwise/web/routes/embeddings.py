@@ -8,10 +8,12 @@ from starlette.requests import ClientDisconnect
 
 from slotwise.chat.tokens.encoding import refuse_hopeless
 from slotwise.chat.tokens.inputs import Pair, PairEncoder, head, wrapping
+from slotwise.core.adapters import mix
 from slotwise.core.embedding import packed
 from slotwise.core.errors import ContextOverflow, FieldError, RequestError
 from slotwise.engine.client import MODEL_REPLACED
 from slotwise.protocols import limits
+from slotwise.protocols.adapters import AdaptedBody
 from slotwise.protocols.embeddings import EmbeddingsBody, Vectors
 from slotwise.protocols.rerank import RerankBody
 from slotwise.protocols.writer import RawPrompt
@@ -34,7 +36,7 @@ async def openai(request: Request, model: EmbedderDep, body: Body[EmbeddingsBody
         )
     inputs = await in_thread(_tokenize, model, body)
     name, tokens = model.preprocessor.serving.model, sum(map(len, inputs))
-    return _embed(request, model, inputs, lambda rows: body.openai_reply(rows, name, tokens))
+    return _embed(request, model, body, inputs, lambda rows: body.openai_reply(rows, name, tokens))
 
 
 @router.on("POST", "/embeddings", "/embedding")
@@ -42,7 +44,7 @@ async def native(request: Request, model: EmbedderDep, body: Body[EmbeddingsBody
     """Embed texts, or each of their tokens"""
     pooled = _is_pooled(model)
     inputs = await in_thread(_tokenize, model, body)
-    return _embed(request, model, inputs, lambda rows: body.native_reply(rows, pooled))
+    return _embed(request, model, body, inputs, lambda rows: body.native_reply(rows, pooled))
 
 
 @router.on("POST", "/v1/rerank", "/rerank", "/v1/reranking", "/reranking", "/v2/rerank")
@@ -56,7 +58,7 @@ async def rerank(request: Request, model: RerankerDep, body: Body[RerankBody]) -
         scores = [float(rows[0, 0]) for rows in results]
         return body.reply(scores, model.name, sum(map(len, inputs)))
 
-    return _embed(request, model, inputs, reply, splits)
+    return _embed(request, model, body, inputs, reply, splits)
 
 
 def _is_pooled(model: ServedModel) -> bool:
@@ -67,24 +69,26 @@ def _is_pooled(model: ServedModel) -> bool:
 def _embed(
     request: Request,
     model: ServedModel,
+    body: AdaptedBody,
     inputs: list[list[int]],
     reply: Callable[[list[Vectors]], object],
     splits: Sequence[int] = (),
 ) -> Response:
     """A micro-batch at a time: requests take turns, and a long one does not look like a hang."""
 
-    preprocessor = model.preprocessor
+    preprocessor, scales = model.preprocessor, body.adapter_scales(model.adapter_scales)
 
     async def compute() -> Response:
         results: list[Vectors] = []
         async with loaded(request, model):
             if model.preprocessor is not preprocessor:
                 raise RequestError(MODEL_REPLACED, status=503)
+            adapters = mix(model.bounds.adapters, scales)
             for batch in packed(inputs, model.settings.n_ubatch, len(inputs)):
                 if await request.is_disconnected():
                     raise ClientDisconnect
-                done = len(results)
-                results += await model.engine.embed(batch, [*splits[done : done + len(batch)]])
+                own = splits[len(results) : len(results) + len(batch)]
+                results += await model.engine.embed(batch, [*own], adapters)
         return await in_thread(lambda: JsonResponse(reply(results)))
 
     return DeferredResponse(compute)

@@ -1,4 +1,4 @@
-"""Listing the models, and a router's routes to load and unload one."""
+"""Listing the models and their adapters, and a router's routes to load and unload one."""
 
 import time
 
@@ -8,9 +8,10 @@ from msgspec import Struct
 from slotwise.core.errors import FieldError, RequestError, StartupError
 from slotwise.core.messages import Json
 from slotwise.core.settings.flag import NO
+from slotwise.protocols.adapters import AdapterScale, scales
 from slotwise.web.access_log import record_of
 from slotwise.web.replies import JsonResponse
-from slotwise.web.routing import Body, Router, named_model
+from slotwise.web.routing import Body, Router, described_model, named_model
 from slotwise.web.served_model import ServedModel
 from slotwise.web.state import AppState
 
@@ -47,6 +48,28 @@ async def one_model(request: Request, name: str) -> Response:
     registry = AppState.of(request).registry
     model = registry.find(name, status=404) if registry.is_router else named_model(request)
     return JsonResponse(_describe(model))
+
+
+@router.on("GET", "/lora-adapters")
+async def list_adapters(request: Request) -> Response:
+    """List the LoRA adapters"""
+    model = await described_model(request)
+    files = enumerate(model.engine.served.adapters)
+    return JsonResponse(
+        [
+            {"id": id, "path": file.path, "scale": model.adapter_scales[id]}
+            | {"task_name": file.task_name, "prompt_prefix": file.prompt_prefix}
+            for id, file in files
+        ]
+    )
+
+
+@router.on("POST", "/lora-adapters")
+async def set_scales(request: Request, body: Body[list[AdapterScale]]) -> Response:
+    """Set their default scales"""
+    model = named_model(request)
+    model.adapter_scales = scales(body, len(model.adapter_scales))
+    return JsonResponse({"success": True})
 
 
 @loading.on("POST", "/models/load")
