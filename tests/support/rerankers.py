@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 
 from tests.support.minilm import SPECIALS, add_vocabulary
-from tests.support.random_models import FileOptions, _write
+from tests.support.random_models import FileOptions, write_model
 from tests.support.random_weights import Design, Tensor, Weights, filled
 
 WIDTH, HEADS, POSITIONS = 32, 2, 64
@@ -95,4 +95,4 @@ def write_qwen3(path: Path, *, reranker: bool) -> Path:
     norms = {f"attn_{it}_norm.weight": filled(weights.design.head_dim) for it in "qk"}
     keys = {"pooling_type": 4, "classifier.output_labels": ["yes", "no"]} if reranker else {}
     file = FileOptions(metadata={"tokenizer.chat_template.rerank": TEMPLATE})
-    return _write(path, "qwen3", keys, weights, [weights.dense_block(gain=3.0) | norms], file)
+    return write_model(path, "qwen3", keys, weights, [weights.dense_block(gain=3.0) | norms], file)
