@@ -227,11 +227,16 @@ def test_renamed_variables_work_and_yield_to_their_new_names():
         parsed("", LLAMA_CHAT_TEMPLATE_KWARGS="{'a': 1}")
 
 
+def test_a_drafters_file_may_be_one_of_its_repository():
+    result = parsed("-hfd a/b -md MTP/head.gguf")
+    assert (result.settings.draft_in_repo, result.notes) == ("MTP/head.gguf", [])
+
+
 def test_old_flags_and_llama_server_s_other_variables_get_notes():
     result = parsed("-dio -cpent 512", LLAMA_CACHE="models", LLAMA_LOG_COLORS="1", LLAMA_MINE="1")
     assert result.settings == Settings()
     noted = [note.split(" has no effect: ")[0] for note in result.notes]
-    assert noted == ["LLAMA_CACHE", "LLAMA_LOG_COLORS", "-dio", "-cpent"]
+    assert noted == ["LLAMA_LOG_COLORS", "-dio", "-cpent"]
 
 
 def test_a_bad_variable_is_named():

@@ -122,6 +122,7 @@ def test_drafters_are_found_by_their_kind(hub, draft_model):
     assert found(hf_repo="a/b") is found(hf_repo="a/b", spec_type="draft-dflash") is None
     assert found(hf_repo="a/b", spec_type="draft-eagle3") == "eagle3-m.gguf"
     assert found(spec_draft_hf="a/b") == "mtp-m.gguf"
+    assert found(spec_draft_hf="a/b", spec_draft_model="eagle3-m.gguf") == "eagle3-m.gguf"
     assert found(spec_draft_hf="a/b", spec_type="draft-simple") == "m-Q8_0.gguf"
 
 

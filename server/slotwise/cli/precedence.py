@@ -73,10 +73,11 @@ def _overruled(settings: Settings) -> Iterator[tuple[set[str], str]]:
         yield GENERATING, "on a model that embeds or reranks"
     if not settings.is_router:
         yield {"models_max", "models_autoload"}, "without --models-dir or --models-preset"
+    working_together = {"spec_draft_model"} if settings.draft_in_repo else set()
     for winner, _ in OVERRULES:
         if getattr(settings, winner):
             losers = {second for first, second in OVERRULES if first == winner}
-            yield losers, f"beside {long_flag(winner)}"
+            yield losers - working_together, f"beside {long_flag(winner)}"
     if not settings.mmproj_auto:
         yield Images.model_fields.keys() - {"mmproj_auto"}, "with --no-mmproj"
     elif settings.model and not (settings.mmproj or settings.hf_repo or settings.is_router):

@@ -82,19 +82,17 @@ NOTED = {
     "use --load-mode dio": "-dio --direct-io LLAMA_ARG_DIO, -ndio --no-direct-io",
     "use --checkpoint-min-step": """
         -cpent --checkpoint-every-n-tokens X LLAMA_ARG_CHECKPOINT_EVERY_NT""",
-    "downloads go to Hugging Face's cache; set HF_HUB_CACHE": "LLAMA_CACHE X",
-    "downloads come from Hugging Face; set HF_ENDPOINT": "MODEL_ENDPOINT X",
     "there are no Vertex AI routes": "AIP_MODE X",
 }
 
 REFUSED = {
     "control vectors are not applied": """
         --control-vector X, --control-vector-scaled X, --control-vector-layer-range X X""",
-    "download the file and pass it to --mmproj": "-mmu --mmproj-url X",
-    "download the file and pass it to -m, or use -hf": """
+    "downloads come from the hub alone; pass the file to --mmproj": "-mmu --mmproj-url X",
+    "downloads come from the hub alone; use -hf, or pass the file to -m": """
         -mu --model-url X, -dr --docker-repo X""",
-    "keep a split model's files in one folder and pass the first to -m": "--ple --shard X",
-    "name the model with -hf": """
+    "a split model's files must be in one folder; pass the first to -m": "--ple --shard X",
+    "these shortcuts to models are not kept; name the model with -hf": """
         --embd-gemma-default, --fim-qwen-1.5b-default, --fim-qwen-3b-default, --fim-qwen-7b-default,
         --fim-qwen-7b-spec, --fim-qwen-14b-spec, --fim-qwen-30b-default, --gpt-oss-20b-default,
         --gpt-oss-120b-default, --vision-gemma-4b-default, --vision-gemma-12b-default,
@@ -102,17 +100,17 @@ REFUSED = {
     "a draft model needs the main model's vocabulary": "--spec-draft-replace --spec-replace X X",
     "a reply ends when its context is full; raise -c": "--context-shift",
     "control tokens are never printed": "-sp --special",
-    "for unparsed thoughts use --reasoning-format none": "--skip-chat-parsing",
+    "replies are always parsed; see --reasoning-format none": "--skip-chat-parsing",
     "infill prompts always start with the prefix": "--spm-infill",
-    "send embd_normalize with each request": "--embd-normalize X",
+    "each request sets embd_normalize for itself": "--embd-normalize X",
     "drafts are only accepted when they are right": "--spec-synth-len X, --spec-synth-rates X",
     "the server runs no tools and opens no tunnel": """
         --tools X, -ag --agent, --mcp-servers-config X, --mcp-servers-json X,
         --ui-mcp-proxy --webui-mcp-proxy, --connect""",
     "only the built-in page is served": "--path X LLAMA_ARG_STATIC_PATH",
     "prompts are never logged; /apply-template shows one": "--log-prompts-dir X",
-    "`hf cache ls` lists downloaded models": "-cl --cache-list",
-    "there is no completion script": "--completion-bash",
+    "`slotwise list` lists downloaded models": "-cl --cache-list",
+    "`slotwise completion bash` prints the script": "--completion-bash",
 }
 
 # Variables that llama-server has renamed. Guides and compose files still have the old names.

@@ -49,8 +49,7 @@ def locate(settings: Settings) -> Path:
 def locate_draft(settings: Settings, model: Path) -> Path | None:
     """The drafter that is named, or else one of --spec-type's kind beside a model of the hub."""
     kinds = drafter_kinds(settings)
-    if settings.spec_draft_hf:
-        wanted = Reference.parse(settings.spec_draft_hf)
+    if wanted := draft_reference(settings):
         found = (fetch(settings, wanted, kind) for kind in kinds)
         return next(filter(None, found), None) or _model(settings, wanted)
     if settings.spec_draft_model:
@@ -58,13 +57,18 @@ def locate_draft(settings: Settings, model: Path) -> Path | None:
     return locate_companion(settings, model, kinds[0]) if kinds else None
 
 
+def draft_reference(settings: ModelSettings) -> Reference | None:
+    repo = settings.spec_draft_hf
+    return Reference.parse(repo, settings.draft_in_repo) if repo else None
+
+
 def drafter_kinds(settings: ModelSettings) -> list[Companion]:
     """Those to look for on the hub. Unless --spec-type names one, that takes -hfd."""
-    if settings.spec_draft_hf and Reference.parse(settings.spec_draft_hf).file:
+    if (wanted := draft_reference(settings)) and wanted.file:
         return []
     if settings.named_drafter in DRAFTERS and settings.wants_drafter:
         return [DRAFTERS[settings.named_drafter]]
-    is_open = settings.spec_draft_hf and not settings.named_drafter
+    is_open = wanted and not settings.named_drafter
     return list(dict.fromkeys(DRAFTERS.values())) if is_open else []
 
 

@@ -349,6 +349,12 @@ class SpeculationSettings(Section):
         return next((name for name in self.spec_type if name.startswith("draft-")), None)
 
     @property
+    def draft_in_repo(self) -> str | None:
+        """Beside -hfd, a GGUF in -md that is not on this machine is one of that repository's."""
+        file = self.spec_draft_hf and self.spec_draft_model
+        return str(file) if file and file.suffix == ".gguf" and not file.exists() else None
+
+    @property
     def wants_drafter(self) -> bool:
         """Whether one with weights of its own is named, or left to `auto`."""
         is_wanted = self.named_drafter is not None or set(self.spec_type) <= {"auto"}

@@ -17,7 +17,7 @@ from slotwise.models.plan.estimate import Estimator
 from slotwise.models.plan.machine import Machine
 from slotwise.models.plan.report import PlanReport, Quant
 from slotwise.models.remote import HubError, Revision
-from slotwise.models.source import checked, drafter_kinds
+from slotwise.models.source import checked, draft_reference, drafter_kinds
 
 CONNECTIONS = 4
 
@@ -50,17 +50,14 @@ def _draft(
     settings: ModelSettings, revision: Revision, wanted: Reference, folder: Path
 ) -> Path | None:
     """What `locate_draft` would download for the wanted model."""
-    if settings.spec_draft_hf:
-        wanted = Reference.parse(settings.spec_draft_hf)
-        revision = Revision(wanted, settings.hf_token)
+    if own := draft_reference(settings):
+        wanted, revision = own, Revision(own, settings.hf_token)
     elif settings.spec_draft_model:
         return checked(settings.spec_draft_model)
     for kind in drafter_kinds(settings):
         if name := names.choose_companion(wanted, revision.names, kind):
             return revision.hollow(folder, name)
-    if not settings.spec_draft_hf:
-        return None
-    return revision.hollow(folder, names.choose(wanted, revision.names))
+    return revision.hollow(folder, names.choose(own, revision.names)) if own else None
 
 
 def _projector(
