@@ -13,6 +13,8 @@ import pytest
 
 from slotwise.cache import records, store
 from slotwise.cache.disk import EXPIRY
+from slotwise.core.errors import RequestError
+from slotwise.engine.generator import TokenGenerator
 from tests.support.engine import Cold, Rig, chat, job, text
 from tests.support.random_models import write_hybrid
 
@@ -203,6 +205,16 @@ def test_a_failed_computation_takes_its_files_with_it(files, start, reused, monk
         monkeypatch.setattr(context, "collect", lambda real=context.collect: real() * math.nan)
         assert rig.run(JOB).end.status == 500
     assert reused() == 0
+
+
+def test_a_reply_that_is_only_unavailable_leaves_its_files(files, start, reused, monkeypatch):
+    def unavailable(*_):
+        raise RequestError("try again", status=503)
+
+    with start() as rig, monkeypatch.context() as patch:
+        patch.setattr(TokenGenerator, "generate", unavailable)
+        assert rig.run(JOB).end.status == 503
+    assert reused() == 160
 
 
 def test_a_disk_that_hangs_holds_up_no_request(start, slow_disk, monkeypatch):

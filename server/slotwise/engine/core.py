@@ -157,7 +157,7 @@ class EngineCore:
         self.events += [(request.id, event) for event in generator.events]
         generator.events.clear()
         if done or failure:  # after a fault of the server's, its cells may be what is wrong
-            self._finish(request, discard=failure is not None and failure.status >= 500)
+            self._finish(request, discard=failure is not None and failure.status == 500)
 
     def _finish(self, request: Request, discard: bool = False) -> None:
         self._requests.pop(request.id, None)
