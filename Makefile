@@ -26,7 +26,8 @@ bench: setup
 setup: .venv/.ready
 	@$(BIN)/python scripts/backend.py backends > /dev/null
 
-.venv/.ready: pyproject.toml requirements.lock scripts/backend.py scripts/patches.py
+.venv/.ready: pyproject.toml requirements.lock scripts/backend.py scripts/patches.py \
+		$(wildcard scripts/libraries/*.*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "slotwise needs Python 3.11 or later. Name one: make PYTHON=python3.12"; exit 1; }
 	@echo "Installing the Python packages into .venv."
@@ -64,10 +65,9 @@ test-gpu: setup
 	$(BIN)/pytest tests/e2e
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Needs Chromium or Chrome on the PATH, or CHROMIUM=/path/to/it.
+# Needs Chromium or Chrome on the PATH, or CHROMIUM=/path/to/it. CI=true makes its lack a failure.
 test-page: setup
-	@$(BIN)/pip install -q --disable-pip-version-check playwright
-	$(BIN)/pytest tests/page/check_*.py $(ARGS)
+	CI=true $(BIN)/pytest tests/page/test_*.py tests/page/check_*.py $(ARGS)
 
 # Builds the CPU image with buildah, as root. BASE names its base, in place of debootstrap's.
 test-image: setup

@@ -50,7 +50,8 @@ def test_only_health_and_the_page_are_open(locked):
     routes += [("get", "/docs"), ("get", "/openapi.json"), ("get", "/absent"), ("post", "/health")]
     opened = {route for route in routes if locked.http.request(*route).status_code != 401}
     assert len(routes) > 15 and ("get", "/health") in opened
-    assert all(m == "get" and re.fullmatch(r"/|/health|/static/.*", path) for m, path in opened)
+    public = r"/|/health|/docs|/static/.*"
+    assert all(m == "get" and re.fullmatch(public, path) for m, path in opened)
 
 
 @pytest.mark.parametrize(

@@ -25,4 +25,5 @@ def test_the_wheel_serves_with_its_presets_templates_and_page(dense_model, tmp_p
         assert props["chat_template"].startswith("Installed. ")
         assert props["default_generation_settings"]["params"]["temperature"] == 0.7
         assert server.http.get("/").headers["content-type"].startswith("text/html")
+        assert server.http.get("/static/vendor/dompurify/purify.es.mjs").status_code == 200
         assert server.post("/v1/completions", prompt="a", max_tokens=4)["choices"][0]["text"]

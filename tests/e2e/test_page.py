@@ -18,9 +18,10 @@ def test_every_file_that_the_page_names_is_served_without_a_key(dense_model):
             assert "default-src 'none'" in response.headers["content-security-policy"]
             if response.url.path not in types:
                 types[response.url.path] = response.headers["content-type"].partition(";")[0]
-                named = re.findall(r'(?:src=|href=|from )"([^"]+)"', response.text)
-                unread += map(response.url.join, named)
-        assert types["/llm/"] == "text/html"
+                named = re.findall(r'(?:src=|href=|from |import )"([^"$]+)"', response.text)
+                unread += [] if "/vendor/" in response.url.path else map(response.url.join, named)
+        assert types["/llm/"] == types["/llm/docs"] == "text/html"
+        assert types["/llm/static/vendor/temml/temml.mjs"] == "text/javascript"
         assert types["/llm/static/markdown.js"] == "text/javascript"
         assert types["/llm/static/page.css"] == "text/css"
         assert http.get(f"{server.url}/props").status_code == 401

@@ -101,7 +101,6 @@ def test_openapi_describes_the_bodies(hybrid):
     body = spec["paths"]["/v1/chat/completions"]["post"]["requestBody"]
     name = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
     assert {"messages", "top_k"} <= spec["components"]["schemas"][name]["properties"].keys()
-    assert "/openapi.json" in hybrid.http.get("/docs").text
 
 
 def test_the_summary_says_what_is_served_and_its_curl_line_works(smol):

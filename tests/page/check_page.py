@@ -1,176 +1,193 @@
-"""The page in a browser, against real servers."""
+"""The page at more length, and when its server is busy, locked, asleep, hung or gone."""
 
+import json
 import re
+from contextlib import contextmanager
 
+import psutil
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.server import Server, wait_for
-
-THOUGHT = "Seventeen twenties make 340, and three more seventeens add 51."
-HOSTILE = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>'
-OPENING = "<|im_end|>\n<|im_start|>assistant\n<think>\n"
-SCRIPT = {
-    f"17*23?{OPENING}": f"{THOUGHT}\n</think>\n\nIt is **391**. 你好\n\n```\n17*23\n```<|im_end|>",
-    f"HTML{OPENING}": f"<b>So</b>\n</think>\n\n{HOSTILE} ![a](https://a.test/b.png)<|im_end|>",
-    "</think>\n\n": "About 400.<|im_end|>",
-}
-PHONE = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True}
-
-
-@pytest.fixture(scope="module")
-def thinker_model(scripted_model):
-    return scripted_model(SCRIPT)
-
-
-@pytest.fixture(scope="module")
-def thinker(thinker_model):
-    with Server(thinker_model, "-c", 2048, "--alias", "<i>thinker</i>") as server:
-        yield server
+from tests.page.chat import THOUGHT
+from tests.support.server import Server
 
 
 @pytest.fixture
 def talker(hybrid_model):
     """One slot, and replies that do not end."""
-    with Server(hybrid_model, "-np", 1, "-c", 32768, "--temp", 0) as server:
+    with Server(hybrid_model, "-np", 1, "-c", 65536, "--temp", 0) as server:
         yield server
 
 
-def say(page, text):
-    page.get_by_label("Message").fill(text)
-    page.get_by_role("button", name="Send").click()
+@contextmanager
+def suspended(server):
+    process = psutil.Process(server.pid)
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
 
 
-def ask(page, text):
-    """The finished reply."""
-    replies = page.locator(".assistant[aria-busy=false]")
-    before = replies.count()
-    say(page, text)
-    expect(replies).to_have_count(before + 1)
-    return replies.last
+def enter_key(page, key, hint):
+    expect(page.locator("#lock[open]")).to_contain_text(hint)
+    page.get_by_label("API key", exact=True).fill(key)
+    page.keyboard.press("Enter")
 
 
-def test_a_reply_has_markdown_a_folded_thought_and_its_speed(visit, thinker):
-    reply = ask(visit(thinker), "17*23?")
-    expect(reply.locator("> .prose p")).to_have_text("It is 391. 你好")
-    expect(reply.locator("strong")).to_have_text("391")
-    expect(reply.locator("pre")).to_have_text("17*23")
-    expect(reply.locator("footer")).to_contain_text(re.compile(r"[\d.]+ tokens/s"))
-    expect(reply.get_by_text(THOUGHT)).to_be_hidden()
-    reply.get_by_text(re.compile(r"Thought for \d+ tokens")).click()
-    expect(reply.get_by_text(THOUGHT)).to_be_visible()
-
-
-def test_the_budget_shortens_or_removes_the_thought(visit, thinker):
-    page = visit(thinker)
-    page.get_by_label("Thinking").select_option("32")
-    reply = ask(page, "17*23?")
-    thought = reply.locator("details .prose").text_content()
+def test_the_budget_shortens_or_removes_the_reasoning(visit, router):
+    chat = visit(router)
+    chat.page.get_by_label("Thinking").select_option("32")
+    thought = chat.ask("17*23?").locator("details .prose").text_content()
     assert THOUGHT.startswith(thought) and 25 < len(thought) <= 32
-    page.get_by_label("Thinking").select_option(label="Think: off")
-    reply = ask(page, "17*23?")
+    chat.page.get_by_label("Thinking").select_option(label="Think: off")
+    reply = chat.ask("17*23?")
     expect(reply.locator("details")).to_be_hidden()
     expect(reply).to_contain_text("About 400.")
 
 
-def test_html_stays_text_whoever_wrote_it(visit, thinker):
-    page = visit(thinker)
-    expect(ask(page, f"{HOSTILE} HTML")).to_contain_text(HOSTILE)
-    expect(page.locator(".user")).to_contain_text(HOSTILE)
-    expect(page.locator("#model")).to_contain_text("<i>thinker</i>")
-    expect(page.locator("#turns :is(img, script, b)")).to_have_count(0)
-    assert page.evaluate("window.ran") is None
+def test_a_model_is_loaded_and_unloaded_from_the_picker(visit, router):
+    chat = visit(router)
+    chat.pick("talker")
+    for action, state in (("Load", "ready"), ("Unload", "unloaded")):
+        chat.click(action)
+        expect(chat.state).to_have_text(state)
 
 
-def test_a_conversation_survives_a_reload_and_comes_from_the_cache(visit, thinker):
-    page = visit(thinker)
-    ask(page, "Take your time, and check the result twice. 17*23?")
-    page.reload()
-    expect(page.locator("article")).to_have_count(2)
-    expect(ask(page, "Again, 17*23?")).to_contain_text(re.compile(r", [1-9]\d* cached"))
-    expect(page.locator("#cache b")).to_have_text(re.compile(r"[1-9]\d*%"))
-    page.get_by_role("button", name="New chat").click()
-    page.reload()
-    expect(page.locator("article")).to_have_count(0)
+def test_the_keyboard_alone_chats_and_finds_a_conversation_again(visit, router):
+    chat = visit(router)
+    keyboard = chat.page.keyboard
+    expect(chat.box).to_be_focused()
+    keyboard.type("Sums")
+    keyboard.press("Shift+Enter")
+    keyboard.type("17*23?\n")
+    expect(chat.finished()).to_contain_text("391")
+    assert chat.questions.text_content() == "Sums\n17*23?"
+    keyboard.press("Control+Shift+O")
+    expect(chat.questions).to_have_count(0)
+    keyboard.press("Control+K")
+    keyboard.type("391")
+    keyboard.press("Tab")
+    expect(chat.titles).to_be_focused()
+    keyboard.press("Enter")
+    expect(chat.questions).to_have_count(1)
+    expect(chat.box).to_be_focused()
 
 
-def test_a_refused_message_comes_back_with_the_cause(visit, thinker):
-    page = visit(thinker)
-    say(page, "long " * 1000)
-    expect(page.get_by_role("alert")).to_contain_text("2048")
-    expect(page.get_by_label("Message")).to_have_value("long " * 1000)
-    expect(page.locator("article")).to_have_count(0)
+def test_a_bad_import_names_its_cause_and_adds_nothing(visit, router):
+    chat = visit(router)
+    whole = {"id": "a", "title": "Whole", "updated": 1, "messages": []}
+    export = {"format": "slotwise-conversations", "version": 1, "conversations": [whole]}
+
+    def load(text, encoding="utf-8"):
+        file = {"name": "a.json", "mimeType": "text/plain", "buffer": text.encode(encoding)}
+        chat.page.set_input_files("#imported", file)
+
+    for text, cause in (
+        ("{", "not JSON"),
+        ("[]", "not an export"),
+        (json.dumps(export | {"version": 2}), "version 1 only"),
+        (json.dumps(export | {"conversations": [whole, {"id": "b"}]}), "conversation 2 is damaged"),
+    ):
+        load(text)
+        expect(chat.page.get_by_role("alert").last).to_contain_text(cause)
+    expect(chat.titles).to_have_count(0)
+    load(json.dumps(export, indent=1).replace("\n", "\r\n"), "utf-8-sig")
+    expect(chat.titles).to_have_text(["Whole"])
+
+
+def test_a_model_that_sees_is_sent_the_image(visit, hybrid_model, projector):
+    with Server(hybrid_model, "--mmproj", projector, "-n", 2) as server:
+        chat = visit(server)
+        picture = chat.page.screenshot(clip={"x": 0, "y": 0, "width": 256, "height": 256})
+        chat.page.set_input_files("#files", {"name": "a", "mimeType": "", "buffer": picture})
+        expect(chat.page.locator("#attached img")).to_be_visible()
+        expect(chat.state).to_have_text("ready")
+        expect(chat.page.locator("#blind")).to_be_hidden()
+        expect(chat.ask("Look")).to_contain_text("cut off")
+        assert server.metrics()["slotwise:images_encoded_total"] == 1
 
 
 def test_the_live_view_follows_a_reply_a_queue_and_a_stop(visit, talker):
     first, second = visit(talker), visit(talker)
-    say(first, "Go on")
-    expect(first.locator("#slots .writing")).to_have_count(1)
-    expect(first.locator("#writing")).to_have_text(re.compile("[1-9]"))
-    expect(first.locator("#pool p")).to_have_text(re.compile("^[1-9].* running"))
-    expect(first.locator("#drafts p")).to_have_text(re.compile("of [1-9]"))
-    say(second, "Me too")
-    expect(second.locator("#queue")).to_have_text("1 waiting")
-    expect(second.locator("footer")).to_have_text("waiting for a slot")
-    for page in (second, first):
-        page.get_by_role("button", name="Stop").click()
-    expect(second.get_by_label("Message")).to_have_value("Me too")
-    expect(first.locator("footer")).to_contain_text("stopped")
-    expect(first.locator("#slots .idle")).to_have_count(1)
+    first.say("Go on")
+    expect(first.page.locator("#slots .writing")).to_have_count(1)
+    expect(first.page.locator("#writing")).to_have_text(re.compile("[1-9]"))
+    expect(first.page.locator("#pool p")).to_have_text(re.compile("^[1-9].* running"))
+    expect(first.page.locator("#drafts p")).to_have_text(re.compile("of [1-9]"))
+    second.say("Me too")
+    expect(second.page.locator("#queue")).to_have_text("1 waiting")
+    expect(second.replies.locator(".facts")).to_have_text("waiting for the model")
+    for chat in (second, first):
+        chat.click("Stop")
+        expect(chat.finished()).to_contain_text("stopped")
+    expect(second.questions).to_have_text(["Me too"])
+    expect(first.page.locator("#slots .idle")).to_have_count(1)
 
 
-def test_a_reply_that_breaks_off_is_kept_and_marked(visit, talker):
-    page = visit(talker)
+def test_what_a_dying_server_leaves_is_kept_for_its_successor(visit, talker, thinker_model):
+    chat = visit(talker)
     for victim, cause in ((talker.worker, "worker"), (talker.process, "connection")):
-        say(page, "Go on")
-        expect(page.locator("[aria-busy=true] footer")).to_contain_text("tokens/s")
+        chat.say("Go on")
+        expect(chat.page.locator("[aria-busy=true] .facts")).to_contain_text("tokens/s")
         victim.kill()
-        expect(page.get_by_role("alert")).to_contain_text(cause)
-        expect(page.locator("footer").last).to_contain_text("incomplete")
-    expect(page.get_by_role("status")).to_have_text("offline")
+        expect(chat.finished().get_by_role("alert")).to_contain_text(cause)
+        expect(chat.finished()).to_contain_text("incomplete")
+    expect(chat.state).to_have_text("offline")
+    chat.click("New chat")
+    expect(chat.ask("17*23?").get_by_role("alert")).to_contain_text("connection")
+
+    port = talker.url.rpartition(":")[2]
+    with Server(thinker_model, "--port", port, "--alias", "<i>next</i>"):
+        expect(chat.page.get_by_label("Model")).to_have_text("<i>next</i>")
+        chat.click("Try again")
+        expect(chat.replies).to_contain_text("391")
+        chat.page.reload()
+        chat.titles.last.click()
+        expect(chat.replies.filter(has_text="incomplete")).to_have_count(2)
+
+
+def test_a_hung_server_is_not_shown_as_ready(visit, talker):
+    chat = visit(talker)
+    expect(chat.state).to_have_text("ready")
+    with suspended(talker):
+        expect(chat.state).to_have_text("not answering")
+    expect(chat.state).to_have_text("ready")
 
 
 def test_it_asks_for_the_key_and_works_under_a_prefix(visit, thinker_model):
     with Server(thinker_model, "--api-key", "secret", "--api-prefix", "/llm") as server:
-        page = visit(server)
-        for key, hint in (("wrong", "this tab"), (" secret ", "refused")):
-            expect(page.locator("dialog[open]")).to_contain_text(hint)
-            page.get_by_label("API key", exact=True).fill(key)
-            page.keyboard.press("Enter")
-        expect(ask(page, "17*23?")).to_contain_text("391")
-        page.reload()
-        expect(page.get_by_role("status")).to_have_text("ready")
+        chat = visit(server, "")
+        enter_key(chat.page, "wrong", "this tab")
+        enter_key(chat.page, " secret ", "refused")
+        expect(chat.ask("17*23?")).to_contain_text("391")
+        chat.page.reload()
+        expect(chat.state).to_have_text("ready")
+
+
+def test_the_api_can_be_browsed_and_tried_with_a_key_and_no_ui(visit, thinker_model):
+    with Server(thinker_model, "--api-key", "secret", "--api-prefix", "/llm", "--no-ui") as server:
+        page = visit(server, "/docs").page
+        enter_key(page, "secret", "this tab")
+        expect(page).to_have_title("slotwise API")
+        page.get_by_text("List the models").click()
+        page.get_by_role("button", name="Try it out").click()
+        page.get_by_role("button", name="Execute").click()
+        expect(page.locator(".live-responses-table")).to_contain_text("owned_by")
 
 
 def test_it_says_what_was_turned_off(visit, thinker_model):
     with Server(thinker_model, "--no-metrics", "--no-slots") as server:
-        page = visit(server)
-        expect(page.locator("aside")).to_have_text(re.compile("--no-metrics.*--no-slots"))
-        expect(page.locator("aside section:visible")).to_have_count(0)
-        expect(ask(page, "17*23?")).to_contain_text("391")
+        chat = visit(server)
+        expect(chat.page.locator("aside")).to_have_text(re.compile("--no-metrics.*--no-slots"))
+        expect(chat.page.locator("aside section:visible")).to_have_count(0)
+        expect(chat.ask("17*23?")).to_contain_text("391")
 
 
 def test_watching_lets_the_server_sleep(visit, thinker_model):
     with Server(thinker_model, "--sleep-idle-seconds", 3) as server:
-        page = visit(server)
-        expect(page.get_by_role("status")).to_have_text("sleeping")
-        expect(ask(page, "17*23?")).to_contain_text("391")
-        wait_for(lambda: page.get_by_role("status").text_content() == "sleeping")
-
-
-def test_a_phone_shows_one_view_at_a_time_and_nothing_overflows(visit, thinker):
-    page = visit(thinker, **PHONE)
-    ask(page, "w" * 200 + " 17*23?")
-    widths = "[document.documentElement, scroller].map((box) => box.scrollWidth)"
-    assert max(page.evaluate(widths)) <= 360
-    expect(page.locator("aside")).to_be_hidden()
-    page.locator("nav").get_by_text("Server").tap()
-    expect(page.locator("#pool")).to_be_visible()
-    expect(page.locator("main")).to_be_hidden()
-
-
-@pytest.mark.parametrize(("scheme", "bright"), [("light", True), ("dark", False)])
-def test_colours_follow_the_system(visit, thinker, scheme, bright):
-    page = visit(thinker, color_scheme=scheme)
-    colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
-    assert (int(re.search(r"\d+", colour)[0]) > 128) == bright
+        chat = visit(server)
+        expect(chat.state).to_have_text("sleeping")
+        expect(chat.ask("17*23?")).to_contain_text("391")
+        expect(chat.state).to_have_text("ready")
+        expect(chat.state).to_have_text("sleeping")

@@ -18,7 +18,8 @@ PREFLIGHT = {"access-control-request-method": "POST"}
 def request(headers, method="GET", **settings):
     """To a route that needs no model."""
     app = create_app(AppState(Settings(**settings), Path("never-loaded.gguf")))
-    return TestClient(app).request(method, "/docs", headers={"host": "localhost:8080"} | headers)
+    headers = {"host": "localhost:8080"} | headers
+    return TestClient(app).request(method, "/openapi.json", headers=headers)
 
 
 @pytest.mark.parametrize(

@@ -20,4 +20,4 @@ def routers(settings: ServerSettings) -> list[Router]:
     api = [text.router, text.anthropic, responses.router, embeddings.router, tokens.router]
     api += [status.public, status.router, slots.router, models.router]
     api += [models.loading] if settings.is_router else []
-    return [*api, docs.router(api), *([page.router(settings)] if settings.ui else [])]
+    return [*api, docs.router(api), page.router(settings)]

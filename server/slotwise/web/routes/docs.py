@@ -1,10 +1,9 @@
-"""The OpenAPI document and its viewer. FastAPI describes the routes, and msgspec their bodies."""
+"""The OpenAPI document. FastAPI describes the routes, and msgspec their bodies."""
 
 from collections.abc import Sequence
 
 import msgspec
 from fastapi import Request, Response
-from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.routing import APIRoute
 
 from slotwise.web.replies import JsonResponse
@@ -30,11 +29,5 @@ def router(described: Sequence[Router]) -> Router:
         document["components"]["schemas"].update(schemas)
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         return JsonResponse(document)
-
-    @router.on("GET", "/docs")
-    async def docs(request: Request) -> Response:
-        """Browse the API"""
-        prefix = AppState.of(request).settings.path_prefix
-        return get_swagger_ui_html(openapi_url=f"{prefix}/openapi.json", title="slotwise")
 
     return router

@@ -1,117 +1,115 @@
-// The conversation: sending, streaming and stopping. It lasts as long as the tab.
+// What can be done in a conversation: send, stop, edit, retry, continue, copy and delete.
 
-import { complete, Refusal } from "./api.js";
-import { $ } from "./dom.js";
-import { answer, question } from "./turn.js";
+import { go, here } from "./address.js";
+import { fullText } from "./attachments.js";
+import { onSend } from "./composer.js";
+import { $, copy, onActions, plural } from "./dom.js";
+import { offerUndo } from "./notices.js";
+import { generate, isRunning, newReply, stop } from "./reply.js";
+import * as store from "./store.js";
+import { reload, scrollToEnd, shown } from "./thread.js";
+import { branchOf, childrenOf, omitted, titleOf } from "./tree.js";
 
-let turns = JSON.parse(sessionStorage.getItem("turns")) ?? [];
-let running = null; // the AbortController of the reply in progress
+const IMAGE_WEIGHT = 2000; // in characters, for guessing what fits
 
-function show() {
-  const nodes = turns.map((turn) => (turn.role === "user" ? question(turn) : answer(turn).node));
-  $("#turns").replaceChildren(...nodes);
-  $("#scroller").scrollTop = $("#scroller").scrollHeight;
+/** The path up to a message, which is its last. */
+function pathTo(id) {
+  const { path } = shown();
+  return path.slice(0, path.findIndex((message) => message.id === id) + 1);
 }
 
-/** Keeps the end in view across a change, unless the reader has scrolled away from it. */
-function following(change) {
-  const box = $("#scroller");
-  const atEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 40;
-  change();
-  if (atEnd) box.scrollTop = box.scrollHeight;
+/** Stores a reply to the last message of `path`, after the `added` ones, and starts it. */
+async function answer(path, { added = [], begun, start = shown().start } = {}) {
+  const reply = newReply(path.at(-1), begun);
+  const stored = store.append([...added, reply], titleOf(path[0]));
+  generate(reply, path.slice(omitted(path, start)), stored);
+  await stored;
+  await reload();
+  scrollToEnd();
 }
 
-function setRunning(controller) {
-  running = controller;
-  $("#send").textContent = running ? "Stop" : "Send";
-  $("#clear").disabled = Boolean(running);
-}
-
-function requestBody() {
-  const budget = $("#budget").value;
-  return {
-    messages: turns.map(({ role, content, reasoning }) => ({
-      role,
-      content,
-      reasoning_content: reasoning,
-    })),
-    ...(budget && { reasoning_budget_tokens: Number(budget), enable_thinking: budget !== "0" }),
-    reasoning_format: "deepseek",
-    return_progress: true,
-    timings_per_token: true,
-    stream_options: { include_usage: true },
-  };
-}
-
-function absorb(reply, { choices: [choice], timings, prompt_progress, usage }) {
-  reply.content += choice?.delta.content ?? "";
-  reply.reasoning += choice?.delta.reasoning_content ?? "";
-  reply.end ??= choice?.finish_reason;
-  reply.timings = timings ?? reply.timings;
-  reply.progress = prompt_progress ?? reply.progress;
-  reply.thoughtTokens = usage?.completion_tokens_details.reasoning_tokens;
-}
-
-async function receive(reply, draw) {
-  let frame = 0;
-  setRunning(new AbortController());
-  try {
-    for await (const chunk of complete(requestBody(), running.signal)) {
-      absorb(reply, chunk);
-      cancelAnimationFrame(frame);
-      frame = requestAnimationFrame(() => following(draw));
-    }
-  } catch (error) {
-    reply.end = running.signal.aborted ? "stopped" : "failed";
-    if (reply.end === "failed") {
-      const lost = "The connection to the server failed.";
-      $("#problem").textContent = error instanceof Refusal ? error.message : lost;
-    }
-  }
-  setRunning(null);
-  following(draw);
-}
-
-async function send(content) {
-  const asked = { role: "user", content };
-  const reply = { role: "assistant", content: "", reasoning: "" };
-  const view = answer(reply);
-  const nodes = [question(asked), view.node];
-  $("#message").value = $("#problem").textContent = "";
-  $("#turns").append(...nodes);
-  $("#scroller").scrollTop = $("#scroller").scrollHeight;
-  turns.push(asked);
-  await receive(reply, view.draw);
-  if (reply.timings?.predicted_n) {
-    turns.push(reply);
+onSend(async (fields) => {
+  await reload();
+  const { id, path } = shown();
+  const conversation = id || store.newId();
+  const at = path.findIndex((message) => message.id === here().editing);
+  const [before, original] = at < 0 ? [path] : [path.slice(0, at), path[at]];
+  const add = (more) => store.newMessage(conversation, before.at(-1)?.id ?? null, { ...fields, ...more });
+  if (original?.role === "assistant") {
+    await store.append([add({ role: "assistant", reasoning: original.reasoning, end: "edited" })]);
   } else {
-    // Nothing came of it: hand the message back, before whatever was typed since.
-    turns.pop();
-    for (const node of nodes) node.remove();
-    $("#message").value = [content, $("#message").value].filter(Boolean).join("\n");
+    const question = add({ role: "user" });
+    const start = original && original.id === shown().start ? question.id : shown().start;
+    await answer([...before, question], { added: [question], start });
+    if (start === question.id) await store.amend(conversation, { start });
   }
-  sessionStorage.setItem("turns", JSON.stringify(turns));
+  navigator.storage?.persist(); // asks the browser not to evict the conversations
+  return conversation;
+});
+
+/** A new reply in place of this one, or after this question. An empty one is not kept. */
+async function retry(id, options) {
+  const path = pathTo(id);
+  const old = path.at(-1).role === "assistant" && path.pop();
+  const isEmpty = old && !old.content && !old.reasoning && shown().path.at(-1).id === id;
+  await answer(path, options);
+  if (isEmpty) await store.removeMessages([id]);
+  $("#message").focus({ preventScroll: true });
 }
 
-$("#composer").addEventListener("submit", (event) => {
-  event.preventDefault();
-  if (running) running.abort();
-  else if ($("#message").value.trim()) send($("#message").value);
-});
+/** Sends only the latest turns from now on: as many as fill about half of the context. */
+async function shorten(id) {
+  const path = pathTo(id);
+  const reply = path.pop();
+  const sent = path.slice(omitted(path, shown().start));
+  const weight = (it) => fullText(it).length + IMAGE_WEIGHT * (it.attachments?.length ?? 0);
+  const weightFrom = (at) => sent.slice(at).reduce((sum, message) => sum + weight(message), 0);
+  const room = (weightFrom(0) * (reply.error?.fitting ?? 1)) / 2;
+  const first = sent.find(({ role }, at) => role === "user" && weightFrom(at) <= room) ?? sent.at(-1);
+  await store.amend(reply.conversation, { start: first.id });
+  await retry(id, { start: first.id, begun: reply.content ? reply : undefined });
+}
 
-$("#message").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  if (matchMedia("(pointer: coarse)").matches) return; // a phone has no other way to break a line
-  event.preventDefault();
-  if (!running) $("#composer").requestSubmit();
-});
+async function turnVersion(id, button, step) {
+  const path = pathTo(id);
+  const { parent, conversation } = path.at(-1);
+  const versions = childrenOf(shown().messages).get(parent);
+  const next = versions.at((versions.findIndex((it) => it.id === id) + step) % versions.length);
+  await store.amend(conversation, { leaf: next.id });
+  await reload();
+  $(`[data-id="${next.id}"] [name=${button.name}]`)?.focus();
+}
 
-$("#clear").addEventListener("click", () => {
-  turns = [];
-  sessionStorage.removeItem("turns");
-  $("#problem").textContent = "";
-  show();
-  $("#message").focus();
-});
+async function remove(id) {
+  const { id: conversation, messages, path } = shown();
+  const { parent } = pathTo(id).at(-1);
+  const removed = await store.removeMessages(branchOf(messages, id));
+  await store.amend(conversation, { leaf: parent });
+  offerUndo(`Deleted ${plural(removed.messages.length, "message")}.`, async () => {
+    await store.restore(removed);
+    await store.amend(conversation, { leaf: path.at(-1).id });
+  });
+}
 
-show();
+const actions = {
+  copy(id, button) {
+    const code = button.closest("figure")?.querySelector("pre").textContent.replace(/\n$/, "");
+    copy(code ?? pathTo(id).at(-1).content, button);
+  },
+  edit(id) {
+    go(shown().id, id);
+    $("#message").focus();
+  },
+  retry: (id) => retry(id),
+  resume: (id) => retry(id, { begun: pathTo(id).at(-1) }),
+  shorten,
+  lengthen: () => store.amend(shown().id, { start: null }),
+  previous: (id, button) => turnVersion(id, button, -1),
+  next: (id, button) => turnVersion(id, button, 1),
+  delete: remove,
+};
+onActions($("#turns"), actions, ["previous", "next"]);
+
+$("#stop").addEventListener("click", () => {
+  for (const { id } of shown().path.filter(isRunning)) stop(id);
+});

@@ -1,15 +1,12 @@
-// The live view: /props, /metrics and /slots, none of which waits for the model or wakes it.
+// The live view of the server, drawn from /metrics and /slots.
 
-import { Refusal, request } from "./api.js";
 import { $, count, element, patch, rate } from "./dom.js";
 
-const PERIOD = 1000;
 const speeds = Array(60).fill(0);
-let props = null; // read again after any failure, because another server may answer next
-let before = null;
+let before = null; // the totals at the last look
 
 /** Looks up a series, as the sum of the samples that begin with `name`. */
-function parseMetrics(text) {
+export function parseMetrics(text) {
   const samples = text.split("\n").filter((line) => line && !line.startsWith("#"));
   return (name) =>
     samples
@@ -77,50 +74,40 @@ function slotRow(slot) {
     words = written ? `${count(prompt)} + ${count(written)}` : `${count(read)} of ${count(prompt)}`;
     fill(bar, [read, written].map((tokens) => tokens / (prompt + written)));
   }
-  const label = (text) => element("span", {}, [text]);
+  const label = (text) => element("span", {}, [`${text}`]);
   return element("li", { className: state, title: state }, [label(slot.id), bar, label(words)]);
 }
 
-function showProps() {
-  const context = count(props.default_generation_settings.n_ctx);
-  $("#model").textContent = `${props.model_alias} · ${context} tokens`;
-  document.title = `${props.model_alias} · slotwise`;
-  $("#slots-section").hidden = !props.endpoint_slots;
-  for (const part of document.querySelectorAll(".measured")) part.hidden = !props.endpoint_metrics;
-  const off = ["metrics", "slots"].filter((name) => !props[`endpoint_${name}`]);
-  return off.map((name) => `Started with --no-${name}.`).join(" ");
+/** A router's slots come under the names of their models. */
+function showSlots(slots) {
+  const rows = [...Map.groupBy(slots, (slot) => slot.model)].flatMap(([model, group]) => [
+    model && element("li", { className: "model" }, [model]),
+    ...group.map(slotRow),
+  ]);
+  patch($("#slots"), rows.filter(Boolean));
 }
 
-function showState(state, notice) {
-  $("#state").textContent = $("#state").className = state;
-  $("#live").classList.toggle("stale", !props);
+/** Either is null if its route was turned off. */
+export function show(metrics, slots) {
+  if (metrics) {
+    showSpeeds(metrics);
+    showGauges(metrics);
+  }
+  if (slots) showSlots(slots);
+  for (const part of document.querySelectorAll(".measured")) part.hidden = !metrics;
+  $("#slots-section").hidden = !slots;
+  const off = [!metrics && "--no-metrics", !slots && "--no-slots"].filter(Boolean);
+  $("#notice").textContent = off.length ? `Started with ${off.join(" and ")}.` : "";
+  $("#live").classList.remove("stale");
+}
+
+/** The next speeds must not span the gap. */
+export function pause() {
+  before = null;
+}
+
+export function showStale(notice) {
+  pause();
   $("#notice").textContent = notice;
-}
-
-async function refresh() {
-  if (!props || props.role === "router") props = await (await request("props")).json();
-  let state = "ready";
-  if (props.endpoint_metrics) {
-    const metric = parseMetrics(await (await request("metrics")).text());
-    showSpeeds(metric);
-    showGauges(metric);
-    const states = ["sleeping", "restarting"];
-    state = states.find((name) => metric(`slotwise:engine_state{state="${name}"}`)) ?? state;
-  } else {
-    await request("health");
-  }
-  if (props.endpoint_slots) patch($("#slots"), (await (await request("slots")).json()).map(slotRow));
-  showState(state, showProps());
-}
-
-for (;;) {
-  try {
-    if (document.hidden) before = null;
-    else await refresh();
-  } catch (error) {
-    props = before = null;
-    if (!(error instanceof Refusal)) showState("offline", "The server does not answer.");
-    else showState(error.status === 503 ? "loading" : "refused", error.message);
-  }
-  await new Promise((done) => setTimeout(done, PERIOD));
+  $("#live").classList.add("stale");
 }

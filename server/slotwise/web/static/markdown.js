@@ -1,134 +1,98 @@
-// The Markdown that chat models write, as DOM nodes. Every prefix of a text is valid input.
-// HTML stays text, and an image becomes a link: a model must not make the browser fetch anything.
+// A model's Markdown as DOM nodes, with code highlighted and TeX as MathML.
+//
+// Three guards keep it harmless: markdown-it leaves HTML as text and images as links, DOMPurify
+// keeps only what is listed here, and the page's content security policy stands behind both.
 
-import { element } from "./dom.js";
+import { element, iconButton, place } from "./dom.js";
+import { math } from "./math.js";
+import hljs from "./vendor/cdn-assets/highlight.min.js";
+import DOMPurify from "./vendor/dompurify/purify.es.mjs";
+import MarkdownIt from "./vendor/markdown-it/markdown-it.esm.min.mjs";
 
-const DEEPEST = 12; // of quotes and lists; anything deeper stays text
+const LONGEST = 30_000; // characters that are highlighted, anew for each chunk
+const PROSE = "p br h1 h2 h3 h4 h5 h6 hr pre code span blockquote ul ol li em strong s a";
+const TABLES = "table thead tbody tr th td";
+const MATH = `math menclose merror mfrac mi mmultiscripts mn mo mover mpadded mphantom mprescripts
+  mroot mrow ms mspace msqrt mstyle msub msubsup msup mtable mtd mtext mtr munder munderover`;
+const MATH_ATTRIBUTES = `accent accentunder columnalign depth display displaystyle fence form height
+  largeop linethickness lspace mathbackground mathcolor mathsize mathvariant maxsize minsize
+  movablelimits notation rspace scriptlevel separator stretchy symmetric voffset width`;
+const ALLOWED = {
+  ALLOWED_TAGS: `${PROSE} ${TABLES} ${MATH}`.split(/\s+/),
+  ALLOWED_ATTR: `href title start class style ${MATH_ATTRIBUTES}`.split(/\s+/),
+  ALLOW_DATA_ATTR: false,
+  RETURN_DOM_FRAGMENT: true,
+};
 
-const FENCE = /^(\s*)(`{3,}(?=[^`]*$)|~{3,})/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^(\s*)(?:[-*+]|(\d{1,9})[.)]) +/;
-const UNDERLINE = /^(?=.*\|)(?=.*-)[ |:-]+$/; // a table's second line
+const parser = new MarkdownIt({ html: false, linkify: true, breaks: true, highlight });
+const { escapeHtml } = parser.utils;
+parser.use(math);
+parser.validateLink = (url) => /^(https?:\/\/|mailto:)/i.test(url);
+parser.linkify.set({ fuzzyLink: false }); // or setup.py and README.md would be links
+parser.renderer.rules.image = (tokens, at) => {
+  const url = tokens[at].attrGet("src");
+  return `<a href="${escapeHtml(url)}">${escapeHtml(tokens[at].content || url)}</a>`;
+};
 
-export function markdown(text) {
-  return blocks(text.split(/\r?\n/), 0);
+function highlight(code, language) {
+  if (code.length > LONGEST || !hljs.getLanguage(language)) return "";
+  return hljs.highlight(code, { language, ignoreIllegals: true }).value;
 }
 
-// Each reader takes the lines of its block off the front of `lines`.
-const BLOCKS = [
-  [(lines) => FENCE.test(lines[0]), code],
-  [(lines) => HEADING.test(lines[0]), heading],
-  [(lines) => RULE.test(lines[0]), (lines) => lines.shift() && element("hr")],
-  [(lines) => QUOTE.test(lines[0]), quote],
-  [(lines) => ITEM.test(lines[0]), list],
-  [(lines) => lines[0].includes("|") && UNDERLINE.test(lines[1] ?? ""), table],
-];
-
-const readerOf = (lines) => BLOCKS.find(([starts]) => starts(lines))?.[1];
-const indentOf = (line) => line.search(/\S|$/);
-const dedent = (line, width) => line.slice(Math.min(indentOf(line), width));
-
-function take(lines, wanted) {
-  const taken = [];
-  while (lines.length && wanted(lines[0])) taken.push(lines.shift());
-  return taken;
-}
-
-function blocks(lines, depth) {
-  if (depth > DEEPEST) return [element("p", {}, [lines.join("\n")])];
-  const made = [];
-  while (lines.length) {
-    if (lines[0].trim()) made.push((readerOf(lines) ?? paragraph)(lines, depth));
-    else lines.shift();
-  }
-  return made;
-}
-
-function paragraph(lines) {
-  const text = take(lines, (line) => line.trim() && !readerOf(lines));
-  return element("p", {}, inline(text.join("\n").trim()));
-}
-
-function heading(lines) {
-  const [, marks, text] = HEADING.exec(lines.shift());
-  return element(`h${Math.min(marks.length + 2, 6)}`, {}, inline(text)); // the page has h1 and h2
-}
-
-function code(lines) {
-  const [, indent, fence] = FENCE.exec(lines.shift());
-  const closing = new RegExp(`^\\s*${fence}+\\s*$`);
-  const body = take(lines, (line) => !closing.test(line));
-  lines.shift();
-  const text = body.map((line) => dedent(line, indent.length)).join("\n");
-  return element("pre", {}, [element("code", {}, [text])]);
-}
-
-function quote(lines, depth) {
-  const body = take(lines, (line) => QUOTE.test(line)).map((line) => line.replace(QUOTE, ""));
-  return element("blockquote", {}, blocks(body, depth + 1));
-}
-
-function list(lines, depth) {
-  const start = ITEM.exec(lines[0])[2];
-  const items = [];
-  while (lines.length && readerOf(lines) === list) {
-    const [marker, indent, number] = ITEM.exec(lines[0]);
-    if (!number !== !start) break;
-    const first = lines.shift().slice(marker.length);
-    // Models indent by a tab or by two to four spaces, whatever the marker's width.
-    const inside = (line) => indentOf(line) > indent.length + 1 || line[indent.length] === "\t";
-    const rest = take(lines, (line) => !line.trim() || inside(line));
-    const body = [first, ...rest.map((line) => dedent(line, marker.length))];
-    items.push(element("li", {}, blocks(body, depth + 1)));
-  }
-  return start ? element("ol", { start }, items) : element("ul", {}, items);
-}
-
-function table(lines) {
-  const cells = (line) => line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-  const [head, underline] = lines.splice(0, 2).map(cells);
-  const sides = underline.map((cell) => (/:-+:/.test(cell) ? "center" : /-:/.test(cell) && "right"));
-  const row = (tag, texts) => {
-    const cell = (text, at) => element(tag, { className: sides[at] || "" }, inline(text.trim()));
-    return element("tr", {}, texts.map(cell));
+/** Returns a function that shows a text in `container`. Only blocks that changed are made anew. */
+export function markdownView(container) {
+  let [shown, blocks] = ["", []];
+  return (text) => {
+    if (text === shown) return;
+    shown = text;
+    const [env, lines] = [{}, text.split(/\r\n?|\n/)];
+    blocks = topLevel(parser.parse(text, env)).map((tokens, at) => {
+      // A link's definition may come after its use.
+      const key = JSON.stringify([lines.slice(...(tokens[0].map ?? [])), env.references]);
+      return blocks[at]?.key === key ? blocks[at] : { key, nodes: render(tokens, env) };
+    });
+    place(container, blocks.flatMap((block) => block.nodes));
   };
-  const body = take(lines, (line) => line.includes("|")).map((line) => row("td", cells(line)));
-  return element("table", {}, [row("th", head), ...body]);
 }
 
-// The earliest match wins, and of those the first listed. A span's length is bounded, so that
-// marks which never close cost linear time. Only http and https make links.
-const SPANS = [
-  /\\(?<escaped>[*_`~|#>])/,
-  /(?<!`)(?<ticks>`+)(?<code>[^`].{0,999}?)(?<!`)\k<ticks>(?!`)/,
-  /\*\*\*(?<both>[^\s*][^*]{0,999})\*\*\*/,
-  /\*\*(?<strong>[^\s*].{0,999}?)(?<!\s)\*\*(?!\*)/,
-  /(?<![\w*])(?<mark>[*_])(?<em>[^\s*_].{0,999}?)(?<![\s*_])\k<mark>(?![\w*])/,
-  /~~(?<struck>[^\s~][^~]{0,999})~~/,
-  /!?\[(?<label>[^[\]]{0,999})\]\((?<href>https?:\/\/(?:[^\s()]|\([^\s()]*\)){1,999})\)/,
-  /\b(?<url>https?:\/\/[^\s<>()]{0,999}[\w/])/,
-];
-const SPAN = new RegExp(SPANS.map((pattern) => pattern.source).join("|"), "gs");
-
-function inline(text) {
-  const made = [];
-  let at = 0;
-  for (const match of text.matchAll(SPAN)) {
-    made.push(text.slice(at, match.index), span(match.groups));
-    at = match.index + match[0].length;
+function topLevel(tokens) {
+  const blocks = [];
+  for (const token of tokens) {
+    if (token.level === 0 && token.nesting >= 0) blocks.push([]);
+    blocks.at(-1).push(token);
   }
-  return [...made, text.slice(at)];
+  return blocks;
 }
 
-function span({ escaped, code, both, strong, em, struck, label, href, url }) {
-  if (escaped) return escaped;
-  if (code) return element("code", {}, [code]);
-  if (both) return element("em", {}, [element("strong", {}, inline(both))]);
-  if (strong) return element("strong", {}, inline(strong));
-  if (em) return element("em", {}, inline(em));
-  if (struck) return element("del", {}, inline(struck));
-  const link = { href: href ?? url, target: "_blank", rel: "noreferrer" };
-  return element("a", link, label ? inline(label) : [link.href]);
+function render(tokens, env) {
+  const fragment = DOMPurify.sanitize(parser.renderer.render(tokens, parser.options, env), ALLOWED);
+  const each = (selector, change) => fragment.querySelectorAll(selector).forEach(change);
+  each("[href]", confineLink);
+  each("pre", frameCode);
+  each("li", markTask);
+  return [...fragment.children];
+}
+
+/** A link leads to another site, in a new tab. TeX's \ref would lead into this page. */
+function confineLink(link) {
+  if (!parser.validateLink(link.getAttribute("href"))) link.removeAttribute("href");
+  else Object.assign(link, { target: "_blank", rel: "noreferrer" });
+}
+
+function frameCode(pre) {
+  const language = pre.firstChild.className.replace("language-", "");
+  const caption = [element("span", {}, [language]), iconButton("copy", "Copy code")];
+  const figure = element("figure", {}, [element("figcaption", {}, caption)]);
+  pre.replaceWith(figure);
+  figure.append(pre);
+}
+
+function markTask(item) {
+  const text = (item.querySelector(":scope > p:first-child") ?? item).firstChild;
+  const mark = text?.nodeValue?.match(/^\[([ xX])\] /);
+  if (!mark) return;
+  text.deleteData(0, mark[0].length);
+  const checked = mark[1] !== " ";
+  text.before(element("input", { type: "checkbox", disabled: true, defaultChecked: checked }));
+  item.className = "task";
 }
