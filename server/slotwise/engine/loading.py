@@ -92,7 +92,10 @@ def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 
     speculator = Speculator(Lookup(model.vocabulary.end_tokens), drafter, policy, limits)
 
     identity = _identity(settings, context, path, drafts.drafter)
-    ram, (disk, disk_bytes) = _ram_budget(settings, model, reserved), _disk(settings, identity)
+    ram, (disk, disk_bytes) = (
+        _ram_budget(settings, model, reserved),
+        _disk(settings, identity, path),
+    )
     store = stack.enter_context(closing(OffloadStore(PrefixTree(identity), ram, disk, disk_bytes)))
     # Moving cells takes one for a blank window.
     capacity = context.n_ctx - 1 if memory.windowed else context.n_ctx
@@ -171,12 +174,12 @@ def _ram_budget(settings: ModelSettings, model: Model, reserved: int) -> float:
     return max(0, min(_LARGEST_TIER, free // 2 // _MIB * _MIB))
 
 
-def _disk(settings: ModelSettings, identity: str) -> tuple[Disk | None, int]:
+def _disk(settings: ModelSettings, identity: str, model: Path) -> tuple[Disk | None, int]:
     if settings.cache_disk == 0:
         return None, 0
     folder = settings.cache_dir or cache_home() / "prompts"
     try:
-        disk = Disk(folder, identity)
+        disk = Disk(folder, identity, model.name)
         if settings.cache_disk:
             return disk, settings.cache_disk * _MIB
         return disk, min(_LARGEST_TIER, shutil.disk_usage(folder).free // 10 // _MIB * _MIB)
