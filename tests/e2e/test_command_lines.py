@@ -51,6 +51,13 @@ def test_lines_for_long_contexts(long_moe, line, n_ctx):
         assert say(server)["usage"]["completion_tokens"] == 8
 
 
+@pytest.mark.parametrize(("slots", "is_capped"), [([], True), (["-np", 4], False)])
+def test_more_context_than_the_model_has_gets_a_warning(tmp_path, slots, is_capped):
+    with Server(write_hybrid(tmp_path / "m.gguf", ctx=256), "-c", 1024, *slots) as server:
+        assert defaults(server)["n_ctx"] == 256
+        assert ("-c 1024: a request can hold only 256 tokens" in server.log) == is_capped
+
+
 def test_a_line_that_sets_sampling_and_a_budget(scripted_model):
     script = {"assistant\n<think>\n": "Hm.\n</think>\n\nSlow.", "</think>\n\n": "Quick.<|im_end|>"}
     with start(REASONING, scripted_model(script)) as server:

@@ -1,5 +1,9 @@
 """Embedding and reranking models, recognised from their files, behind one port."""
 
+import json
+import re
+import shlex
+
 import gguf
 import numpy as np
 import pytest
@@ -38,6 +42,15 @@ def scores(server, documents=DOCUMENTS, query=QUERY, model="bert", **fields):
 def test_a_cross_encoder_scores_with_its_pooler_and_segments(server):
     assert scores(server) == pytest.approx(SCORES, abs=0.01)
     assert "[bert] bert.gguf lacks" not in server.log
+
+
+@pytest.mark.parametrize("without", [[], ["cls", "cls.output"]], ids=["reranker", "embedder"])
+def test_the_summary_suggests_a_request_that_the_model_serves(tmp_path, without):
+    pooling = {"pooling": gguf.PoolingType.MEAN} if without else {}
+    BERT.write(tmp_path / "m.gguf", without=without, **pooling)
+    with Server(tmp_path / "m.gguf") as alone:
+        url, _, body = shlex.split(re.search("curl (.*)", alone.log)[1])
+        assert alone.post(url, **json.loads(body))["data" if without else "results"]
 
 
 def test_each_shape_of_request_gets_its_own_shape_of_reply(server):

@@ -5,6 +5,7 @@ model makes way for it, and its stream can start while it waits.
 """
 
 import asyncio
+import logging
 import time
 from pathlib import Path
 from typing import Literal
@@ -24,12 +25,18 @@ from slotwise.models.resolve import located
 from slotwise.web.preprocessor import Preprocessor
 from slotwise.web.threads import detached
 
+log = logging.getLogger(__name__)
+
 # A sleeping model was unloaded for being idle, and wakes even with --no-models-autoload.
 Status = Literal["unloaded", "loading", "loaded", "sleeping"]
 Lease = asyncio.Future[None]  # done once its request may use the worker
 
 _WORK = {"text": "generates text", "embedding": "gives embeddings", "reranking": "reranks"}
 _FLAGS = {"text": "--no-embeddings", "embedding": "--embeddings", "reranking": "--reranking"}
+_CAPPED = (
+    "-c %d: a request can hold only %d tokens, since the model was trained on %d. "
+    "Some models can be stretched, with --rope-scaling yarn --rope-scale N"
+)
 
 
 class ServedModel:
@@ -127,6 +134,14 @@ class ServedModel:
         path = await self.locate()
         await self.engine.start(self._given, path, make_room)
         self.failure = None
+        self._warn_if_capped()
+
+    def _warn_if_capped(self) -> None:
+        settings, served = self._given, self.engine.served
+        asked = (settings.ctx_size or 0) // (settings.parallel or 1)
+        if asked > served.n_ctx >= served.n_ctx_train:
+            with logs.about(self.label):
+                log.warning(_CAPPED, settings.ctx_size, served.n_ctx, served.n_ctx_train)
 
     def fail(self, error: Exception) -> RequestError:
         """One that has loaded before may well do so again, so its clients are told to retry."""

@@ -1,10 +1,13 @@
 """What the server says once it is ready."""
 
+import json
 import logging
 import shlex
 import socket
 from collections.abc import Sequence
 
+from slotwise.core.catalogue import Kind
+from slotwise.core.messages import Json
 from slotwise.core.settings import ServerSettings
 from slotwise.core.stats import Served
 from slotwise.web.served_model import ServedModel
@@ -13,14 +16,22 @@ from slotwise.web.state import AppState
 
 log = logging.getLogger("slotwise")
 
-_QUESTION = '{"messages": [{"role": "user", "content": "Hello"}], "stream": true}'
+_FIRST_REQUESTS: dict[Kind, tuple[str, Json]] = {
+    "text": (
+        "/v1/chat/completions",
+        {"messages": [{"role": "user", "content": "Hello"}], "stream": True},
+    ),
+    "embedding": ("/v1/embeddings", {"input": "Hello"}),
+    "reranking": ("/v1/rerank", {"query": "Where?", "documents": ["At noon.", "In Oslo."]}),
+}
 
 
 def announce(state: AppState, sockets: Sequence[socket.socket]) -> None:
     settings, registry = state.settings, state.registry
     urls = [_url(settings, sock) for sock in sockets]
     facts = _router_facts(state) if registry.is_router else _model_facts(registry.find(None))
-    facts |= {"url": ", ".join(urls), "try": _curl(settings, sockets[0], urls[0])}
+    kind: Kind = "text" if registry.is_router else registry.find(None).kind
+    facts |= {"url": ", ".join(urls), "try": _curl(settings, sockets[0], urls[0], kind)}
     lines = "".join(f"\n{name:<9}{value}" for name, value in facts.items())
     log.info("ready%s", lines, extra={"fields": facts, "multiline": True})
 
@@ -35,10 +46,14 @@ def _model_facts(model: ServedModel) -> dict[str, str]:
     served, chat = model.engine.served, model.preprocessor.chat
     scaled = zip(served.adapters, model.adapter_scales, strict=True)
     adapters = ", ".join(f"{file.path} at {scale:g}" for file, scale in scaled)
-    return {
+    facts = {
         "model": f"{model.name} ({served.description}, {_size(served.size_bytes)})",
         "device": ", ".join(served.devices),
         "context": _context(served),
+    }
+    if model.kind != "text":
+        return facts
+    return facts | {
         "slots": f"{served.slots}",
         "template": f"{chat.template_name}, format {chat.format.name}",
         "cache": _cache(served),
@@ -63,14 +78,15 @@ def _url(settings: ServerSettings, sock: socket.socket) -> str:
     return f"{scheme}://{host}{settings.path_prefix}"
 
 
-def _curl(settings: ServerSettings, sock: socket.socket, url: str) -> str:
+def _curl(settings: ServerSettings, sock: socket.socket, url: str, kind: Kind) -> str:
     url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-    words = ["curl", shlex.quote(f"{url}/v1/chat/completions")]
+    path, body = _FIRST_REQUESTS[kind]
+    words = ["curl", shlex.quote(url + path)]
     if sock.family == socket.AF_UNIX:
         words += ["--unix-socket", shlex.quote(address(sock))]
     if settings.api_keys():
         words += ["-H", '"Authorization: Bearer $KEY"']
-    return " ".join([*words, "-d", shlex.quote(_QUESTION)])
+    return " ".join([*words, "-d", shlex.quote(json.dumps(body))])
 
 
 def _context(served: Served) -> str:
