@@ -69,9 +69,9 @@ test-gpu: setup
 test-page: setup
 	CI=true $(BIN)/pytest tests/page/test_*.py tests/page/check_*.py $(ARGS)
 
-# Builds the CPU image with buildah, as root. BASE names its base, in place of debootstrap's.
+# Builds the CPU image, or TARGET=vulkan, with buildah, as root. BASE replaces debootstrap's base.
 test-image: setup
-	$(BIN)/pytest -s tests/image/check_*.py $(ARGS)
+	$(BIN)/pytest -s tests/image/check_compose.py tests/image/check_$(or $(TARGET),cpu).py $(ARGS)
 
 # Installs the last commit from a wheel and from a git URL, each into a new environment.
 test-install: setup

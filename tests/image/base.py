@@ -1,7 +1,4 @@
-"""A base image made without a registry: Debian 13, trusting the authorities that this machine does.
-
-Needs root and debootstrap.
-"""
+"""The images that the Dockerfile starts from, made without a registry. Needs root."""
 
 import shutil
 import subprocess
@@ -19,6 +16,7 @@ def buildah(*words):
 
 
 def debian():
+    """Debian 13 from debootstrap, trusting the authorities that this machine does."""
     if NAME in buildah("images", "--format", "{{.Name}}").split():
         return NAME
     container = buildah("from", "scratch")
@@ -39,3 +37,13 @@ def debian():
     finally:
         buildah("rm", container)
     return NAME
+
+
+def micromamba():
+    """An image with nothing but this machine's micromamba."""
+    program, name = shutil.which("micromamba"), "localhost/slotwise-micromamba"
+    assert program, "install micromamba"
+    container = buildah("from", "scratch")
+    buildah("copy", container, Path(program).resolve(), "/bin/micromamba")
+    buildah("commit", "--rm", "--format=docker", container, name)
+    return name
