@@ -202,7 +202,7 @@ def test_agents_that_return_together_are_read_within_the_budget(start, monkeypat
 def test_a_failed_computation_takes_its_files_with_it(files, start, reused, monkeypatch):
     with start() as rig:
         context = rig.loaded.context
-        monkeypatch.setattr(context, "collect", lambda real=context.collect: real() * math.nan)
+        monkeypatch.setattr(context, "collect", lambda real=context.collect, **_: real() * math.nan)
         assert rig.run(JOB).end.status == 500
     assert reused() == 0
 
