@@ -16,10 +16,12 @@ from slotwise.core.settings import ModelSettings
 from slotwise.models import drafters
 from slotwise.models.adapters import adapter_tensors
 from slotwise.models.drafters import DrafterFile
+from slotwise.models.header import read_header
 from slotwise.models.layout import DraftConfig, draft_settings, layout, speculation
 from slotwise.models.plan.layers import Allocation, expert_cache, homes, place, weights
 from slotwise.models.plan.machine import RAM, Machine
 from slotwise.models.plan.no_alloc import ON_CPU, Footprint, NoAllocModel
+from slotwise.models.plan.projector import projector_memory
 from slotwise.models.plan.usage import MemoryUsage
 
 
@@ -33,6 +35,7 @@ class Estimator:
         self._drafter = drafter = drafters.find(settings, path).drafter
         self._draft = NoAllocModel(drafter.path) if drafter and drafter.path else None
         self._adapters = [adapter_tensors(path) for path, _ in settings.lora]
+        self._projector = read_header(settings.projector) if settings.projector else None
         self._metadata = self._main.metadata | as_metadata(settings.override_kv)
         architecture = self._metadata.get("general.architecture")
         self.n_ctx_train = int(self._metadata.get(f"{architecture}.context_length", 0))
@@ -87,6 +90,8 @@ class Estimator:
             beside = partial(self._main.context, probed, shapes.main, drafts.mtp)
             own = draft_settings(settings, drafter)
             parts["draft model"] = self._whole(self._draft, drafter, own, shapes.draft, beside)
+        if self._projector:
+            parts["projector"] = projector_memory(self._projector, settings, self.machine)
         by_layer = Counter[int | str]()
         for size, home in (item for part in items.values() for item in part):
             by_layer[home] += size

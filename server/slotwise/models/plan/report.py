@@ -68,7 +68,7 @@ def report(settings: ModelSettings, path: Path, machine: Machine) -> PlanReport:
         beyond = extras(settings, usage, estimator)
         estimator.rough = True
         options = list(_options(settings, estimator))
-    free = {gpu.name: gpu.free for gpu in usage.gpus} | {RAM: machine.ram_free}
+    free = {gpu.name: gpu.free for gpu in usage.all_gpus} | {RAM: machine.ram_free}
     return PlanReport(
         model=str(path),
         flags=flags(usage.settings),
@@ -159,4 +159,6 @@ def refusal(usage: MemoryUsage, nearest: MemoryUsage | None) -> str:
     advice = "take a smaller quantisation"
     if nearest:
         advice = f"the nearest that fits is `{flags(nearest.settings)}`"
+    if size := usage.projector.total():
+        advice += f"; the projector takes {amount(size)}, see --image-max-tokens and --no-mmproj"
     return f"`{flags(usage.settings)}` does not fit: it needs {lacks}; {advice}"

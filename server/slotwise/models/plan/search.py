@@ -173,7 +173,8 @@ def _balanced(settings: ModelSettings, estimator: Estimator) -> MemoryUsage:
     usage = estimator.measure(settings)
     if len(usage.gpus) < 2 or settings.tensor_split or settings.split_mode != "layer":
         return usage
-    room = [max(usage.room(gpu) - usage.parts["compute"][gpu.name], 1) for gpu in usage.gpus]
+    fixed = usage.parts["compute"] + usage.projector
+    room = [max(usage.room(gpu) - fixed[gpu.name], 1) for gpu in usage.gpus]
     split = balance(usage.offloaded, room)
     return estimator.measure(settings.model_copy(update={"tensor_split": split}))
 

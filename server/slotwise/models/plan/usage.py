@@ -28,6 +28,16 @@ class MemoryUsage:
         return sum(self.parts.values(), Counter())
 
     @property
+    def projector(self) -> Counter[str]:
+        return self.parts.get("projector", Counter())
+
+    @property
+    def all_gpus(self) -> list[Device]:
+        """With the projector's, which need hold no layer."""
+        others = (gpu for gpu in self.machine.gpus if gpu not in self.gpus)
+        return [*self.gpus, *(gpu for gpu in others if self.projector[gpu.name])]
+
+    @property
     def on_gpus(self) -> int:
         return sum(self.total[gpu.name] for gpu in self.gpus)
 
@@ -62,6 +72,6 @@ class MemoryUsage:
     @property
     def shortage(self) -> list[tuple[str, int, int]]:
         """The places that cannot hold their part, with what it takes and what they have."""
-        needs = [(gpu.name, self.total[gpu.name], gpu.free) for gpu in self.gpus if gpu.total]
+        needs = [(gpu.name, self.total[gpu.name], gpu.free) for gpu in self.all_gpus if gpu.total]
         needs.append((RAM, self.pooled - self.pageable, self.machine.ram_total))
         return [(where, need, have) for where, need, have in needs if need > have]
