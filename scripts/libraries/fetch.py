@@ -6,13 +6,13 @@ client because it comes as a wheel: nobody has to install Node. No package's cod
 """
 
 import hashlib
+import importlib.metadata
 import os
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
-from deno import find_deno_bin
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 HERE = Path(__file__).parent
@@ -45,7 +45,9 @@ def fetch() -> None:
         # The system's certificates too, for those behind a proxy of their own.
         env = {"DENO_TLS_CA_STORE": "system,mozilla", **os.environ}
         env |= {"DENO_DIR": f"{scratch}/cache", "DENO_NO_UPDATE_CHECK": "1"}
-        install = [find_deno_bin(), "install", "--frozen", "--quiet"]
+        # The package's own find_deno_bin() does not look in pip's isolated build environment.
+        deno = next(file for file in importlib.metadata.files("deno") if file.name == "deno")
+        install = [deno.locate(), "install", "--frozen", "--quiet"]
         subprocess.run(install, cwd=scratch, env=env, check=True)
         shutil.rmtree(VENDOR, ignore_errors=True)
         for package, names in FILES.items():

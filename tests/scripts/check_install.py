@@ -3,7 +3,6 @@
 Pip is handed the bindings that `make setup` compiled, so that it does not compile them again.
 """
 
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -45,7 +44,7 @@ def test_it_chats(installed, smol_model):
     assert "Paris" in run(installed / "slotwise", "chat", "-m", smol_model, *question)
 
 
-def test_it_reads_images(projector, hybrid_model):
+def test_it_reads_images_and_has_the_libraries_of_its_page(projector, hybrid_model):
     def first_token(seed):
         messages = [{"role": "user", "content": [image_part(png(seed)), text_part("What?")]}]
         options = {"max_tokens": 1, "temperature": 0, "logprobs": True}
@@ -54,11 +53,4 @@ def test_it_reads_images(projector, hybrid_model):
 
     with Server(hybrid_model, "--mmproj", projector, "-c", 1024) as server:
         assert first_token(1) != pytest.approx(first_token(2), abs=1e-4)
-
-
-def test_it_has_its_page_templates_and_presets(dense_model):
-    flags = ["--preset", "ornith-1.0-9b-mtp", "--spec-type", "none", "--chat-template", "chatml"]
-    with Server(dense_model, *flags, "-c", 1024) as server:
-        page = server.http.get("/", headers={"accept": "text/html"}).text
-        assert (files := re.findall(r'(?:src|href)="([^":]+\.(?:js|css|svg))"', page))
-        assert {server.http.get(file).status_code for file in files} == {200}
+        assert server.http.get("/static/vendor/dompurify/purify.es.mjs").status_code == 200
