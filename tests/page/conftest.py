@@ -9,7 +9,8 @@ from playwright.sync_api import expect, sync_playwright
 from tests.page.chat import SCRIPT, Chat
 from tests.support.server import Server
 
-NAMES = ("chromium", "chromium-browser", "google-chrome", "chrome")
+# The first takes half the CPU time of a whole browser.
+NAMES = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome", "chrome")
 OFFLINE = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 PRESET = """\
 [thinker]

@@ -84,11 +84,11 @@ async function remove(id) {
   const { id: conversation, messages, path } = shown();
   const { parent } = pathTo(id).at(-1);
   const removed = await store.removeMessages(branchOf(messages, id));
-  await store.amend(conversation, { leaf: parent });
   offerUndo(`Deleted ${plural(removed.messages.length, "message")}.`, async () => {
     await store.restore(removed);
     await store.amend(conversation, { leaf: path.at(-1).id });
   });
+  await store.amend(conversation, { leaf: parent });
 }
 
 const actions = {
