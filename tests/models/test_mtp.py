@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import gguf
 import pytest
 
@@ -33,6 +35,12 @@ def test_strip_then_graft_gives_the_model_back(kind, hybrid_model, moe_model, tm
     run("graft", bare, source, tmp_path / "again.gguf", "-t", 1)
     assert contents(tmp_path / "again.gguf") == contents(original)
     assert "The head guesses the model's next token" in capsys.readouterr().out
+
+
+def test_a_drive_without_modes_keeps_the_result(hybrid_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fchmod", Mock(side_effect=PermissionError))
+    rewrite.write(model := rewrite.read(hybrid_model), tmp_path / "out.gguf")
+    assert (tmp_path / "out.gguf").stat().st_size == model.size
 
 
 def test_a_grafted_head_drafts_and_changes_no_text(tmp_path):

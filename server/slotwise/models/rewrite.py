@@ -100,7 +100,8 @@ def write(model: Gguf, path: Path) -> None:
             progress(f"Writing {path}", model.size) as advance,
         ):
             _write(model, file, advance)
-            os.fchmod(file.fileno(), 0o644)  # a service reads it as another user
+            with contextlib.suppress(PermissionError):  # a drive without modes, such as FAT
+                os.fchmod(file.fileno(), 0o644)  # a service reads it as another user
             check_target(path)
     except OSError as error:
         raise StartupError(f"cannot write {path}: {error.strerror}") from None
