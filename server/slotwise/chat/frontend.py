@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from slotwise.chat.families.detection import detect
 from slotwise.chat.families.frames import THINK, literals
+from slotwise.chat.media import log_omissions
 from slotwise.chat.planner import plan_chat
 from slotwise.chat.spec import ReplySpec
 from slotwise.chat.templates import repairs, sources, tool_prompt
@@ -87,6 +88,7 @@ class ChatFrontend:
         """The request with a tidy history, and apart from that, the start of the reply."""
         if not request.messages:
             raise RequestError("messages must not be empty", param="messages")
+        log_omissions(request)
         between = self._adapter.between_parts
         *earlier, last = messages = [as_text(m, between) for m in request.messages]
         prefill = None

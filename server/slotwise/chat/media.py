@@ -29,9 +29,9 @@ def images_in(request: ChatRequest) -> list[Media]:
 
 
 def log_omissions(request: ChatRequest) -> None:
-    """For a model that does not see."""
+    """Media that are still in a request when it is rendered reach the model as their notes."""
     for _, media in _media_in(request):
-        log_once("the model gets a note in place of each %r that it cannot read", media.kind)
+        _log_omission(media)
 
 
 def with_images(request: ChatRequest, images: Sequence[Image]) -> ChatRequest:
@@ -53,14 +53,21 @@ def _marked(message: Message, marker: Callable[[], str]) -> Message:
     follows_image = False
     for part in message.content.parts:
         is_image = isinstance(part, Media) and _is_shown(message, part)
-        if isinstance(part, Media):
-            part = marker() if is_image else f"[{part.kind} omitted]"
+        if is_image:
+            part = marker()
+        elif isinstance(part, Media):
+            _log_omission(part)
+            part = f"[{part.kind} omitted]"
         if parts and (is_image or follows_image):
             parts[-1] += part
         else:
             parts.append(part)
         follows_image = is_image
     return replace(message, content=Parts(*parts))
+
+
+def _log_omission(media: Media) -> None:
+    log_once("the model gets a note in place of each %r that it cannot read", media.kind)
 
 
 def _media_in(request: ChatRequest) -> Iterator[tuple[Message, Media]]:

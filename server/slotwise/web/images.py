@@ -60,10 +60,7 @@ async def prepared(
 def _has_media(asked: Asked, model: ServedModel) -> bool:
     if isinstance(asked, RawRequest):
         return bool(_raw_images(asked))
-    if model.sees:
-        return chat_media.has_media(asked)
-    chat_media.log_omissions(asked)
-    return False
+    return model.sees and chat_media.has_media(asked)
 
 
 async def _with_images(request: Request, model: ServedModel, asked: Asked) -> Asked:
