@@ -121,6 +121,37 @@ def test_a_tool_s_result_may_hold_an_image(server):
     assert failed["input_tokens"] > expected[1]
 
 
+def test_a_computer_s_screenshot_is_seen(server):
+    def answer(data):
+        shot = {"type": "computer_screenshot", "image_url": data_url(data)}
+        call = {"type": "computer_call", "call_id": "c", "action": {"type": "screenshot"}}
+        result = {"type": "computer_call_output", "call_id": "c", "output": shot}
+        return respond(server, {"role": "user", "content": "Look."}, call, result)
+
+    assert answer(png(1, 256, 96))[1] == answer(SHOT)[1] + 12
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "image", "data": b64(SHOT), "mimeType": "image/png"},  # MCP's
+        {"type": "image", "base64": b64(SHOT), "mime_type": "image/png"},  # LangChain's
+        image_part(f" {data_url(SHOT)}\n"),
+    ],
+)
+def test_other_ways_to_write_an_image_are_read(server, part):
+    assert chat(server, user(part)) == chat(server, user(image_part(SHOT)))
+
+
+def test_a_file_beside_an_image_is_left_out_with_a_word(server):
+    chat(server, user(image_part(SHOT), {"type": "file", "file": {"file_id": "x"}}))
+    assert "a note in place of each 'file'" in server.log
+
+
+def test_an_image_that_cannot_be_resized_is_the_client_s_fault(server):
+    assert "cannot take an image of 30000 x 1" in refusal(server, image_part(png(1, 30000, 1)))
+
+
 def test_a_stored_response_keeps_its_image(server):
     first = [user({"type": "input_image", "image_url": data_url(SHOT)})]
     reply = server.openai.responses.create(model="", input=first)
@@ -163,6 +194,7 @@ def test_a_slot_with_an_image_is_saved_after_a_crash(server):
         (image_part(b"GIF"), "it is not a PNG, JPEG, WebP or GIF image"),
         (image_part(SHOT[:-300]), "the image is damaged"),
         (image_part("data:image/png,raw"), "a data URL must be base64"),
+        (image_part("/home/me/shot.png"), "it is neither a URL nor base64; write a file as"),
         (image_part("file://missing.png"), "there is no such file"),
         (image_part(saved(Image.new("1", (9000, 9000)))), "it is 9000 x 9000; an image may have"),
         ({"type": "image_url"}, "give the image as a URL or as base64"),

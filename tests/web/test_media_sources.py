@@ -5,6 +5,7 @@ import base64
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import pytest
 
 from slotwise.core.pixels import BadImage
@@ -108,6 +109,19 @@ def test_a_private_address_needs_the_flag(mock):
         fetch(mock.url("outside"))
     assert not mock.seen
     assert fetch(mock.url("outside"), allow_private=True) == DATA
+
+
+def test_an_address_that_refuses_gives_way_to_the_next(mock, monkeypatch):
+    get = media_sources._get
+
+    async def refuse_the_first(url, address):
+        if address == INSIDE:
+            raise httpx.ConnectError("refused")
+        return await get(url, address)
+
+    monkeypatch.setattr(media_sources, "_get", refuse_the_first)
+    monkeypatch.setitem(HOSTS, "both.test", [INSIDE, OUTSIDE])
+    assert fetch(mock.url("both"), allow_private=True) == DATA
 
 
 def test_the_checked_address_is_asked_under_the_host_s_name(outside):

@@ -111,10 +111,13 @@ class ImageEncoder:
         started, picture, tiles = time.perf_counter(), pixels.decode(image.data), {}
         if self.shape(picture.size).tokens(image.digest) != tokens:  # of an earlier worker
             raise RequestError("the projector has changed; send the request again", status=503)
-        for offset, tile in self._projector.encode(picture.size, picture.tobytes()):
-            if self._closed.is_set():
-                raise CancelledError
-            tiles[offset] = tile
+        try:
+            for offset, tile in self._projector.encode(picture.size, picture.tobytes()):
+                if self._closed.is_set():
+                    raise CancelledError
+                tiles[offset] = tile
+        except pixels.BadImage as error:  # a thin strip can be measured, and yet not be resized
+            raise RequestError(str(error)) from None
         self._n_encoded += 1
         self._seconds += time.perf_counter() - started
         return tiles

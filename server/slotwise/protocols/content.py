@@ -14,6 +14,7 @@ from slotwise.core.messages import Json, Parts
 from slotwise.protocols.fields import first_given
 
 _MEDIA: tuple[MediaKind, ...] = ("image", "audio", "video")
+_SOURCE_FIELDS = ("image_url", "source", "image", "url", "data", "base64")
 # Fields that mean something only to the server that wrote them.
 _OPAQUE = re.compile(r"encrypted_\w+|signature|fingerprint|cache_control|file_data")
 _CIPHERTEXT = "gAAAAA"  # how OpenAI's encrypted values start
@@ -63,11 +64,11 @@ def _part_text(part: str | Json, at: str, index: int) -> str:
 
 
 def media(part: Json, at: str) -> Media:
-    """Clients use each API's shape of an image in the others too."""
-    source = part.get("image_url") or part.get("source") or part.get("image")
-    if isinstance(source, dict):
-        source = source.get("url") or source.get("data")
-    return Media(_kind(str(part["type"])), source if isinstance(source, str) else "", at)
+    """Clients use each API's shape of an image in the others too, and pass on MCP's as it is."""
+    source: Any = part
+    while isinstance(source, dict):
+        source = next(filter(None, map(source.get, _SOURCE_FIELDS)), None)
+    return Media(_kind(str(part["type"])), source.strip() if isinstance(source, str) else "", at)
 
 
 def media_note(part_type: str) -> str:
@@ -77,6 +78,8 @@ def media_note(part_type: str) -> str:
 
 
 def _kind(part_type: str) -> MediaKind:
+    if "screenshot" in part_type:
+        return "image"
     return next((kind for kind in _MEDIA if kind in part_type), "file")
 
 

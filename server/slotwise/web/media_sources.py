@@ -12,6 +12,7 @@ import functools
 import ipaddress
 import socket
 import ssl
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes
 
@@ -76,6 +77,8 @@ def _decode(source: str) -> bytes:
         header, _, source = source.partition(",")
         if not header.lower().endswith("base64"):
             raise BadImage("a data URL must be base64")
+    elif "." in source:
+        raise BadImage("it is neither a URL nor base64; write a file as file://NAME")
     try:
         return base64.urlsafe_b64decode(unquote_to_bytes(source) + b"==")
     except binascii.Error:
@@ -103,11 +106,19 @@ async def _follow(url: httpx.URL, allow_private: bool) -> bytes:
         addresses = await resolve(host)
         if not allow_private and not all(map(is_public, addresses)):
             raise BadImage(f"{host} is not a public address; see --media-allow-private-urls")
-        found = await _get(url, addresses[0])
+        found = await _get_from_any(url, addresses)
         if isinstance(found, bytes):
             return found
         url = url.join(found)
     raise BadImage(f"it redirects more than {_MOST_REDIRECTS} times")
+
+
+async def _get_from_any(url: httpx.URL, addresses: list[str]) -> bytes | str:
+    """A host need not listen on all its addresses, as with localhost and ::1."""
+    for address in addresses[:-1]:
+        with suppress(httpx.ConnectError):
+            return await _get(url, address)
+    return await _get(url, addresses[-1])
 
 
 async def _get(url: httpx.URL, address: str) -> bytes | str:

@@ -114,6 +114,10 @@ class ItemReader:
                 result = convert(item, OutputItem, at)
                 text = content.parts_text(result.output, f"{at}.output")
                 yield Message("tool", text, call_id=result.call_id)
+            case "computer_call_output" if isinstance(shot := item.get("output"), dict):
+                screenshot = content.media(shot | {"type": "image"}, f"{at}.output")
+                call_id = str(item.get("call_id") or "")
+                yield Message("tool", content.join([screenshot]), call_id=call_id)
             case "tool_search_output":
                 found = convert(item, ToolsItem, at)
                 text = self._tools.add(found.tools, f"{at}.tools") or "No tool was found."
