@@ -113,8 +113,48 @@ def test_a_folder_has_a_model_for_each_file_and_subfolder():
     assert [it.settings.ctx_size for it in specs.values()] == [64, None, None]
 
 
+def test_a_subfolder_has_a_model_with_its_projector_and_drafter(caplog):
+    sizes = {"adapter": 1, "imatrix": 1, "qwen": 2, "MMPROJ-f16": 3, "eagle3-qwen": 3}
+    sizes = {f"one/{name}": size for name, size in sizes.items()}
+    for name, size in (sizes | {"split/a": 2, "split/b-00001-of-00002": 1}).items():
+        Path("m", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("m", f"{name}.gguf").write_bytes(bytes(size))
+    one, split = (it.settings for it in read("", "--models-dir", "m").values())
+    files = one.model, one.mmproj, one.spec_draft_model, split.model
+    assert [it.stem for it in files] == ["qwen", "MMPROJ-f16", "eagle3-qwen", "b-00001-of-00002"]
+    assert "adapter.gguf is used only if" in caplog.text
+
+
+def test_in_toml_a_name_may_have_dots_and_a_value_may_be_a_table(caplog):
+    text = """\
+chat_template_kwargs = { a = 1 }
+[qwen3.5]
+m = "a"
+[llama-3.1-8b]
+m = "b"
+keep = 2
+[llama-3.1-8b.chat-template-kwargs]
+a = 2
+[embedding]
+m = "c"
+"""
+    specs = read(text, name="models.toml")
+    found = {name: it.settings.chat_template_kwargs["a"] for name, it in specs.items()}
+    assert found == {"qwen3.5": 1, "llama-3.1-8b": 2, "embedding": 1}
+    assert "line 6: keep has no effect" in caplog.text
+
+
+def test_a_section_cannot_shrink_the_disk_cache_that_all_share(caplog):
+    sections = ["cache-disk = 1", "cache-disk = 0", "cache-disk = 2\ncache-dir = own"]
+    text = "".join(f"[m{n}]\nm = a\n{keys}\n" for n, keys in enumerate(sections))
+    specs = read(f"{text}[*]\ncache-disk = 99")
+    assert [it.settings.cache_disk for it in specs.values()] == [99, 0, 2]
+    assert "line 3: cache-disk has no effect without cache-dir" in caplog.text
+
+
 def test_what_has_no_effect_gets_a_note(caplog):
-    assert list(read("[a]\nm = a\nport = 1\nkeep = 2\n[gone]\nc = 1")) == ["a"]
+    assert list(read("[a]\nm = a\nport = 1\nkeep = 2\nmlock =\n[gone]\nc = 1")) == ["a"]
+    assert "line 5: mlock has no effect: it has no value" in caplog.text
     for note in "line 3: port has no effect", "line 4: keep has no effect", "[gone] is left out":
         assert note in caplog.text
 

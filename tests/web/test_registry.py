@@ -11,6 +11,8 @@ from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.settings import Settings
 from slotwise.web import registry as module
 from slotwise.web.registry import Registry
+from tests.support.adapters import write_adapter
+from tests.support.random_models import write_dense
 
 
 class Machine:
@@ -111,6 +113,32 @@ def test_a_model_that_will_not_stay_up_leaves_and_is_tried_again():
         assert model.failure is None
 
     run(test)
+
+
+def test_a_request_that_a_reload_overtakes_does_not_load_the_old_model():
+    async def test():
+        specs = [ModelSpec("a", Settings(alias="a"))]
+        registry = Registry(Settings(), lambda: specs)
+        found = registry.find("a")
+        specs[0] = ModelSpec("a", Settings(alias="a", ctx_size=64))
+        await registry.reload()
+        with pytest.raises(RequestError, match="a has changed"), registry.lease(found):
+            pass
+
+    run(test)
+
+
+def test_a_request_without_a_name_passes_over_files_that_are_no_models(tmp_path):
+    whole = write_dense(tmp_path / "whole.gguf")
+    adapter, half = write_adapter(tmp_path / "adapter.gguf", whole), tmp_path / "half.gguf"
+    half.write_bytes(whole.read_bytes()[:9999])
+    files = adapter, half, whole
+    specs = [ModelSpec(it.stem, Settings(model=it), "models_dir") for it in files]
+    registry = Registry(Settings(), lambda: specs)
+    assert registry.find(None).name == "whole"
+    half.write_bytes(whole.read_bytes())
+    asyncio.run(registry.reload())
+    assert registry.find(None).name == "half"
 
 
 @pytest.mark.parametrize("seed", range(5))

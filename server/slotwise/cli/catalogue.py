@@ -19,6 +19,7 @@ from slotwise.cli.sources import FlagUse, from_config, from_key, keys_of
 from slotwise.core.catalogue import ModelSpec, Source
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import ServerSettings, Settings
+from slotwise.core.settings.engine import CacheSettings
 from slotwise.core.settings.flag import Section, flag
 from slotwise.models.folder import find_models
 
@@ -52,6 +53,8 @@ def catalogue(server: Parsed[Settings]) -> list[ModelSpec]:
     preset = read_preset(settings.models_preset) if settings.models_preset else Preset({}, Path())
     sections = {name: _layer(it, preset.folder, notes) for name, it in preset.sections.items()}
     for_all = sections.pop(ALL, {})
+    for section in sections.values():
+        _drop_disk_budget(section, notes)
     common = {field: uses for field, uses in server.layer.items() if field not in _OF_ONE_MODEL}
     typed = {field: uses for field, uses in common.items() if field in server.typed}
     specs = []
@@ -86,9 +89,9 @@ def _sources(
         is_download = _REPOSITORY.fullmatch(name)
         found[name] = "preset", _given(f"[{name}]", hf_repo=name) if is_download else {}
     for name, files in find_models(settings.models_dir).items() if settings.models_dir else ():
-        paths = {"model": files.model} | ({"mmproj": files.projector} if files.projector else {})
+        paths = {"model": files.model, "mmproj": files.projector, "spec_draft_model": files.drafter}
         found[name] = "models_dir", _given(str(files.model), **paths)
-        notes += [f"{file} is not used: a model's section can name it" for file in files.others]
+        notes += [f"{file} is used only if a model's section names it" for file in files.others]
     own = {field: uses for field, uses in server.layer.items() if field in _OF_ONE_MODEL}
     if settings.hf_repo or settings.model:
         file = settings.model and settings.model.name.removesuffix(".gguf")
@@ -102,7 +105,9 @@ def _sources(
 
 def _given(where: str, **values: object) -> Layer:
     known = {option.field: option for option in options(Settings)}
-    return {field: [FlagUse(known[field], value, where)] for field, value in values.items()}
+    return {
+        field: [FlagUse(known[field], value, where)] for field, value in values.items() if value
+    }
 
 
 def _layer(entries: list[Entry], folder: Path, notes: list[str]) -> Layer:
@@ -115,12 +120,22 @@ def _layer(entries: list[Entry], folder: Path, notes: list[str]) -> Layer:
         if key in ("config", "preset"):
             name = str(folder / value) if (folder / str(value)).is_file() else str(value)
             beneath = overlay(beneath, layer_of(from_config(name, table), notes))
-        elif value != "":
+        elif value == "":
+            notes.append(f"{where} has no effect: it has no value")
+        else:
             uses[key] = from_key(key, value, where, keys, folder)
     layer = overlay(beneath, layer_of(uses.values(), notes))
     for field in layer.keys() & ServerSettings.model_fields:
         notes.append(f"{layer.pop(field)[-1].where} has no effect: it is a flag of the server")
     return layer
+
+
+def _drop_disk_budget(section: Layer, notes: list[str]) -> None:
+    """A worker holds its whole folder to its budget, and would erase the other models' prompts."""
+    own = validate(CacheSettings, section)
+    if own.cache_disk and not own.cache_dir:
+        where = section.pop("cache_disk")[-1].where
+        notes.append(f"{where} has no effect without cache-dir: all models share the folder")
 
 
 def _check(specs: list[ModelSpec], most: int) -> None:

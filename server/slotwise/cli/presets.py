@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slotwise.cli.sources import line_of, read_toml
+from slotwise.cli.options import Option, flags
+from slotwise.cli.sources import keys_of, line_of, read_toml
 from slotwise.core.errors import StartupError
 from slotwise.core.files import read_text
+from slotwise.core.settings import Settings
 
 ALL = "*"  # the section for every model
 
@@ -58,12 +60,24 @@ def _ini(path: Path) -> Iterator[tuple[str, Entry | None]]:
 def _toml(path: Path) -> Iterator[tuple[str, Entry | None]]:
     """Keys before the first table are for every model."""
     document, text = read_toml(path)
-    for name, table in document.items():
-        start = line_of(name, text)
-        if not isinstance(table, dict):
-            yield ALL, Entry(name, table, f"{path}, line {start}: {name}")
-            continue
-        yield name, None
-        below = text.split("\n", start - 1)[-1]
+    settings = keys_of(flags(Settings))
+
+    def is_model(key: str, value: Any) -> bool:
+        spelling = settings.get(key.replace("_", "-"))
+        option = spelling and spelling.option
+        return isinstance(value, dict) and not (isinstance(option, Option) and Any in option.leaves)
+
+    def read(names: list[str], table: dict[str, Any]) -> Iterator[tuple[str, Entry | None]]:
+        """To TOML, [qwen3.5] is a table within a table."""
+        name = ".".join(names) or ALL
+        above = line_of(name, text) - 1 if names else 0
+        below = text.split("\n", above)[-1]
+        if not table:
+            yield name, None
         for key, value in table.items():
-            yield name, Entry(key, value, f"{path}, line {start - 1 + line_of(key, below)}: {key}")
+            if is_model(key, value):
+                yield from read([*names, key], value)
+            else:
+                yield name, Entry(key, value, f"{path}, line {above + line_of(key, below)}: {key}")
+
+    return read([], document)

@@ -36,9 +36,8 @@ class Segments:
 
 class _Table:
     def __init__(self, path: Path, header: GgufHeader, tensor: TensorInfo) -> None:
-        start = header.size - max(each.offset + each.size for each in header.tensors)
         shape = tensor.shape[1], tensor.size // tensor.shape[1]
-        self._bytes = np.memmap(path, np.uint8, "r", start + tensor.offset, shape)
+        self._bytes = np.memmap(path, np.uint8, "r", header.start + tensor.offset, shape)
         self._type = gguf.GGMLQuantizationType(tensor.type)
 
     def rows(self, indexes: Sequence[int]) -> Rows:

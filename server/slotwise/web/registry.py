@@ -61,7 +61,7 @@ class Registry:
         """An only model goes by any name. No name means the first model of this kind."""
         models = list(self.models.values())
         if len(models) == 1 or (models and not name):
-            return next((model for model in models if model.kind == kind), models[0])
+            return next((it for it in models if it.kind == kind and not it.is_stray), models[0])
         if model := next((it for it in models if name in it.settings.alias), None):
             return model
         known = ", ".join(self.models) or "none"
@@ -72,6 +72,8 @@ class Registry:
         """Never cancel it. It ends with a RequestError if the model cannot be loaded."""
         if self._is_closed:
             raise RequestError("the server is shutting down", status=503)
+        if self.models.get(model.name) is not model:  # loaded, it would be in no list
+            raise RequestError(f"{model.name} has changed; send the request again", status=503)
         model.waiting.add(lease := asyncio.get_running_loop().create_future())
         try:
             self._advance(model)
@@ -132,9 +134,9 @@ class Registry:
             model = self.models.get(spec.name)
             if model is None or model.spec != spec:
                 model = ServedModel(spec, spec.name)
-                with suppress(StartupError):  # its first request will be told
-                    if spec.settings.model:
-                        model.inspect(spec.settings.model)
+            with suppress(StartupError):  # its first request will be told
+                if spec.settings.model and not model.n_vocab:
+                    model.inspect(spec.settings.model)
             found[spec.name] = model
         return found
 

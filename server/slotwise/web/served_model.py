@@ -73,6 +73,11 @@ class ServedModel:
         return self.settings.projector is not None and self.kind == "text"
 
     @property
+    def is_stray(self) -> bool:
+        """A file of the folder with no vocabulary to be read: an adapter, or half a download."""
+        return self.spec.source == "models_dir" and not self.n_vocab
+
+    @property
     def is_read(self) -> bool:
         return self._file is not None
 
