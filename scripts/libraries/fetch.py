@@ -48,7 +48,11 @@ def fetch() -> None:
         # The package's own find_deno_bin() does not look in pip's isolated build environment.
         deno = next(file for file in importlib.metadata.files("deno") if file.name == "deno")
         install = [deno.locate(), "install", "--frozen", "--quiet"]
-        subprocess.run(install, cwd=scratch, env=env, check=True)
+        if subprocess.run(install, cwd=scratch, env=env, check=False).returncode:
+            raise SystemExit(
+                "The web UI's libraries could not be fetched from the npm registry. "
+                "NPM_CONFIG_REGISTRY or ~/.npmrc can name a mirror."
+            )
         shutil.rmtree(VENDOR, ignore_errors=True)
         for package, names in FILES.items():
             folder = VENDOR / package.rpartition("/")[2]
