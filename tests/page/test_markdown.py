@@ -49,6 +49,9 @@ CASES = {
     "[a][1]": "<p>[a][1]</p>",
     f"[a][1]\n\n[1]: {SITE}/": f'<p><a href="{SITE}/">a</a></p>',
     "setup.py costs $5 or $10": "<p>setup.py costs $5 or $10</p>",
+    "$HOME/$USER": "<p>$HOME/$USER</p>",
+    "$5 for `a=$b`": "<p>$5 for <code>a=$b</code></p>",
+    "the $n$th": "<p>the <math><mi>n</mi></math>th</p>",
     r"$a$ \(b\)": "<p><math><mi>a</mi></math> <math><mi>b</mi></math></p>",
     "$$a$$ so\n\n*b*": "<p><math><mi>a</mi></math> so</p><p><em>b</em></p>",
     "$$\n\\frac{": "<code>\\frac{</code>",
@@ -92,3 +95,7 @@ def test_any_text_makes_only_harmless_elements(render):
         assert set(made["tags"]) <= set(TAGS.split())
         assert not [name for name in made["attributes"] if re.match("on|src|id$|name$", name)]
         assert all(re.match("https?://|mailto:", link) for link in made["links"]), made["html"]
+
+
+def test_the_hosts_of_links_are_not_looked_up_ahead(visit, server):
+    assert visit(server).page.reload().headers["x-dns-prefetch-control"] == "off"

@@ -65,7 +65,7 @@ def router(settings: ServerSettings) -> Router:
 
 def _page(name: str, policy: str) -> Response:
     if not (_FOLDER / "vendor").exists():
-        cure = "run `make setup`, or install slotwise again"
+        cure = "install slotwise again, or run scripts/libraries/fetch.py, and restart it"
         raise RequestError(f"the page's libraries were not fetched: {cure}", status=503)
     return _send(_FOLDER / name, "text/html", policy)
 
@@ -74,6 +74,7 @@ def _send(file: Path, media_type: str, policy: str) -> Response:
     headers = {
         "content-security-policy": policy,
         "x-content-type-options": "nosniff",
+        "x-dns-prefetch-control": "off",  # or a browser may look up the host of a model's link
         "referrer-policy": "no-referrer",
         "cache-control": "no-cache",
     }

@@ -5,6 +5,8 @@ import temml from "./vendor/temml/temml.mjs";
 
 const LONGEST = 10_000; // a growing formula is typeset anew for each chunk
 const DOUBLED = /\$\$([^$]+)\$\$/y;
+// A formula ends neither within a code span nor where a variable starts, as in $HOME/$USER.
+const SINGLE = /\$(?:[^$`\\]|\\.)*\$(?![A-Z_{])/sy;
 
 export function math(parser) {
   function render(source, displayMode) {
@@ -20,6 +22,7 @@ export function math(parser) {
   parser.use(tex, { delimiters: "all", render });
   // The plugin knows $$ only on lines of its own. Models also write it within a sentence.
   parser.inline.ruler.before("math_inline_dollar", "doubled_dollars", doubledDollars);
+  parser.inline.ruler.before("math_inline_dollar", "plain_dollar", plainDollar);
   parser.block.ruler.before("math_block_dollar", "formula_and_text", formulaAndText);
 }
 
@@ -29,6 +32,14 @@ function doubledDollars(state, silent) {
   if (!match || DOUBLED.lastIndex > state.posMax) return false;
   if (!silent) state.push("math_inline", "math", 0).content = match[1];
   state.pos = DOUBLED.lastIndex;
+  return true;
+}
+
+function plainDollar(state, silent) {
+  SINGLE.lastIndex = state.pos;
+  if (state.src[state.pos] !== "$" || SINGLE.test(state.src)) return false;
+  if (!silent) state.pending += "$";
+  state.pos++;
   return true;
 }
 
