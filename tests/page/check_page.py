@@ -8,7 +8,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from tests.page.chat import THOUGHT
+from tests.page.chat import ANSWER, THOUGHT
 from tests.support.server import Server
 
 
@@ -72,6 +72,78 @@ def test_the_keyboard_alone_chats_and_finds_a_conversation_again(visit, router):
     keyboard.press("Enter")
     expect(chat.questions).to_have_count(1)
     expect(chat.box).to_be_focused()
+
+
+def test_an_edit_stays_with_its_message_when_another_version_is_shown(visit, router):
+    chat = visit(router)
+    chat.ask("17*23?")
+    chat.click("Retry", chat.finished())
+    expect(chat.replies.locator(".versions")).to_have_text("2/2")
+    chat.click("Edit", chat.finished())
+    expect(chat.box).to_have_value(ANSWER)
+    chat.box.fill("It is 392.")
+    chat.page.set_input_files("#files", {"name": "a.txt", "mimeType": "", "buffer": b"Proof"})
+    expect(chat.page.locator("#attached")).to_have_text("a.txt")
+    chat.click("Previous version")
+    expect(chat.replies.locator(".versions")).to_have_text("1/2")
+    chat.click("Send")
+    expect(chat.replies).to_have_text([re.compile("a.txt.*It is 392.*3/3.*edited", re.S)])
+    expect(chat.questions).to_have_text(["17*23?"])
+
+
+def test_a_draft_that_escape_or_another_tab_replaces_can_be_brought_back(visit, router):
+    chat = visit(router)
+    chat.box.fill("A long question")
+    other = chat.second_tab()
+    expect(other.box).to_have_value("A long question")
+    other.box.fill("Something else")
+    expect(chat.box).to_have_value("Something else")
+    chat.click("Undo")
+    expect(chat.box).to_have_value("A long question")
+    expect(other.button("Undo")).to_be_visible()
+
+    chat.click("Send")
+    chat.click("Edit", chat.page.locator(".user"))
+    expect(chat.box).to_have_value("A long question")
+    chat.box.fill("A longer question")
+    chat.box.press("Escape")
+    expect(chat.box).to_have_value("")
+    expect(chat.box).to_be_focused()
+    chat.click("Undo")
+    expect(chat.box).to_have_value("A longer question")
+    expect(chat.page.locator("#editing")).to_be_visible()
+
+
+def test_a_reply_that_is_replaced_gives_up_its_slot(visit, talker):
+    chat = visit(talker)
+    chat.say("Go on")
+    expect(chat.replies).to_contain_text("tokens/s")
+    chat.click("Retry", chat.page.locator(".user"))
+    expect(chat.replies).to_contain_text(re.compile("2/2.*tokens/s", re.S))
+    chat.click("Stop")
+    chat.click("Previous version", chat.finished())
+    expect(chat.replies).to_contain_text(re.compile("1/2.*stopped", re.S))
+
+
+def test_a_reply_that_found_the_storage_full_is_stored_once_there_is_room(visit, talker):
+    chat = visit(talker)
+    chat.say("Go on")
+    expect(chat.replies).to_contain_text("tokens/s")
+    chat.page.evaluate("""() => {
+      window.put = IDBObjectStore.prototype.put;
+      IDBObjectStore.prototype.put = () => { throw new DOMException("", "QuotaExceededError"); };
+    }""")
+    expect(chat.page.get_by_role("alert")).to_contain_text("storage is full")
+    chat.click("Stop")
+    facts = chat.finished().locator(".facts").text_content()
+    with chat.page.expect_console_message(lambda line: line.text == "stored"):
+        chat.page.evaluate("""async () => {
+          const { events } = await import("./static/store.js");
+          events.addEventListener("change", () => console.log("stored"));
+          IDBObjectStore.prototype.put = put;
+        }""")
+    chat.page.reload()
+    expect(chat.replies.locator(".facts")).to_have_text(facts)
 
 
 def test_a_bad_import_names_its_cause_and_adds_nothing(visit, router):

@@ -8,7 +8,7 @@ import { offerUndo } from "./notices.js";
 import { generate, isRunning, newReply, stop } from "./reply.js";
 import * as store from "./store.js";
 import { reload, scrollToEnd, shown } from "./thread.js";
-import { branchOf, childrenOf, omitted, titleOf } from "./tree.js";
+import { branchOf, childrenOf, omitted, pathOf, titleOf } from "./tree.js";
 
 const IMAGE_WEIGHT = 2000; // in characters, for guessing what fits
 
@@ -18,8 +18,14 @@ function pathTo(id) {
   return path.slice(0, path.findIndex((message) => message.id === id) + 1);
 }
 
+/** Also before a new version hides them: out of sight, they would hold a slot to their end. */
+function stopReplies() {
+  for (const { id } of shown().path.filter(isRunning)) stop(id);
+}
+
 /** Stores a reply to the last message of `path`, after the `added` ones, and starts it. */
 async function answer(path, { added = [], begun, start = shown().start } = {}) {
+  stopReplies();
   const reply = newReply(path.at(-1), begun);
   const stored = store.append([...added, reply], titleOf(path[0]));
   generate(reply, path.slice(omitted(path, start)), stored);
@@ -29,17 +35,20 @@ async function answer(path, { added = [], begun, start = shown().start } = {}) {
 }
 
 onSend(async (fields) => {
-  await reload();
-  const { id, path } = shown();
+  const { conversation: id, editing } = here();
+  const stored = await store.read(id);
   const conversation = id || store.newId();
-  const at = path.findIndex((message) => message.id === here().editing);
+  // Another version may have been turned to since the edit began.
+  const path = pathOf({ ...stored, leaf: editing ?? stored.leaf });
+  const at = path.findIndex((message) => message.id === editing);
   const [before, original] = at < 0 ? [path] : [path.slice(0, at), path[at]];
   const add = (more) => store.newMessage(conversation, before.at(-1)?.id ?? null, { ...fields, ...more });
   if (original?.role === "assistant") {
+    stopReplies();
     await store.append([add({ role: "assistant", reasoning: original.reasoning, end: "edited" })]);
   } else {
     const question = add({ role: "user" });
-    const start = original && original.id === shown().start ? question.id : shown().start;
+    const start = original && original.id === stored.start ? question.id : stored.start;
     await answer([...before, question], { added: [question], start });
     if (start === question.id) await store.amend(conversation, { start });
   }
@@ -110,6 +119,4 @@ const actions = {
 };
 onActions($("#turns"), actions, ["previous", "next"]);
 
-$("#stop").addEventListener("click", () => {
-  for (const { id } of shown().path.filter(isRunning)) stop(id);
-});
+$("#stop").addEventListener("click", stopReplies);

@@ -4,12 +4,13 @@ import { go, here } from "./address.js";
 import { attachmentView, readAttachment } from "./attachments.js";
 import { $, element, iconButton, onActions } from "./dom.js";
 import * as models from "./models.js";
-import { report } from "./notices.js";
+import { offerUndo, report } from "./notices.js";
 import * as store from "./store.js";
 
 const box = $("#message");
 let attachments = [];
 let isSending = false;
+let isTyped = false; // in this tab, since the draft was opened or sent
 let changes = 0; // a draft that was read before the latest change is stale
 
 const draftId = ({ conversation, editing = "" }, part) => `${conversation}/${editing}/${part}`;
@@ -63,10 +64,31 @@ async function attach(files) {
   box.focus();
 }
 
+/** Returns a function that brings the draft back as it is now. */
+function remember() {
+  const [address, text, files] = [here(), box.value, attachments];
+  return async () => {
+    await Promise.all([saveDraft("text", text, address), saveDraft("files", files, address)]);
+    isTyped = true;
+    go(address.conversation, address.editing);
+    await showDraft();
+  };
+}
+
 async function cancelEdit() {
   const address = here();
+  if ((await store.draft(draftId(address, "text"))) !== undefined) offerUndo("Discarded the edit.", remember());
   await dropDraft(address);
   go(address.conversation);
+}
+
+/** Tabs at one address share its draft. */
+async function followOtherTab() {
+  const [text, undo] = [box.value, remember()];
+  await showDraft();
+  if (!isTyped || box.value.includes(text)) return;
+  isTyped = false;
+  offerUndo("Another tab changed or sent this draft.", undo);
 }
 
 /** `send` stores the message, and returns its conversation. Until then the draft stays. */
@@ -80,6 +102,7 @@ export function onSend(send) {
       const conversation = await send({ content, attachments });
       const typedSince = box.value.startsWith(content) ? box.value.slice(content.length) : "";
       box.value = typedSince;
+      isTyped = Boolean(typedSince);
       const saved = [setAttachments([]), dropDraft(address)];
       if (!address.editing) saved.push(saveDraft("text", typedSince, { conversation }));
       go(conversation);
@@ -90,7 +113,10 @@ export function onSend(send) {
   });
 }
 
-box.addEventListener("input", () => saveDraft("text", box.value));
+box.addEventListener("input", () => {
+  isTyped = true;
+  saveDraft("text", box.value);
+});
 box.addEventListener("keydown", (event) => {
   if (event.isComposing) return;
   if (event.key === "Escape" && here().editing) cancelEdit();
@@ -126,12 +152,13 @@ for (const type of ["dragover", "dragleave", "drop"]) {
 }
 
 function open() {
+  isTyped = false;
   $("#editing").hidden = !here().editing;
   return showDraft();
 }
 
 addEventListener("hashchange", open);
-store.events.addEventListener("draft", showDraft);
+store.events.addEventListener("draft", followOtherTab);
 models.events.addEventListener("change", showSight);
 open().then(() => {
   box.disabled = false; // only now, so that the draft replaces nothing that was typed

@@ -2,18 +2,19 @@
 
 import { $, element, iconButton } from "./dom.js";
 
-const LIFETIME = 15_000;
+const LIFETIME = 15; // in seconds, while the reader is on the page
 
 function show(className, children) {
   const close = iconButton("close", "Dismiss");
   const notice = element("div", { className }, [...children, close]);
   close.addEventListener("click", () => notice.remove());
   $("#notices").append(notice);
+  let left = LIFETIME;
   const timer = setInterval(() => {
-    if (notice.matches(":hover, :focus-within")) return;
+    if (!document.hasFocus() || notice.matches(":hover, :focus-within") || --left > 0) return;
     notice.remove();
     clearInterval(timer);
-  }, LIFETIME);
+  }, 1000);
   return notice;
 }
 
@@ -32,7 +33,8 @@ export function offerUndo(text, undo) {
     notice.remove();
     $("#message").focus();
   });
-  button.focus(); // the button that had the focus is gone
+  // A button that had the focus is gone.
+  if (document.activeElement !== $("#message")) button.focus();
 }
 
 /** Any failure that nothing else has handled. */

@@ -58,13 +58,16 @@ async function stream(reply, history, controller) {
   let [progress, end, context] = [];
   let savedAt = 0; // in the future while a save is under way
 
+  /** False if the store failed, as a full one does. */
   async function save() {
     savedAt = Infinity;
     const snapshot = { ...reply };
-    if ((await store.rewrite(snapshot).catch(report)) === false) controller.abort();
+    const exists = await store.rewrite(snapshot).catch(report);
+    if (exists === false) controller.abort();
     tabs.postMessage({ reply: { ...snapshot, progress } });
     announce({ ...snapshot, progress });
     savedAt = performance.now();
+    return exists !== undefined;
   }
 
   const saveIfDue = () => performance.now() - savedAt > PAUSE && save();
@@ -84,7 +87,7 @@ async function stream(reply, history, controller) {
     if (reply.end === "failed") reply.error = describe(error);
   }
   clearInterval(heartbeat);
-  await save();
+  while (!(await save())) await new Promise((done) => setTimeout(done, HEARTBEAT));
 }
 
 function requestBody(reply, history) {

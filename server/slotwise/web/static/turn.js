@@ -8,17 +8,17 @@ const ENDS = { length: "cut off at the token limit", stopped: "stopped", failed:
 
 export const turnView = (message) => (message.role === "user" ? question : answer)(message);
 
-function article({ id, role }, children) {
-  const node = element("article", { className: role }, children);
+function article({ id, role, attachments = [] }, children) {
+  const files = attachments.length && element("div", { className: "attachments" }, attachments.map(attachmentView));
+  const node = element("article", { className: role }, [files, ...children]);
   node.dataset.id = id;
   return node;
 }
 
 function question(message) {
-  const { content, attachments = [] } = message;
+  const { content } = message;
   const actions = actionsView();
   const node = article(message, [
-    element("div", { className: "attachments" }, attachments.map(attachmentView)),
     content && element("div", { className: "said", dir: "auto" }, [content]),
     element("footer", {}, [actions.node]),
   ]);
