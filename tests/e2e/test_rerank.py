@@ -28,7 +28,7 @@ def server(tmp_path_factory):
     write_qwen3(folder / "qwen.gguf", reranker=True)
     (folder / "models.ini").write_text(f"[headless]\nm = {folder}/embedder.gguf\nrerank = on")
     flags = ("--models-dir", folder, "--models-preset", folder / "models.ini", "-ub", 32)
-    with Server(None, *flags) as server:
+    with Server(None, *flags, "-c", 512) as server:
         yield server
 
 
@@ -41,7 +41,7 @@ def scores(server, documents=DOCUMENTS, query=QUERY, model="bert", **fields):
 
 def test_a_cross_encoder_scores_with_its_pooler_and_segments(server):
     assert scores(server) == pytest.approx(SCORES, abs=0.01)
-    assert "[bert] bert.gguf lacks" not in server.log
+    assert "warning: [bert]" not in server.log
 
 
 @pytest.mark.parametrize("without", [[], ["cls", "cls.output"]], ids=["reranker", "embedder"])

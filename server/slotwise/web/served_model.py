@@ -144,7 +144,7 @@ class ServedModel:
     def _warn_if_capped(self) -> None:
         settings, served = self._given, self.engine.served
         asked = (settings.ctx_size or 0) // (settings.parallel or 1)
-        if asked > served.n_ctx >= served.n_ctx_train:
+        if self.kind == "text" and asked > served.n_ctx >= served.n_ctx_train:
             with logs.about(self.label):
                 log.warning(_CAPPED, settings.ctx_size, served.n_ctx, served.n_ctx_train)
 

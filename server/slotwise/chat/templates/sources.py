@@ -39,9 +39,9 @@ def choose(
         thinks = {"<think>", "<tool_call>"} <= vocabulary.specials.keys()
         name = "chatml-thinking" if thinks else "chatml"
         fault = f"cannot be used ({error})" if source else "is missing"
-        log.warning(
-            "the model's chat template %s: using %s; --chat-template-file sets another", fault, name
-        )
+        if not settings.embeddings:  # such a model has no chat
+            advice = "--chat-template-file sets another"
+            log.warning("the model's chat template %s: using %s; %s", fault, name, advice)
     return name, _load(read_text(built_in()[name]), vocabulary, {})
 
 
