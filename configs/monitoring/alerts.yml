@@ -49,5 +49,5 @@ groups:
         expr: increase(slotwise:pauses_total[15m]) > 10
         labels: {severity: warning}
         annotations:
-          summary: "Replies on {{ $labels.instance }} keep being preempted for lack of KV pool."
+          summary: "Replies on {{ $labels.instance }} keep being preempted for lack of KV cache."
           description: Raise --ctx-size, or lower --parallel.

@@ -41,7 +41,7 @@ def suspicion() -> str | None:
     if cuda_version() != BAD_CUDA:
         return None
     return (
-        f"CUDA {BAD_CUDA} has miscompiled some quantised kernels, which then yield gibberish. "
+        f"CUDA {BAD_CUDA} has miscompiled some quantized kernels, which then yield gibberish. "
         "Check each model with `slotwise doctor`, or rebuild with 12.9 to 13.1."
     )
 

@@ -23,7 +23,7 @@ Rows = NDArray[np.float32]
 
 CACHE_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8}
 CACHE_TYPES |= {"iq4_nl": 20, "bf16": 30, "f8_e4m3": 43}
-_UNQUANTISED = {"f32", "f16", "bf16"}
+_UNQUANTIZED = {"f32", "f16", "bf16"}
 FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 ROPE_SCALINGS = {None: -1, "none": 0, "linear": 1, "yarn": 2}
 
@@ -70,8 +70,8 @@ class Context:
         if model.can_cache_experts:  # or else asking for it is an error
             params.moe_cache_size = settings.moe_cache_mib * 2**20
             params.moe_cache_cpu_share = settings.moe_cache_cpu_share
-        # With row lists, CUDA converts a quantised cache to f16, all of it, for every token.
-        row_lists = not (model.on_cuda and is_quantised(settings))
+        # With row lists, CUDA converts a quantized cache to f16, all of it, for every token.
+        row_lists = not (model.on_cuda and is_quantized(settings))
         with library.listening() as self.transcript, _allowing_row_lists(row_lists):
             pointer = llama_cpp.llama_init_from_model(model.pointer, params)
         if not pointer:
@@ -203,8 +203,8 @@ def parameters(settings: ModelSettings, shape: ContextShape) -> Any:
     return params
 
 
-def is_quantised(settings: ModelSettings) -> bool:
-    return not {settings.cache_type_k, settings.cache_type_v} <= _UNQUANTISED
+def is_quantized(settings: ModelSettings) -> bool:
+    return not {settings.cache_type_k, settings.cache_type_v} <= _UNQUANTIZED
 
 
 @contextmanager

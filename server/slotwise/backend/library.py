@@ -107,7 +107,7 @@ def _explain(error: str) -> str:
     if match := re.search(r"tensor '(.*)' has invalid ggml type (-?\d+)", error):
         return (
             f"its tensor {match[1]} has type {match[2]} ({_origin(int(match[2]))}), which this "
-            "llama.cpp cannot read; choose another quantisation, or set LLAMA_CPP_LIB_PATH to the "
+            "llama.cpp cannot read; choose another quantization, or set LLAMA_CPP_LIB_PATH to the "
             "folder of a libllama that can"
         )
     if re.search(r"out of memory|failed to allocate|OutOf\w+Memory", error, re.IGNORECASE):

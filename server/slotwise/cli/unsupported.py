@@ -71,7 +71,7 @@ NOTED = {
         --video-fps X, --video-timestamp-interval X, --video-ffmpeg-dir X, --tts-lang X,
         --tts-voice X, --tts-use-guide-tokens, -mv --model-vocoder X, -hfv -hfrv --hf-repo-v X,
         -hffv --hf-file-v X""",
-    "the page keeps its own settings": """
+    "the web UI keeps its own settings": """
         --ui-config --webui-config X, --ui-config-file --webui-config-file X""",
     "the server runs no tools and opens no tunnel": """
         -no-ag --no-agent, --no-ui-mcp-proxy --no-webui-mcp-proxy, --tools-runtime X,
@@ -107,7 +107,7 @@ REFUSED = {
     "the server runs no tools and opens no tunnel": """
         --tools X, -ag --agent, --mcp-servers-config X, --mcp-servers-json X,
         --ui-mcp-proxy --webui-mcp-proxy, --connect""",
-    "only the built-in page is served": "--path X LLAMA_ARG_STATIC_PATH",
+    "only the built-in web UI is served": "--path X LLAMA_ARG_STATIC_PATH",
     "prompts are never logged; /apply-template shows one": "--log-prompts-dir X",
     "`slotwise list` lists downloaded models": "-cl --cache-list",
     "`slotwise completion bash` prints the script": "--completion-bash",

@@ -1,1 +1,1 @@
-"""The HTTP server: routes, access, limits, streams, metrics and the page."""
+"""The HTTP server: routes, access, limits, streams, metrics and the web UI."""

@@ -90,8 +90,8 @@ def _curl(settings: ServerSettings, sock: socket.socket, url: str, kind: Kind) -
 
 
 def _context(served: Served) -> str:
-    pool = f" of a pool of {served.pool_tokens}" if served.pool_tokens != served.n_ctx else ""
-    return f"{served.n_ctx} tokens{pool} (trained on {served.n_ctx_train}), {served.memory}"
+    whole = f" of a KV cache of {served.pool_tokens}" if served.pool_tokens != served.n_ctx else ""
+    return f"{served.n_ctx} tokens{whole} (trained on {served.n_ctx_train}), {served.memory}"
 
 
 def _cache(served: Served) -> str:

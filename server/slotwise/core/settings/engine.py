@@ -173,10 +173,10 @@ class ContextSettings(Section):
 
     ctx_size: ContextSize = flag(None, "Tokens of context, shared by all slots.", "-c")
     parallel: Automatic = flag(None, "Requests served at once.", "-np", env="LLAMA_ARG_N_PARALLEL")
-    batch_size: Positive = flag(2048, "The most tokens in one step.", "-b", env="LLAMA_ARG_BATCH")
+    batch_size: Positive = flag(2048, "The most tokens in a batch.", "-b", env="LLAMA_ARG_BATCH")
     ubatch_size: Positive | None = flag(
         None,
-        "The most tokens in one pass; by default 512, or 2048 if a long context leaves room.",
+        "Tokens in a micro-batch; by default 512, or 2048 if a long context leaves room.",
         "-ub",
         env="LLAMA_ARG_UBATCH",
     )
@@ -290,7 +290,9 @@ class SpeculationSettings(Section):
     """Speculative decoding"""
 
     spec_type: Listed[SpecType] = flag(
-        ("auto",), "The drafters to use. With auto, each drafts only while it pays.", repeat=True
+        ("auto",),
+        "The drafters to use. With auto, each drafts only while that is faster.",
+        repeat=True,
     )
     spec_draft_n_max: Count | None = flag(
         None, "The longest draft.", "--draft --draft-n --draft-max", env="LLAMA_ARG_DRAFT_MAX"
@@ -341,7 +343,7 @@ class SpeculationSettings(Section):
         env="LLAMA_ARG_SPEC_DRAFT_CACHE_TYPE_V",
     )
     spec_draft_n_ubatch: Annotated[Count | None, unset_below(1)] = flag(
-        None, "The most tokens in one pass of a drafter."
+        None, "Tokens in a drafter's micro-batch."
     )
 
     @property

@@ -149,25 +149,25 @@ class Chat(Section):
     reasoning: Switch = flag("auto", "Whether the model thinks first.", "-rea")
     reasoning_format: Annotated[ReasoningFormat, meaning(auto="deepseek")] = flag(
         "deepseek",
-        "Thoughts go in content, in reasoning_content, or in both.",
+        "Reasoning goes in content, in reasoning_content, or in both.",
         env="LLAMA_ARG_THINK",
     )
     reasoning_effort: Annotated[str | None, meaning(default=None)] = flag(
         None, "How hard to think: none, low, medium, high."
     )
     reasoning_budget: Limit = flag(
-        -1, "The most tokens of thought; -1 is unlimited.", env="LLAMA_ARG_THINK_BUDGET"
+        -1, "The most tokens of reasoning; -1 is unlimited.", env="LLAMA_ARG_THINK_BUDGET"
     )
     reasoning_budget_message: str = flag(
-        "", "Text that closes a thought at its budget.", env="LLAMA_ARG_THINK_BUDGET_MESSAGE"
+        "", "Text that ends the reasoning at its budget.", env="LLAMA_ARG_THINK_BUDGET_MESSAGE"
     )
     reasoning_preserve: bool | None = flag(
-        None, "Keep earlier turns' thoughts, in templates that offer the choice."
+        None, "Keep earlier turns' reasoning, in templates that offer the choice."
     )
     reverse_prompt: tuple[str, ...] = flag(
         (), "A stop string for requests that give none.", "-r", repeat=True
     )
-    grammar: str | None = flag(None, "A GBNF grammar for requests that give no shape.")
+    grammar: str | None = flag(None, "A GBNF grammar for requests that give no format.")
     grammar_file: FilePath | None = flag(None, "A file with that grammar.")
     json_schema: JsonObject | None = flag(None, "A JSON schema, likewise.", "-j")
     json_schema_file: FilePath | None = flag(None, "A file with that schema.", "-jf")

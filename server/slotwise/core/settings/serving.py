@@ -25,7 +25,7 @@ class Http(Section):
     api_prefix: Annotated[str, Field(pattern=r"^[^\s{}?#%]*$")] = flag(
         "", "A path to put before every route, such as /llm."
     )
-    ui: bool = flag(True, "Serve the page at /.", "--webui", off="--no-webui")
+    ui: bool = flag(True, "Serve the web UI at /.", "--webui", off="--no-webui")
     slots: bool = flag(True, "Serve /slots.", env="LLAMA_ARG_ENDPOINT_SLOTS")
     metrics: bool = flag(True, "Serve /metrics.", env="LLAMA_ARG_ENDPOINT_METRICS")
     timeout: Positive = flag(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from slotwise.backend import sizes
-from slotwise.backend.context import CACHE_TYPES, Context, ContextShape, is_quantised
+from slotwise.backend.context import CACHE_TYPES, Context, ContextShape, is_quantized
 from slotwise.backend.devices import Device
 from slotwise.backend.overrides import as_metadata
 from slotwise.backend.sizes import CacheSize
@@ -70,7 +70,7 @@ class Estimator:
             states = [c._replace(size=c.size // c.cells * ids) for c in main.caches if c.recurrent]
             items["draft snapshots"] = _spread(states, settings)
         compute = self._compute(main, gpus)
-        if self.rough and is_quantised(settings) and settings.kv_offload:
+        if self.rough and is_quantized(settings) and settings.kv_offload:
             on_cuda = [gpu.name for gpu in gpus if gpu.backend == "CUDA" or not gpu.handle]
             compute += Counter(dict.fromkeys(on_cuda, _converted(main.caches, settings)))
         drafter = drafts.drafter

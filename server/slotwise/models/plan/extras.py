@@ -29,7 +29,7 @@ def _stripped(
 ) -> Iterator[tuple[str, MemoryUsage]]:
     """Takes away one thing after another, until what llama-server allocates is left."""
     chosen = chosen.model_copy(update={"ubatch_size": given.ubatch_size})
-    yield "faster prompts, in wide passes (-ub 512 frees it)", estimator.measure(chosen)
+    yield "faster prompts, in large micro-batches (-ub 512 frees it)", estimator.measure(chosen)
     if given.spec_type == ("auto",) and not given.spec_draft_model:
         chosen = chosen.model_copy(update={"spec_type": ("none",)})
         yield "faster replies, from drafts (--spec-type none frees it)", estimator.measure(chosen)

@@ -106,7 +106,7 @@ def _options(settings: ModelSettings, estimator: Estimator) -> Iterator[ContextO
             change = {"ctx_size": length, "cache_type_k": kind, "cache_type_v": kind}
             try:
                 usage = search.fitted(settings.model_copy(update=change), estimator)
-            except StartupError:  # such as a quantised cache without flash attention
+            except StartupError:  # such as a quantized cache without flash attention
                 continue
             kv_cache, total = usage.parts["KV cache"].total(), usage.total.total()
             fits, where = not usage.shortage, placement(usage.settings)
@@ -156,7 +156,7 @@ def refusal(usage: MemoryUsage, nearest: MemoryUsage | None) -> str:
         f"{amount(need)} in {where}, which has {amount(have)}"
         for where, need, have in usage.shortage
     )
-    advice = "take a smaller quantisation"
+    advice = "take a smaller quantization"
     if nearest:
         advice = f"the nearest that fits is `{flags(nearest.settings)}`"
     if size := usage.projector.total():

@@ -66,7 +66,7 @@ def router(settings: ServerSettings) -> Router:
 def _page(name: str, policy: str) -> Response:
     if not (_FOLDER / "vendor").exists():
         cure = "install slotwise again, or run scripts/libraries/fetch.py, and restart it"
-        raise RequestError(f"the page's libraries were not fetched: {cure}", status=503)
+        raise RequestError(f"the web UI's libraries were not fetched: {cure}", status=503)
     return _send(_FOLDER / name, "text/html", policy)
 
 
