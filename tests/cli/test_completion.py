@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from slotwise.cli.commands import completion
+from slotwise.cli.commands import completion, serve
 
 
 @pytest.mark.parametrize(
@@ -23,3 +23,11 @@ def test_bash_completes_commands_flags_and_values(capsys, line, expected):
     script += f"COMP_WORDS=(slotwise {line}); COMP_CWORD={len(line.split())}\n"
     script += '_slotwise; echo "${COMPREPLY[@]}"'
     assert subprocess.check_output(["bash"], input=script, text=True).split() == expected
+
+
+def test_llama_servers_flag_prints_the_same_script(capsys):
+    completion.run(["bash"])
+    script = capsys.readouterr().out
+    with pytest.raises(SystemExit, match="0"):
+        serve.run(["--completion-bash"])
+    assert capsys.readouterr().out == script

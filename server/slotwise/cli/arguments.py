@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 
-from slotwise.cli import reference
+from slotwise.cli import commands, reference
 from slotwise.cli.parse import Parsed, S, parse
 from slotwise.cli.precedence import no_effect
 from slotwise.core.settings import Settings
@@ -36,6 +36,10 @@ def read_all(model: type[S], words: Sequence[str], command: str, *, prints: bool
 
         devices = list(map(str, accelerators(settings.rpc))) or ["(none: models run on the CPU)"]
         print("Available devices:", *devices, sep="\n  ")
+    elif general.cache_list:
+        commands.load("list").run([])
+    elif general.completion_bash:
+        commands.load("completion").run(["bash"])
     else:
         for note in parsed.notes:
             log.warning("%s", note)

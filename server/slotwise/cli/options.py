@@ -22,6 +22,8 @@ class GeneralFlags(Section):
     help: bool = flag(False, "Show the flags and exit.", "-h --usage", action=True)
     version: bool = flag(False, "Show the version and exit.", action=True)
     list_devices: bool = flag(False, "Show the devices and exit.", action=True)
+    cache_list: bool = flag(False, "As `slotwise list`.", "-cl", action=True)
+    completion_bash: bool = flag(False, "As `slotwise completion bash`.", action=True)
     config: tuple[str, ...] = flag(
         (), "A TOML file of flags, or a preset's name.", "--preset", repeat=True
     )

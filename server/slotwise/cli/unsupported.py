@@ -109,8 +109,6 @@ REFUSED = {
         --ui-mcp-proxy --webui-mcp-proxy, --connect""",
     "only the built-in web UI is served": "--path X LLAMA_ARG_STATIC_PATH",
     "prompts are never logged; /apply-template shows one": "--log-prompts-dir X",
-    "`slotwise list` lists downloaded models": "-cl --cache-list",
-    "`slotwise completion bash` prints the script": "--completion-bash",
 }
 
 # Variables that llama-server has renamed. Guides and compose files still have the old names.
