@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from slotwise.cache import prefix_cache, thinning
+from slotwise.cache import offload, prefix_cache, thinning
 from slotwise.cache.pool import KvPool
 from slotwise.cache.prefix_cache import PrefixCache
 from slotwise.cache.store import OffloadStore
@@ -282,7 +282,7 @@ def test_an_eviction_during_a_load_is_a_miss_and_spares_the_other_blocks(monkeyp
 
 
 def test_an_idle_sequence_leaves_in_pieces_while_others_run(monkeypatch):
-    monkeypatch.setattr(prefix_cache, "_EVICTING", 0)  # so that each piece is one block
+    monkeypatch.setattr(offload, "_EVICTING", 0)  # so that each piece is one block
     monkeypatch.setattr(thinning, "LONG_PROMPT", 100)
     bench = Bench(slots=3, thins_out=True)
     long = bench.add([2] * 2048, 1)

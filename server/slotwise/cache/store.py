@@ -124,6 +124,16 @@ class OffloadStore:
             future.set_result(entry.blob)
         return future
 
+    def read(self, entry: CacheEntry) -> Task[Blob | None]:
+        """None if it has been evicted, or is damaged."""
+        if entry.blob is None:
+            self.reserve(entry.size)
+        try:
+            return (yield from result(self.fetch(entry)))
+        except (OSError, ValueError):
+            self.drop(entry)
+            return None
+
     def touch(self, path: TreePath, used: float) -> None:
         for block, _ in path:
             if block.cells:
