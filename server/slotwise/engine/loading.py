@@ -1,9 +1,7 @@
 """Load the model and build all that a generating worker runs on."""
 
-import hashlib
 import logging
 import math
-import os
 import shutil
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -11,9 +9,8 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from slotwise.backend import build
 from slotwise.backend.adapters import Adapters
-from slotwise.backend.context import Context, rope
+from slotwise.backend.context import Context
 from slotwise.backend.memory import Memory
 from slotwise.backend.model import Model
 from slotwise.cache.disk import Disk
@@ -31,13 +28,12 @@ from slotwise.decoding.ngram import Lookup
 from slotwise.decoding.reply import ReplyDecoderFactory
 from slotwise.decoding.speculation import DraftLimits, Speculator
 from slotwise.engine.drafting import build_drafter
+from slotwise.engine.identity import model_identity, projector_identity
 from slotwise.engine.images import ImageEncoder
 from slotwise.engine.memory import JointMemory
 from slotwise.engine.warmup import warm_up
 from slotwise.models import drafters, layout, plan
 from slotwise.models.adapters import adapter_files
-from slotwise.models.drafters import DrafterFile
-from slotwise.models.header import parts
 from slotwise.models.layout import DraftConfig
 from slotwise.models.plan.machine import system_memory
 
@@ -45,7 +41,6 @@ log = logging.getLogger(__name__)
 
 _MIB = 2**20
 _LARGEST_TIER = 8192 * _MIB  # unless a flag says more
-_SAMPLES, _SAMPLE = 64, 4096  # reading all of a model would take longer than loading it
 
 
 class LoadedModel(NamedTuple):
@@ -91,11 +86,9 @@ def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 
     )
     speculator = Speculator(Lookup(model.vocabulary.end_tokens), drafter, policy, limits)
 
-    identity = _identity(settings, context, path, drafts.drafter)
-    ram, (disk, disk_bytes) = (
-        _ram_budget(settings, model, reserved),
-        _disk(settings, identity, path),
-    )
+    identity = model_identity(settings, context, path, drafts.drafter)
+    ram = _ram_budget(settings, model, reserved)
+    disk, disk_bytes = _disk(settings, identity, path)
     store = stack.enter_context(closing(OffloadStore(PrefixTree(identity), ram, disk, disk_bytes)))
     # Moving cells takes one for a blank window.
     capacity = context.n_ctx - 1 if memory.windowed else context.n_ctx
@@ -198,45 +191,6 @@ def _image_encoder(
     except (OSError, RuntimeError, AttributeError) as error:
         raise StartupError(f"libmtmd does not load ({error}); --no-mmproj needs none") from None
 
-    facts = (
-        _file_identity(path),
-        (settings.image_min_tokens, settings.image_max_tokens),
-        (settings.mmproj_offload, settings.mmproj_device),
-    )
-    identity = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    identity = projector_identity(settings, path)
     projector = stack.enter_context(closing(Projector(path, context, settings, identity)))
     return stack.enter_context(closing(ImageEncoder(projector, settings.image_cache * _MIB)))
-
-
-def _identity(
-    settings: ModelSettings, context: Context, path: Path, drafter: DrafterFile | None
-) -> str:
-    files = [path, drafter and drafter.path]
-    kind = drafter and drafter.kind
-    draft_types = settings.spec_draft_type_k, settings.spec_draft_type_v
-    if kind and draft_types != (settings.cache_type_k, settings.cache_type_v):
-        kind = " ".join([kind, *draft_types])
-    metadata = context.model.vocabulary.metadata
-    original = f"{metadata['general.architecture']}.rope.scaling.original_context_length"
-    facts = (
-        # Whoever cures gibberish with another build, device or variable must not get it back.
-        [_file_identity(it) for it in build.library_files() if it.is_file()],
-        (build.cuda_version(), context.model.devices),
-        sorted(item for item in os.environ.items() if item[0].startswith("GGML_")),
-        [_file_identity(it.with_name(name)) for it in files if it for name in parts(it.name)],
-        (settings.cache_type_k, settings.cache_type_v, context.flash_attention),
-        (settings.rope_scaling, rope(settings), settings.override_kv),
-        # Some models switch their RoPE factors when the context outgrows the original one.
-        context.n_ctx > int(metadata.get(original, 2**31)),
-        kind,
-    )
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-
-
-def _file_identity(path: Path) -> tuple[int, int, str]:
-    status, digest = path.stat(), hashlib.sha256()
-    with path.open("rb") as file:
-        for index in range(_SAMPLES):
-            file.seek(index * status.st_size // _SAMPLES)
-            digest.update(file.read(_SAMPLE))
-    return status.st_size, status.st_mtime_ns, digest.hexdigest()
