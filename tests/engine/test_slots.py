@@ -9,6 +9,7 @@ import pytest
 
 from slotwise.cache import records, slot_file
 from slotwise.cache.tokens import pack
+from slotwise.core.files import remove_leftovers, replacing
 from tests.support.engine import Cold, Rig, chat, job, text
 from tests.support.random_models import write_dense
 
@@ -201,8 +202,8 @@ def test_a_checkpoint_that_cannot_be_read_is_left_out_of_the_file(hybrid_model, 
 def test_only_abandoned_temporary_files_are_removed(tmp_path):
     for name in (".slotwise-abandoned.part", "a users.abcdefgh.part"):
         (tmp_path / name).touch()
-    with records.replacing(tmp_path / "in progress"):
-        records.remove_leftovers(tmp_path)
+    with replacing(tmp_path / "in progress"):
+        remove_leftovers(tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {"in progress", "a users.abcdefgh.part"}
 
 

@@ -46,9 +46,8 @@ def find(
 
     shared = min(shared, length)
     blocks = [(it, min(end, length)) for it, end in blocks if max(it.start, shared) < length]
-    if (
-        _peak(tokens, blocks, shared) > pool.capacity
-    ):  # so the first block must not repeat shared cells
+    if _peak(tokens, blocks, shared) > pool.capacity:
+        # There is no room for the first block to repeat shared cells.
         shared = edge(tokens, blocks[0][0].start)
 
     def merit(seq: KvSequence) -> tuple[bool, bool]:

@@ -13,8 +13,6 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from slotwise.cache.tree import Blob
-from slotwise.core.files import remove_leftovers as remove_leftovers
-from slotwise.core.files import replacing as replacing
 
 _MOST_PARTS = 16
 

@@ -24,13 +24,14 @@ from slotwise.core import logs
 from slotwise.core.adapters import Mix
 from slotwise.core.errors import RequestError, StartupError
 from slotwise.core.events import Failed, Started
+from slotwise.core.files import stamp
 from slotwise.core.images import ImageShape, Size
 from slotwise.core.settings import Settings
 from slotwise.core.stats import Served, SlotReport, Stats, carry_over
 from slotwise.engine import messages as m
 from slotwise.engine.process import WorkerProcess
 from slotwise.engine.stream import EventStream
-from slotwise.models.header import parts
+from slotwise.models.header import part_paths
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +102,7 @@ class EngineClient:
         """With `make_room` other models wait for this one, so even its first load has a limit."""
         self._settings, self._path, self.state = settings, path, "loading"
         if make_room:
-            weights = sum(_size(path.with_name(name)) for name in parts(path.name))
+            weights = sum(map(_size, part_paths(path)))
             self._load_seconds = settings.hang_seconds + weights / _SLOWEST_READ
         started = time.monotonic()
         try:
@@ -319,12 +320,3 @@ class EngineClient:
 
 def _size(path: Path) -> int:
     return (stamp(path) or (0, 0))[1]
-
-
-def stamp(path: Path) -> tuple[int, ...] | None:
-    """What changes when a file is replaced or written to."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns

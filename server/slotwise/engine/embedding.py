@@ -15,7 +15,7 @@ from slotwise.core.errors import StartupError
 from slotwise.core.settings import ModelSettings
 from slotwise.models import kinds
 from slotwise.models.adapters import adapter_files
-from slotwise.models.header import parts, read_header
+from slotwise.models.header import read_headers
 from slotwise.models.segments import Segments
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Embedder:
 def _prepare_to_rank(model: Model) -> Segments | None:
     """llama.cpp ranks with any model, whether or not its scores can mean anything."""
     path = model.vocabulary.path
-    headers = [read_header(path.with_name(name)) for name in parts(path.name)]
+    headers = read_headers(path)
     head = kinds.HEAD & {tensor.name for header in headers for tensor in header.tensors}
     if not head:
         raise StartupError(f"{path} cannot rerank: it has no classification head")

@@ -8,7 +8,7 @@ from slotwise.backend import build
 from slotwise.backend.context import Context, rope
 from slotwise.core.settings import ModelSettings
 from slotwise.models.drafters import DrafterFile
-from slotwise.models.header import parts
+from slotwise.models.header import part_paths
 
 _SAMPLES, _SAMPLE = 64, 4096  # reading all of a model would take longer than loading it
 
@@ -28,7 +28,7 @@ def model_identity(
         [_file_identity(it) for it in build.library_files() if it.is_file()],
         (build.cuda_version(), context.model.devices),
         sorted(item for item in os.environ.items() if item[0].startswith("GGML_")),
-        [_file_identity(it.with_name(name)) for it in files if it for name in parts(it.name)],
+        [_file_identity(part) for it in files if it for part in part_paths(it)],
         (settings.cache_type_k, settings.cache_type_v, context.flash_attention),
         (settings.rope_scaling, rope(settings), settings.override_kv),
         # Some models switch their RoPE factors when the context outgrows the original one.

@@ -24,6 +24,7 @@ from slotwise.cache.tokens import pack
 from slotwise.cache.tree import BLOCK_TOKENS, Blob, CacheEntry
 from slotwise.core.adapters import mix_in
 from slotwise.core.errors import RequestError
+from slotwise.core.files import remove_leftovers, replacing
 from slotwise.core.images import PromptImage
 from slotwise.core.messages import Prompt
 from slotwise.core.sampling import Options
@@ -49,7 +50,7 @@ class SlotActions:
             slot.conversation = inherited.get(slot.id, slot.conversation)
         self._reported = {slot: slot.conversation for slot in scheduler.slots}
         if folder := loaded.settings.slot_save_path:
-            records.remove_leftovers(folder)
+            remove_leftovers(folder)
 
     def changes(self) -> dict[int, Conversation]:
         """Since the last call. An action shows only at its end, so a crash lets it start again."""
@@ -111,7 +112,7 @@ class SlotActions:
         if end and self._cache.stateful:
             header.parts.extend(SlotPart("state", at, at) for at in [*checkpoints, end])
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = stack.enter_context(records.replacing(path))
+        file = stack.enter_context(replacing(path))
         size = yield from self._in_thread(slot_file.write_header, file, header)
         for part in list(header.parts):
             if not (yield from self._save_part(file, part, seq_id, checkpoints)):

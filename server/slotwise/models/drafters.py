@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from slotwise.backend.overrides import as_metadata
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import ModelSettings
-from slotwise.models.header import parts, read_header
+from slotwise.models.header import read_headers
 
 # For each kind of drafter, the names that --spec-type has for it.
 SPEC_TYPES = {
@@ -45,7 +45,7 @@ class Gguf(NamedTuple):
 
     @classmethod
     def read(cls, path: Path, overrides: Mapping[str, str] | None = None) -> "Gguf":
-        headers = [read_header(path.with_name(name)) for name in parts(path.name)]
+        headers = read_headers(path)
         names = frozenset(tensor.name for header in headers for tensor in header.tensors)
         return cls(path, {**headers[0].metadata, **(overrides or {})}, names)
 

@@ -157,3 +157,12 @@ def parts(name: str) -> list[str]:
         return [name]
     stem, _, count = match.groups()
     return [f"{stem}-{i:05}-of-{count}.gguf" for i in range(1, int(count) + 1)] or [name]
+
+
+def part_paths(path: Path) -> list[Path]:
+    return [path.with_name(name) for name in parts(path.name)]
+
+
+def read_headers(path: Path) -> list[GgufHeader]:
+    """Of all files of a model. The first has the metadata."""
+    return [read_header(part) for part in part_paths(path)]

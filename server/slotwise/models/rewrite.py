@@ -20,7 +20,7 @@ from gguf.constants import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 from slotwise.core.errors import StartupError
 from slotwise.core.files import remove_leftovers, replacing, require_space
 from slotwise.core.progress import progress
-from slotwise.models.header import SCALARS, SPLIT_NAME, parts, read_header
+from slotwise.models.header import SCALARS, SPLIT_NAME, part_paths, read_header
 from slotwise.models.source import checked
 
 PIECE = 4 * 2**20
@@ -64,8 +64,8 @@ def read(path: Path) -> Gguf:
     """All parts of a model, as one."""
     path = checked(path)
     first, tensors = read_header(path), {}
-    names = parts(path.name) if first.metadata.get("split.count", 0) > 1 else [path.name]
-    for file in map(path.with_name, names):
+    is_split = first.metadata.get("split.count", 0) > 1
+    for file in part_paths(path) if is_split else [path]:
         header = read_header(file)
         listed = sorted(header.tensors, key=lambda tensor: tensor.offset)
         bounds = [*(header.start + tensor.offset for tensor in listed), file.stat().st_size]

@@ -10,7 +10,7 @@ from slotwise.core.errors import StartupError
 from slotwise.core.settings import ModelSettings, Settings
 from slotwise.models import tq3
 from slotwise.models.downloads import origin
-from slotwise.models.header import parts, read_header
+from slotwise.models.header import part_paths, read_header
 from slotwise.models.names import Companion, Reference
 
 STARTER = "lmstudio-community/Qwen3.5-0.8B-GGUF"
@@ -97,7 +97,7 @@ def checked(path: Path) -> Path:
         raise StartupError(f"there is no file {name}; for a model on the hub, write -hf {name}")
     files = [path]
     if (count := read_header(path).metadata.get("split.count", 0)) > 1:
-        files = [path.with_name(name) for name in parts(path.name)]
+        files = part_paths(path)
         if len(files) != count:
             raise StartupError(
                 f"{path} is one of {count} parts, "

@@ -99,11 +99,8 @@ class _GenerationResponse(Response):
         """It blocks while it makes the jobs."""
         state = AppState.of(request)
         self.background = None
-        self._request, self._registry, self._record = (
-            request,
-            state.registry,
-            record_of(request.scope),
-        )
+        self._request, self._record = request, record_of(request.scope)
+        self._registry = state.registry
         self._model, self._writer, self._metrics = model, writer, state.metrics.of(model.label)
         self._generation, self._preprocessor, self._bounds = generation, preprocessor, bounds
         self._jobs = jobs = self._make_jobs()

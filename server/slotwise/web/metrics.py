@@ -80,10 +80,8 @@ class ReplyMetrics:
 
         self._replies, self._labels = metrics.replies, [model] if model else []
         self._reasoning, self.queue = own(metrics.reasoning), own(metrics.queue)
-        self.first_token, self.between_tokens = (
-            own(metrics.first_token),
-            own(metrics.between_tokens),
-        )
+        self.first_token = own(metrics.first_token)
+        self.between_tokens = own(metrics.between_tokens)
         self._prompt, self._completion = own(metrics.prompt), own(metrics.completion)
 
     def finish(self, end: Finished) -> None:

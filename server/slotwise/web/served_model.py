@@ -15,9 +15,10 @@ from cachetools import LRUCache
 from slotwise.core import logs
 from slotwise.core.catalogue import Kind, ModelSpec
 from slotwise.core.errors import RequestError, StartupError
+from slotwise.core.files import stamp
 from slotwise.core.images import ImageShape, Size
 from slotwise.core.stats import Bounds
-from slotwise.engine.client import EngineClient, MakeRoom, stamp
+from slotwise.engine.client import EngineClient, MakeRoom
 from slotwise.models import kinds
 from slotwise.models.header import read_header
 from slotwise.models.layout import DEFAULT_SLOTS

@@ -10,6 +10,7 @@ from slotwise.core.catalogue import Kind
 from slotwise.core.messages import Json
 from slotwise.core.settings import ServerSettings
 from slotwise.core.stats import Served
+from slotwise.core.text import amount
 from slotwise.web.served_model import ServedModel
 from slotwise.web.sockets import address, is_local
 from slotwise.web.state import AppState
@@ -47,7 +48,7 @@ def _model_facts(model: ServedModel) -> dict[str, str]:
     scaled = zip(served.adapters, model.adapter_scales, strict=True)
     adapters = ", ".join(f"{file.path} at {scale:g}" for file, scale in scaled)
     facts = {
-        "model": f"{model.name} ({served.description}, {_size(served.size_bytes)})",
+        "model": f"{model.name} ({served.description}, {amount(served.size_bytes)})",
         "device": ", ".join(served.devices),
         "context": _context(served),
     }
@@ -96,11 +97,7 @@ def _context(served: Served) -> str:
 
 def _cache(served: Served) -> str:
     unlimited = served.cache_ram_bytes < 0
-    ram = "unlimited RAM" if unlimited else f"{_size(served.cache_ram_bytes)} of RAM"
+    ram = "unlimited RAM" if unlimited else f"{amount(served.cache_ram_bytes)} of RAM"
     if not served.cache_folder:
         return f"{ram}, no disk"
-    return f"{ram}, {_size(served.cache_disk_bytes)} in {served.cache_folder}"
-
-
-def _size(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+    return f"{ram}, {amount(served.cache_disk_bytes)} in {served.cache_folder}"

@@ -12,7 +12,7 @@ from slotwise.backend.context import Context, ContextShape
 from slotwise.backend.model import Model
 from slotwise.core.settings import ModelSettings
 from slotwise.core.settings.engine import Devices
-from slotwise.models.header import parts, read_header
+from slotwise.models.header import read_headers
 
 # The settings that choose where weights go. A change in one takes another load.
 PLACING = ["device", "n_gpu_layers", "split_mode", "tensor_split", "main_gpu"]
@@ -40,7 +40,7 @@ class NoAllocModel:
     """A load takes tenths of a second and a context hundredths, so every answer is kept."""
 
     def __init__(self, path: Path) -> None:
-        headers = [read_header(path.with_name(name)) for name in parts(path.name)]
+        headers = read_headers(path)
         self.metadata = headers[0].metadata
         self._path = path
         self._tensors = {tensor.name: tensor for header in headers for tensor in header.tensors}
