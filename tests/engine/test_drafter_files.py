@@ -77,7 +77,7 @@ def test_auto_knows_the_file_and_the_plan_counts_it(pair):
 def test_a_drafter_has_its_own_cache_types(hybrid_model):
     def types(**settings):
         with Rig(hybrid_model, cache_type_k="q8_0", cache_type_v="q8_0", **settings) as rig:
-            return rig.loaded.speculator.model._context.transcript, rig.loaded.identity
+            return rig.loaded.speculator.drafter._context.transcript, rig.loaded.identity
 
     (usual, identity), (given, other) = types(), types(spec_draft_type_k="q4_0")
     assert usual.mentions("K (f16)") and usual.mentions("V (f16)")

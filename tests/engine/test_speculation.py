@@ -149,7 +149,7 @@ def test_the_heads_logits_match_an_independent_version(hybrid_model, monkeypatch
     """After chunked prompts, rollbacks, forks in the pool and a return from RAM."""
     head, seen = Head(hybrid_model), []
     with Rig(hybrid_model, spec_type=("draft-mtp",), ctx_size=256, batch_size=32, **EXACT) as rig:
-        context = rig.loaded.speculator.model._context
+        context = rig.loaded.speculator.drafter._context
         decode, sequences = context.decode, rig.cache._pool.sequences
 
         def watched(items, rows):

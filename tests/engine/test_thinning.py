@@ -72,6 +72,6 @@ def test_on_cuda_a_quantised_cache_alone_does_without_row_lists(hybrid_model, mo
     monkeypatch.setattr(Model, "on_cuda", True)
     with Rig(hybrid_model, cache_type_k="q8_0", cache_type_v="q8_0") as rig:
         assert not rig.loaded.context.row_lists
-        assert rig.loaded.speculator.model._context.row_lists  # whose cache is f16
+        assert rig.loaded.speculator.drafter._context.row_lists  # whose cache is f16
     with Rig(hybrid_model) as rig:
         assert rig.loaded.context.row_lists

@@ -16,7 +16,7 @@ from slotwise.cli.parse import Parsed, layer_of, settle, validate
 from slotwise.cli.precedence import Layer, no_effect, overlay
 from slotwise.cli.presets import ALL, Entry, Preset, read_preset
 from slotwise.cli.sources import FlagUse, from_config, from_key, keys_of
-from slotwise.core.catalogue import ModelSpec, Source
+from slotwise.core.catalogue import ModelSpec, SpecSource
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import ServerSettings, Settings
 from slotwise.core.settings.engine import CacheSettings
@@ -82,9 +82,9 @@ def catalogue(server: Parsed[Settings]) -> list[ModelSpec]:
 
 def _sources(
     server: Parsed[Settings], sections: list[str], notes: list[str]
-) -> dict[str, tuple[Source, Layer]]:
+) -> dict[str, tuple[SpecSource, Layer]]:
     """Each model's name and files, in the order of the list: -m, the sections, the folder."""
-    settings, found = server.settings, dict[str, tuple[Source, Layer]]()
+    settings, found = server.settings, dict[str, tuple[SpecSource, Layer]]()
     for name in sections:
         is_download = _REPOSITORY.fullmatch(name)
         found[name] = "preset", _given(f"[{name}]", hf_repo=name) if is_download else {}

@@ -30,7 +30,7 @@ class ReplyFailed(StartupError):
     """The server gave no whole reply. The message says why."""
 
 
-class Conversation:
+class ChatClient:
     def __init__(self, http: httpx.Client, system_prompt: str | None, fields: Json) -> None:
         self._http = http
         self._fields = fields  # of every request

@@ -9,7 +9,7 @@ import numpy as np
 from slotwise.backend.buffers import Bytes
 from slotwise.backend.context import BatchItem, Context, Rows
 from slotwise.decoding.draft_model import ContextDrafter, best_token
-from slotwise.decoding.speculation import Step
+from slotwise.decoding.speculation import DraftStep
 
 
 class AssistantDrafter(ContextDrafter):
@@ -31,7 +31,7 @@ class AssistantDrafter(ContextDrafter):
                 self._newest[item.seq_id] = hidden[end - 1 - dropped]
 
     @contextmanager
-    def drafting(self) -> Iterator[Step]:
+    def drafting(self) -> Iterator[DraftStep]:
         """Every token of a draft is read at the position of its first."""
         positions: dict[int, int] = {}
         rows = self._newest.copy()

@@ -14,10 +14,10 @@ from slotwise.backend.context import BatchItem, Context, Rows
 from slotwise.backend.features import FeatureBatch, Features, Placed
 from slotwise.backend.memory import Memory
 from slotwise.decoding.draft_model import ContextDrafter, best_token
-from slotwise.decoding.speculation import Step
+from slotwise.decoding.speculation import DraftStep
 
 # From a guess's place in the block and the token before it, to the guess and its probability.
-Block = Callable[[int, int], tuple[int, float]]
+BlockGuesser = Callable[[int, int], tuple[int, float]]
 
 
 class DFlashDrafter(ContextDrafter):
@@ -40,8 +40,8 @@ class DFlashDrafter(ContextDrafter):
         self._batch.inject(places, self._features)
 
     @contextmanager
-    def drafting(self) -> Iterator[Step]:
-        blocks: dict[int, Block] = {}
+    def drafting(self) -> Iterator[DraftStep]:
+        blocks: dict[int, BlockGuesser] = {}
         places = count()
 
         def step(inputs: Mapping[int, tuple[int, int]]) -> list[tuple[int, float]]:
@@ -51,7 +51,7 @@ class DFlashDrafter(ContextDrafter):
 
         yield step
 
-    def _blocks(self, inputs: Mapping[int, tuple[int, int]]) -> Iterator[Block]:
+    def _blocks(self, inputs: Mapping[int, tuple[int, int]]) -> Iterator[BlockGuesser]:
         items = [BatchItem(id, at, [token, *self._masks]) for id, (at, token) in inputs.items()]
         at_once = min(self._context.n_ubatch, self._context.outputs) // len(items[0].tokens)
         for at in range(0, len(items), at_once):
@@ -60,7 +60,7 @@ class DFlashDrafter(ContextDrafter):
                 self.memory.rewind(item.seq_id, item.position)
             yield from blocks
 
-    def _decode(self, items: list[BatchItem]) -> list[Block]:
+    def _decode(self, items: list[BatchItem]) -> list[BlockGuesser]:
         return [_fixed([best_token(row) for row in rows[1:]]) for rows in self._logits(items)]
 
     def _logits(self, items: list[BatchItem]) -> list[Rows]:
@@ -83,7 +83,7 @@ class DSparkDrafter(DFlashDrafter):
         if self._has_confidence:
             context.keep_hidden()
 
-    def _decode(self, items: list[BatchItem]) -> list[Block]:
+    def _decode(self, items: list[BatchItem]) -> list[BlockGuesser]:
         blocks = [[best_token(row) for row in rows] for rows in self._logits(items)]
         if self._has_confidence:
             confidences = iter(self._context.hidden()[:, 0].tolist())
@@ -101,11 +101,11 @@ class DFlash2Drafter(DFlashDrafter):
         self._top_k = int(self._metadata["dflash.selector_top_k"])
         context.keep_hidden()
 
-    def _decode(self, items: list[BatchItem]) -> list[Block]:
+    def _decode(self, items: list[BatchItem]) -> list[BlockGuesser]:
         self._context.decode(items)
         return [self._walk(rows[1:]) for rows in np.split(self._context.hidden(), len(items))]
 
-    def _walk(self, lattice: Rows) -> Block:
+    def _walk(self, lattice: Rows) -> BlockGuesser:
         k = self._top_k
         candidates, scores = lattice[:, :k], lattice[:, k : k + k * k].reshape(-1, k, k)
 
@@ -118,5 +118,5 @@ class DFlash2Drafter(DFlashDrafter):
         return guess
 
 
-def _fixed(guesses: list[tuple[int, float]]) -> Block:
+def _fixed(guesses: list[tuple[int, float]]) -> BlockGuesser:
     return lambda place, _: guesses[place]

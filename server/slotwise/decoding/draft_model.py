@@ -15,7 +15,7 @@ import numpy as np
 from slotwise.backend.buffers import Bytes
 from slotwise.backend.context import BatchItem, Context, Rows
 from slotwise.backend.memory import Memory, Snapshot
-from slotwise.decoding.speculation import Step
+from slotwise.decoding.speculation import DraftStep
 
 _MOST_BEHIND = 64  # tokens
 _HEAD_BATCH = 256  # tokens, which attend to each other in vain
@@ -40,7 +40,7 @@ class ContextDrafter:
     def observe(self, items: Sequence[BatchItem], kept: Sequence[int]) -> None:
         raise NotImplementedError
 
-    def drafting(self) -> AbstractContextManager[Step]:
+    def drafting(self) -> AbstractContextManager[DraftStep]:
         raise NotImplementedError
 
     def catch_up(self, seq_id: int) -> None:
@@ -59,7 +59,7 @@ class ModelDrafter(ContextDrafter):
 
     name = "draft model"
     memory: Memory
-    rides = True  # catching up shares the first step of a draft, which saves a pass
+    catches_up_while_drafting = True  # in the first step, which saves a batch
 
     def __init__(self, context: Context, main: Context, depth: int, width: int = 0) -> None:
         self.memory, self.depth = Memory(context), depth
@@ -79,7 +79,7 @@ class ModelDrafter(ContextDrafter):
                 self.catch_up(item.seq_id)
 
     @contextmanager
-    def drafting(self) -> Iterator[Step]:
+    def drafting(self) -> Iterator[DraftStep]:
         starts: dict[int, tuple[int, Snapshot | None]] = {}
         rows: dict[int, Rows] = {}
 
@@ -117,7 +117,11 @@ class ModelDrafter(ContextDrafter):
         behind = sum(len(self._backlogs[item.seq_id].tokens) + 1 for item in items)
         longer = []
         for id, position, newest, _ in items:
-            if not self.rides or self.memory.stateful or behind > self._context.n_batch:
+            if (
+                not self.catches_up_while_drafting
+                or self.memory.stateful
+                or behind > self._context.n_batch
+            ):
                 self.catch_up(id)
             _, tokens, observed = self._take(id)
             rows[id] = self._inputs(observed)

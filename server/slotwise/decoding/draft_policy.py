@@ -18,7 +18,7 @@ Row = Sequence[float]
 _FIRST_RESCUE = 0.7
 _PROBE = 32  # steps between tries of one more guess than seems to pay
 _WARM = 4  # first steps, which all try one more
-_GRUDGE = 0.9  # the share of a loss that is remembered for another step
+_REGRET_DECAY = 0.9  # the share of a loss that is remembered for another step
 
 
 class _Plan(NamedTuple):
@@ -46,7 +46,9 @@ class DraftPolicy:
         streams, depth = len(rows), len(self.rescues)
         guess = self.guessing(streams)
         # A change of width is paid for over the steps that follow.
-        prices = [self._price(streams * length, 1 - _GRUDGE) for length in range(1, depth + 2)]
+        prices = [
+            self._price(streams * length, 1 - _REGRET_DECAY) for length in range(1, depth + 2)
+        ]
         hoped = [[*row[:depth], *[0.0] * (depth - len(row))] for row in rows]
 
         def rate(spent: float) -> float:
@@ -131,7 +133,7 @@ class DraftPolicy:
         toll = self._price(0)
         if width == self.costs.last_width and toll:
             rate = max(n / (s - toll * (w != width) + self._spent) for w, n, s in priced)
-            self._regret = _GRUDGE * self._regret + seconds + self._spent - tokens / rate
+            self._regret = _REGRET_DECAY * self._regret + seconds + self._spent - tokens / rate
         else:
             self._regret = 0.0
         return width, tokens, seconds

@@ -14,7 +14,7 @@ class Eagle3Drafter(HeadDrafter):
 
     name = "EAGLE3 head"
     first_cell = 1  # the first token has no row before it
-    rides = False  # its graph yields logits for every token or none
+    catches_up_while_drafting = False  # its graph yields logits for every token or none
 
     def __init__(self, context: Context, main: Context, depth: int, layers: Sequence[int]) -> None:
         self._features = Features(main, layers, hidden_last=True)

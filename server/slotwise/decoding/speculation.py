@@ -26,7 +26,7 @@ _LONGEST_REST = 16  # steps
 
 
 # From each sequence's position and token, to the likeliest next token and its probability.
-Step = Callable[[Mapping[int, tuple[int, int]]], list[tuple[int, float]]]
+DraftStep = Callable[[Mapping[int, tuple[int, int]]], list[tuple[int, float]]]
 
 
 class Drafter(Protocol):
@@ -38,7 +38,7 @@ class Drafter(Protocol):
     def observe(self, items: Sequence[BatchItem], kept: Sequence[int]) -> None:
         """The main context has just computed a batch. So many tokens of each item stay."""
 
-    def drafting(self) -> AbstractContextManager[Step]:
+    def drafting(self) -> AbstractContextManager[DraftStep]:
         """Each step goes on from the one before, for the same sequences or fewer. None is kept."""
 
 
@@ -75,7 +75,7 @@ class _Line:
         self.room = min(stream.max_length - self.start - 1, widest - self.known)
         self.guesses: list[Guess] = []
         self.lookup: Iterator[Guess] | None = None  # goes on from the last guess
-        # For the first guesses, in which the model had a say: the lookup's, and the loser's.
+        # For the first guesses, in which the drafter had a say: the lookup's, and the loser's.
         self.rivals: list[list[Guess]] = []
 
     @property
@@ -85,14 +85,14 @@ class _Line:
 
 class Speculator:
     def __init__(
-        self, lookup: Lookup, model: Drafter | None, policy: DraftPolicy, limits: DraftLimits
+        self, lookup: Lookup, drafter: Drafter | None, policy: DraftPolicy, limits: DraftLimits
     ) -> None:
-        self._lookup, self.model, self._policy, self._limits = lookup, model, policy, limits
-        self._chances: dict[tuple[str, int], Chance] = {}  # where the model had a say
+        self._lookup, self.drafter, self._policy, self._limits = lookup, drafter, policy, limits
+        self._chances: dict[tuple[str, int], Chance] = {}  # where the drafter had a say
         self._lines: list[_Line] = []
         self._fruitless = self._resting = 0  # steps
         self._tries = self._hits = 0
-        self.is_active = bool(model or limits.lookup)
+        self.is_active = bool(drafter or limits.lookup)
 
     def propose(
         self, streams: Sequence[Stream], make_room: Callable[[int], bool]
@@ -105,8 +105,8 @@ class Speculator:
         for line in self._lines:
             self._score(line)
         self._lines = lines = [_Line(stream, policy.widest) for stream in streams]
-        if self.model and make_room(len(lines) * self.model.depth):
-            self._ask(self.model, lines)
+        if self.drafter and make_room(len(lines) * self.drafter.depth):
+            self._ask(self.drafter, lines)
         for line in lines:
             self._extend(line)
         if self._limits.adaptive:
@@ -131,14 +131,14 @@ class Speculator:
         while reach >= self._policy.least_chance and self._look_up(line):
             reach *= line.guesses[-1].chance.value
 
-    def _ask(self, model: Drafter, lines: list[_Line]) -> None:
-        """The model reads the lines a token at a time, and may overrule the lookup at each."""
+    def _ask(self, drafter: Drafter, lines: list[_Line]) -> None:
+        """The drafter reads the lines a token at a time, and may overrule the lookup at each."""
         policy, adaptive = self._policy, self._limits.adaptive
-        going = {it: it.stream.tokens[-it.known] for it in lines if it.known <= model.depth}
-        with model.drafting() as step:
-            for index in range(model.depth):
+        going = {it: it.stream.tokens[-it.known] for it in lines if it.known <= drafter.depth}
+        with drafter.drafting() as step:
+            for index in range(drafter.depth):
                 for line in going:
-                    while line.known + len(line.guesses) <= model.depth and self._look_up(line):
+                    while line.known + len(line.guesses) <= drafter.depth and self._look_up(line):
                         pass
                 if not going:
                     break
@@ -159,7 +159,7 @@ class Speculator:
                         del going[line]
 
     def _settle(self, line: _Line, at: int, token: int, sure: float) -> int:
-        """Weigh the model's guess against the lookup's. Returns the likelier token."""
+        """Weigh the drafter's guess against the lookup's. Returns the likelier token."""
         if at == len(line.guesses):
             best, rivals = self._guess(token, "alone", sure), []
         else:
@@ -168,7 +168,7 @@ class Speculator:
             if token == found.token:
                 best, rivals = self._guess(token, "both", 1 - (1 - p) * (1 - q)), [found]
             else:
-                ours = self._guess(token, "model", q * (1 - p) / (1 - p * q))
+                ours = self._guess(token, "drafter", q * (1 - p) / (1 - p * q))
                 theirs = self._guess(found.token, "lookup", p * (1 - q) / (1 - p * q))
                 loser, best = sorted([ours, theirs], key=lambda guess: guess.chance.value)
                 rivals = [found, loser]
@@ -180,7 +180,7 @@ class Speculator:
         return best.token
 
     def _guess(self, token: int, source: str, estimate: float) -> Guess:
-        """The estimate takes both drafters for honest and independent. Outcomes correct it."""
+        """The estimate takes both sources for honest and independent. Outcomes correct it."""
         estimate = min(max(estimate, 1 - _SUREST), _SUREST)
         kind = source, round(math.log2(estimate / (1 - estimate)))
         if kind not in self._chances:
@@ -225,6 +225,6 @@ class Speculator:
 
     def _judge(self, hit: bool) -> None:
         self._tries, self._hits = self._tries + 1, self._hits + hit
-        if self.model and self._tries == _TRIAL and self._hits < _HOPELESS:
+        if self.drafter and self._tries == _TRIAL and self._hits < _HOPELESS:
             text = "only %d of the %s's first %d guesses were right; it may not fit this model"
-            log.warning(text, self._hits, self.model.name, _TRIAL)
+            log.warning(text, self._hits, self.drafter.name, _TRIAL)

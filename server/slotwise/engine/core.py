@@ -121,10 +121,10 @@ class EngineCore:
     def _encode(self, images: ImageEncoder) -> list[Request]:
         """Keep the encoder at work. Returns the requests that must wait for it."""
         running = self.scheduler.running
-        seeing = [it for it in running if it.has_tiles_left and it.status is Status.RUNNING]
-        images.prepare(seeing)
+        with_images = [it for it in running if it.has_tiles_left and it.status is Status.RUNNING]
+        images.prepare(with_images)
         waiting = []
-        for request in seeing:
+        for request in with_images:
             try:
                 if request.is_at_tile and not images.is_ready(request):
                     waiting.append(request)

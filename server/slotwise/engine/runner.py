@@ -28,10 +28,10 @@ class PendingBatch(NamedTuple):
 class Runner:
     def __init__(self, loaded: LoadedModel, totals: Stats) -> None:
         self._context, self._memory = loaded.context, loaded.memory.main
-        self._costs, self._drafter, self._totals = loaded.costs, loaded.speculator.model, totals
+        self._costs, self._drafter, self._totals = loaded.costs, loaded.speculator.drafter, totals
         self._on_device, self._images = loaded.drafts.snapshots, loaded.images
         self._adapters = loaded.adapters
-        self._silent = 0  # batches in a row that had no outputs
+        self._without_outputs = 0  # batches in a row
         self.blocking = 1.0  # the share of the last pass that `submit` took: all, on a CPU
         self.generators: dict[Request, TokenGenerator] = {}  # a request without one only prefills
 
@@ -53,10 +53,10 @@ class Runner:
         batch, snapshots, started, submitted, is_new_mix = pending
         # Several GPUs work on consecutive chunks at once, so only the first of them is waited for.
         # The time of each later one, and of the batch that ends them, is partly another's.
-        before = self._silent if self._context.pipelined else 0
-        self._silent = 0 if any(it.item.outputs for it in batch) else before + 1
-        logits = self._context.collect(wait=self._silent < 2)
-        is_timed = max(before, self._silent) < 2 and not is_new_mix
+        before = self._without_outputs if self._context.pipelined else 0
+        self._without_outputs = 0 if any(it.item.outputs for it in batch) else before + 1
+        logits = self._context.collect(wait=self._without_outputs < 2)
+        is_timed = max(before, self._without_outputs) < 2 and not is_new_mix
         self._account(batch, seconds := time.perf_counter() - started, is_timed)
         self.blocking = (submitted - started) / seconds
         outputs, row = [], 0

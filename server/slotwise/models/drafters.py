@@ -36,7 +36,7 @@ class DrafterFile(NamedTuple):
         return self.kind in ("mtp", "assistant")
 
 
-class Gguf(NamedTuple):
+class MergedHeader(NamedTuple):
     """What the headers of a model's files say."""
 
     path: Path
@@ -44,7 +44,7 @@ class Gguf(NamedTuple):
     tensors: frozenset[str]
 
     @classmethod
-    def read(cls, path: Path, overrides: Mapping[str, str] | None = None) -> "Gguf":
+    def read(cls, path: Path, overrides: Mapping[str, str] | None = None) -> "MergedHeader":
         headers = read_headers(path)
         names = frozenset(tensor.name for header in headers for tensor in header.tensors)
         return cls(path, {**headers[0].metadata, **(overrides or {})}, names)
@@ -63,14 +63,14 @@ class Gguf(NamedTuple):
             raise StartupError(f"{self.path} is damaged: its {key} is no number") from None
 
     @property
-    def n_heads(self) -> int:
+    def n_mtp_heads(self) -> int:
         """As declared. Tools that strip a head often leave its key."""
         return self.count("nextn_predict_layers")
 
     @property
-    def has_head(self) -> bool:
+    def has_mtp_head(self) -> bool:
         last = f"blk.{self.count('block_count') - 1}.nextn."
-        return self.n_heads > 0 and any(name.startswith(last) for name in self.tensors)
+        return self.n_mtp_heads > 0 and any(name.startswith(last) for name in self.tensors)
 
     @property
     def kind(self) -> str:
@@ -78,7 +78,7 @@ class Gguf(NamedTuple):
             if "markov_w1.weight" in self.tensors:
                 return "dspark"
             return "dflash2" if "selector_hidden.weight" in self.tensors else "dflash"
-        if self.has_head and not any(name.startswith("blk.0.") for name in self.tensors):
+        if self.has_mtp_head and not any(name.startswith("blk.0.") for name in self.tensors):
             return "mtp"
         return {"eagle3": "eagle3", "gemma4-assistant": "assistant"}.get(self.architecture, "model")
 
@@ -90,27 +90,29 @@ class Found(NamedTuple):
 
 def find(settings: ModelSettings, path: Path) -> Found:
     """The drafter that --spec-type names, or else the one that `auto` may use."""
-    model = Gguf.read(path, as_metadata(settings.override_kv))
+    model = MergedHeader.read(path, as_metadata(settings.override_kv))
     if model.kind != "model":
         raise StartupError(f"{path} is a drafter; pass it to -md, and its model to -m")
     asked = settings.named_drafter
     if not settings.wants_drafter or settings.embeddings:
         return Found()
     if settings.spec_draft_model:
-        return Found(_separate(Gguf.read(settings.spec_draft_model), model, asked))
+        return Found(_separate(MergedHeader.read(settings.spec_draft_model), model, asked))
     if asked and asked != "draft-mtp":
         raise StartupError(f"--spec-type {asked} needs its drafter's file: give -md or -hfd")
-    if not asked and (model.n_heads != 1 or model.architecture not in MTP_ARCHITECTURES):
+    if not asked and (model.n_mtp_heads != 1 or model.architecture not in MTP_ARCHITECTURES):
         return Found()
     _check_heads(model, "this model")
-    if not model.has_head:
+    if not model.has_mtp_head:
         return Found(warning=f"{path} declares an MTP head but lacks its tensors; running without")
     return Found(DrafterFile("mtp"))
 
 
-def _separate(draft: Gguf, model: Gguf, asked: str | None) -> DrafterFile:
+def _separate(draft: MergedHeader, model: MergedHeader, asked: str | None) -> DrafterFile:
     kind = (
-        "mtp" if asked == "draft-mtp" and draft.kind == "model" and draft.has_head else draft.kind
+        "mtp"
+        if asked == "draft-mtp" and draft.kind == "model" and draft.has_mtp_head
+        else draft.kind
     )
     if asked and asked not in SPEC_TYPES[kind]:
         raise StartupError(f"{draft.path} is for --spec-type {SPEC_TYPES[kind][0]}, not {asked}")
@@ -132,12 +134,14 @@ def _separate(draft: Gguf, model: Gguf, asked: str | None) -> DrafterFile:
     return DrafterFile(kind, draft.path, layers, max(block, 1))
 
 
-def _check_heads(file: Gguf, name: str) -> None:
-    if file.n_heads != 1:
-        raise StartupError(f"--spec-type draft-mtp needs one MTP head; {name} has {file.n_heads}")
+def _check_heads(file: MergedHeader, name: str) -> None:
+    if file.n_mtp_heads != 1:
+        raise StartupError(
+            f"--spec-type draft-mtp needs one MTP head; {name} has {file.n_mtp_heads}"
+        )
 
 
-def _misfit(kind: str, draft: Gguf, model: Gguf) -> str | None:
+def _misfit(kind: str, draft: MergedHeader, model: MergedHeader) -> str | None:
     width_key = {"assistant": "embedding_length_out", "eagle3": "target_hidden_size"}
     width = draft.count(width_key.get(kind, "embedding_length"))
     tokens = [len(it.metadata.get("tokenizer.ggml.tokens", ())) for it in (draft, model)]
@@ -152,7 +156,7 @@ def _misfit(kind: str, draft: Gguf, model: Gguf) -> str | None:
     for name, (theirs, ours) in pairs.items():
         if theirs != ours:
             return f"its {name} is {theirs}, and the model's is {ours}"
-    layers, depth = draft.get("target_layers", ()), model.count("block_count") - model.n_heads
+    layers, depth = draft.get("target_layers", ()), model.count("block_count") - model.n_mtp_heads
     if not isinstance(layers, tuple) or any(it not in range(depth + 1) for it in layers):
         return f"it reads layers {layers}, and the model has {depth}"
     return None

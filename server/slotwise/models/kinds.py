@@ -11,8 +11,8 @@ from slotwise.models.header import GgufHeader
 S = TypeVar("S", bound=ModelSettings)
 
 HEAD = {"cls.weight", "cls.output.weight"}  # the tensors that turn a vector into a score
-_ONE_PASS = 2048  # tokens, unless -ub says more; a pass needs memory for the square of it
-_MANY_PASSES = 8192  # tokens, unless -c says otherwise
+_LONGEST_WHOLE = 2048  # tokens, unless -ub says more; a pass needs memory for the square of it
+_LONGEST_IN_PARTS = 8192  # tokens, unless -c says otherwise
 
 
 def kind_of(settings: ModelSettings) -> Kind:
@@ -53,8 +53,8 @@ def reads_in_parts(settings: ModelSettings, metadata: dict[str, str]) -> bool:
 
 def longest_input(settings: ModelSettings, metadata: dict[str, str]) -> int:
     """Of an embedding or reranking model, in tokens."""
-    wanted = settings.ctx_size or _MANY_PASSES
+    wanted = settings.ctx_size or _LONGEST_IN_PARTS
     if not reads_in_parts(settings, metadata):
-        wanted = min(wanted, max(settings.n_ubatch, _ONE_PASS))
+        wanted = min(wanted, max(settings.n_ubatch, _LONGEST_WHOLE))
     trained = metadata.get(f"{metadata.get('general.architecture')}.context_length", wanted)
     return min(wanted, int(trained))

@@ -14,7 +14,7 @@ import httpx
 from rich.console import Console
 
 from slotwise.cli import arguments
-from slotwise.cli.client import Conversation, http_client, image_part
+from slotwise.cli.client import ChatClient, http_client, image_part
 from slotwise.cli.private_server import private_server
 from slotwise.core.errors import StartupError
 from slotwise.core.files import read_text, text_of
@@ -77,7 +77,7 @@ def run(words: list[str]) -> int:
     else:
         server, fields = _own_server(flags), {}
     with server as http:
-        conversation = Conversation(http, flags.system_prompt, fields)
+        conversation = ChatClient(http, flags.system_prompt, fields)
         for image in images:
             conversation.attach(image)
         if not question:
@@ -118,7 +118,7 @@ def _request_fields(flags: Flags) -> dict[str, Any]:
     }
 
 
-def _answer(conversation: Conversation, question: str) -> None:
+def _answer(conversation: ChatClient, question: str) -> None:
     """Print one reply as it arrives, with its reasoning dimmed."""
     thinking, last = False, "\n"
     try:
@@ -141,7 +141,7 @@ def _answer(conversation: Conversation, question: str) -> None:
         stderr.out("[cut off at the token limit]")
 
 
-def _converse(conversation: Conversation) -> int:
+def _converse(conversation: ChatClient) -> int:
     """Answer each line until the input ends. A failed reply leaves the history as it was."""
     interactive, status = sys.stdin.isatty(), 0
     if interactive:
@@ -192,7 +192,7 @@ def _typed_path(text: str) -> Path:
     return Path(os.path.expanduser(text.strip()))  # noqa: PTH111 - Path's own fails on ~name
 
 
-def _show_speed(conversation: Conversation) -> None:
+def _show_speed(conversation: ChatClient) -> None:
     match conversation.timings:
         case {"predicted_n": int(tokens), "predicted_per_second": float(rate)}:
             stderr.out(f"[{tokens} tokens, {rate:.1f} tokens/s]")

@@ -31,7 +31,7 @@ def _size(text: Any) -> int:
     return int(float(match[1]) * {"M": 2**20, "G": 2**30, "T": 2**40}[match[2].upper()])
 
 
-Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
+MemorySize = Annotated[int, BeforeValidator(_size), Field(gt=0)]
 
 
 class Flags(
@@ -46,10 +46,10 @@ class Flags(
 ):
     """Planning"""
 
-    vram: Listed[Size] = flag(
+    vram: Listed[MemorySize] = flag(
         (), "Plan for GPUs of these sizes, such as 16G or 24G,24G.", repeat=True
     )
-    ram: Size | None = flag(None, "Plan for this much RAM, such as 64G.")
+    ram: MemorySize | None = flag(None, "Plan for this much RAM, such as 64G.")
     unified_memory: bool = flag(False, "Plan for one GPU that shares the RAM.")
     as_json: bool = flag(False, "Print JSON, with sizes in bytes.", "--json")
 

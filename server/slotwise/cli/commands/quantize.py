@@ -48,7 +48,7 @@ def _override(text: Any) -> tuple[str, str]:
     return pattern.lower(), _tensor_type(name)
 
 
-TensorType = Annotated[str, AfterValidator(_tensor_type)]
+TensorTypeName = Annotated[str, AfterValidator(_tensor_type)]
 
 
 class Flags(Logs):
@@ -63,8 +63,8 @@ class Flags(Logs):
     tensor_type: tuple[Annotated[tuple[str, str], BeforeValidator(_override)], ...] = flag(
         (), "The type of tensors whose names match: PATTERN=TYPE.", repeat=True
     )
-    output_tensor_type: TensorType | None = flag(None, "The type of output.weight.")
-    token_embedding_type: TensorType | None = flag(None, "The type of the embeddings.")
+    output_tensor_type: TensorTypeName | None = flag(None, "The type of output.weight.")
+    token_embedding_type: TensorTypeName | None = flag(None, "The type of the embeddings.")
     leave_output_tensor: bool = flag(False, "Keep output.weight as it is.")
     pure: bool = flag(False, "Use one tensor type throughout, not a mixture.")
     dry_run: bool = flag(False, "Only say what the result would be.", action=True)

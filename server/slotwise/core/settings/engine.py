@@ -30,7 +30,7 @@ DraftType = Literal[
     "draft-mtp", "draft-simple", "draft-eagle3", "draft-dflash", "draft-dflash2", "draft-dspark"
 ]
 SpecType = Literal["auto", "none", DraftType, NgramType]
-Scale = Annotated[float, Field(ge=0)]
+NonNegative = Annotated[float, Field(ge=0)]
 Threads = Annotated[Annotated[int, Field(le=512)] | None, unset_below(1)]  # ggml's maximum
 # Even planning a context takes memory for each token, so a slip of the finger could fill the RAM.
 ContextSize = Annotated[
@@ -244,8 +244,8 @@ class Rope(Section):
         None, "How positions are stretched.", env="LLAMA_ARG_ROPE_SCALING_TYPE"
     )
     rope_scale: Annotated[float, Field(gt=0)] | None = flag(None, "Stretch the context N times.")
-    rope_freq_base: Scale | None = flag(None, "The base frequency.")
-    rope_freq_scale: Scale | None = flag(None, "The inverse of --rope-scale.")
+    rope_freq_base: NonNegative | None = flag(None, "The base frequency.")
+    rope_freq_scale: NonNegative | None = flag(None, "The inverse of --rope-scale.")
     yarn_orig_ctx: Count | None = flag(None, "The context before stretching.")
     yarn_ext_factor: float | None = flag(None, "The extrapolation mix.")
     yarn_attn_factor: float | None = flag(None, "The attention magnitude.")

@@ -89,7 +89,9 @@ class Estimator:
         if drafter and self._draft:
             beside = partial(self._main.context, probed, shapes.main, drafts.mtp)
             own = draft_settings(settings, drafter)
-            parts["draft model"] = self._whole(self._draft, drafter, own, shapes.draft, beside)
+            parts["draft model"] = self._drafter_file(
+                self._draft, drafter, own, shapes.draft, beside
+            )
         if self._projector:
             parts["projector"] = projector_memory(self._projector, settings, self.machine)
         by_layer = Counter[int | str]()
@@ -99,7 +101,7 @@ class Estimator:
         checkpoint = _checkpoint(main.caches, outline.n_swa)
         return MemoryUsage(settings, self.machine, gpus, parts, offloaded, checkpoint)
 
-    def _whole(
+    def _drafter_file(
         self,
         model: NoAllocModel,
         drafter: DrafterFile,
@@ -107,11 +109,8 @@ class Estimator:
         shape: ContextShape,
         beside: Callable[[], Context],
     ) -> Counter[str]:
-        gpus, probed, head = (
-            self.machine.gpus_for(settings),
-            self._probed(settings),
-            drafter.is_head,
-        )
+        gpus = self.machine.gpus_for(settings)
+        probed, head = self._probed(settings), drafter.is_head
         outline = model.outline(probed, mtp=head)
         footprint = model.footprint(probed, shape, mtp=head, head=head, beside=beside)
         items = [*weights(settings, gpus, outline.tensors, outline.n_layers)]

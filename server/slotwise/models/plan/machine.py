@@ -38,7 +38,7 @@ class Machine:
         return tuple(devices.choose_from(self.gpus, settings))
 
     @property
-    def pool(self) -> list[str]:
+    def ram_places(self) -> list[str]:
         """The places that draw on RAM. Apple's GPUs do, though llama.cpp calls them discrete."""
         return [RAM, *(gpu.name for gpu in self.gpus if gpu.integrated or gpu.backend == "MTL")]
 

@@ -16,7 +16,7 @@ from slotwise.models.plan.machine import RAM, Machine
 from slotwise.models.plan.usage import MemoryUsage
 
 CONTEXTS = [4096 << doublings for doublings in range(7)]
-CACHE_TYPES = ["f16", "q8_0", "q4_0"]
+COMPARED_TYPES = ["f16", "q8_0", "q4_0"]
 _WORTH_FILLING = 2 * 2**30  # bytes of a GPU's memory
 
 
@@ -79,7 +79,7 @@ def report(settings: ModelSettings, path: Path, machine: Machine) -> PlanReport:
         total={where: usage.total[where] for where in free},
         free=free,
         beyond_llama_server=beyond,
-        shared_with_ram=[where for where in machine.pool[1:] if where in free],
+        shared_with_ram=[where for where in machine.ram_places[1:] if where in free],
         checkpoint=usage.checkpoint,
         spare_ram=usage.spare_ram,
         options=options,
@@ -102,7 +102,7 @@ def placement(settings: ModelSettings) -> str:
 
 def _options(settings: ModelSettings, estimator: Estimator) -> Iterator[ContextOption]:
     for length in CONTEXTS:
-        for kind in CACHE_TYPES:
+        for kind in COMPARED_TYPES:
             change = {"ctx_size": length, "cache_type_k": kind, "cache_type_v": kind}
             try:
                 usage = search.fitted(settings.model_copy(update=change), estimator)
@@ -139,14 +139,14 @@ def cautions(usage: MemoryUsage) -> list[str]:
         for gpu in usage.tight
     ]
     unused = sum(usage.room(gpu) for gpu in usage.gpus) - usage.on_gpus
-    has_own_memory = any(gpu.name not in usage.machine.pool for gpu in usage.gpus)
+    has_own_memory = any(gpu.name not in usage.machine.ram_places for gpu in usage.gpus)
     if has_own_memory and unused > _WORTH_FILLING and experts_on_cpu(usage.settings):
         found.append(
             f"{amount(unused)} of GPU memory stays unused while experts are on the CPU; "
             "leave their placement unset, or give it to --moe-cache-mib"
         )
-    if usage.pooled > usage.machine.ram_free:
-        need, have = amount(usage.pooled), amount(usage.machine.ram_free)
+    if usage.in_ram > usage.machine.ram_free:
+        need, have = amount(usage.in_ram), amount(usage.machine.ram_free)
         found.append(f"the model needs {need} of RAM and {have} is free, so it will be slow")
     return [] if usage.shortage else found
 

@@ -24,6 +24,6 @@ def lacking(settings: ModelSettings, path: Path, reserved: int) -> list[str]:
         usage = estimator.measure(settings.model_copy(update={"ctx_size": n_ctx}))
     if settings.fit == "off":
         return []
-    pool = usage.machine.pool
-    full = [RAM if gpu.name in pool else gpu.name for gpu in usage.tight]
-    return [*full, RAM] if usage.pooled > usage.machine.ram_free else full
+    ram_places = usage.machine.ram_places
+    full = [RAM if gpu.name in ram_places else gpu.name for gpu in usage.tight]
+    return [*full, RAM] if usage.in_ram > usage.machine.ram_free else full

@@ -20,7 +20,7 @@ FOR_AGENTS = 131072  # the context to keep before slots and a head that nobody a
 BEFORE_EXPERTS = 32768  # and before experts move to the CPU, which costs little
 BEFORE_LAYERS = 8192  # and before whole layers do, which costs much
 BEFORE_MARGIN = 4096  # and before a GPU's margin is eaten into, when nothing else may move
-WIDE_PASS = 2048  # tokens; the engine measures whether so wide a pass is faster
+LARGE_UBATCH = 2048  # tokens; the engine measures whether that is faster
 LONG = 16384  # tokens; the prompts of a shorter context gain little from it
 PROMPT_CACHE = 8 * 2**30
 BESIDE_PINNED = 4 * 2**30  # bytes of RAM that must stay free, since pinned pages never yield
@@ -41,7 +41,7 @@ def fitted(settings: ModelSettings, estimator: Estimator) -> MemoryUsage:
 
 
 def _widened(settings: ModelSettings, usage: MemoryUsage, estimator: Estimator) -> MemoryUsage:
-    width = min(settings.batch_size, WIDE_PASS)
+    width = min(settings.batch_size, LARGE_UBATCH)
     if settings.ubatch_size or usage.shortage or usage.n_ctx < LONG or width <= settings.n_ubatch:
         return usage
     uploads = experts_on_cpu(usage.settings)
@@ -59,7 +59,7 @@ def _widened(settings: ModelSettings, usage: MemoryUsage, estimator: Estimator) 
 
 def _pinned(usage: MemoryUsage) -> MemoryUsage:
     """Experts that are read and not mapped lie in pinned RAM, from which uploads are fastest."""
-    settings, shared = usage.settings, usage.machine.pool
+    settings, shared = usage.settings, usage.machine.ram_places
     cards = [gpu for gpu in usage.gpus if gpu.name not in shared and gpu.backend != "RPC"]
     is_unset = load_mode(settings) == "auto" and not (settings.load_mode or settings.no_host)
     if not (cards and is_unset and experts_on_cpu(settings)):

@@ -99,7 +99,7 @@ def _judge(quant: Quant, path: Path, settings: ModelSettings, machine: Machine) 
         quant.note = "too large"
         return
     quant.fits, quant.context, quant.flags = True, usage.n_ctx, report.placement(usage.settings)
-    if usage.pooled > machine.ram_free:
+    if usage.in_ram > machine.ram_free:
         quant.note = "slow: larger than the free RAM"
     elif search.changes_of(usage.settings, settings).keys() & {"n_gpu_layers", "device"}:
         quant.note = "slow: layers on the CPU"

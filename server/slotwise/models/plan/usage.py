@@ -52,12 +52,12 @@ class MemoryUsage:
         return [gpu for gpu in self.gpus if gpu.total and self.total[gpu.name] > self.room(gpu)]
 
     @property
-    def pooled(self) -> int:
-        return sum(self.total[where] for where in self.machine.pool)
+    def in_ram(self) -> int:
+        return sum(self.total[where] for where in self.machine.ram_places)
 
     @property
     def working_ram(self) -> int:
-        return self.pooled - sum(self.parts["weights"][where] for where in self.machine.pool)
+        return self.in_ram - sum(self.parts["weights"][where] for where in self.machine.ram_places)
 
     @property
     def pageable(self) -> int:
@@ -67,11 +67,11 @@ class MemoryUsage:
     @property
     def spare_ram(self) -> int:
         free = self.machine.ram_free
-        return max(free - self.pooled + self.pageable - min(self.pageable, free * 3 // 4), 0)
+        return max(free - self.in_ram + self.pageable - min(self.pageable, free * 3 // 4), 0)
 
     @property
     def shortage(self) -> list[tuple[str, int, int]]:
         """The places that cannot hold their part, with what it takes and what they have."""
         needs = [(gpu.name, self.total[gpu.name], gpu.free) for gpu in self.all_gpus if gpu.total]
-        needs.append((RAM, self.pooled - self.pageable, self.machine.ram_total))
+        needs.append((RAM, self.in_ram - self.pageable, self.machine.ram_total))
         return [(where, need, have) for where, need, have in needs if need > have]
