@@ -99,9 +99,8 @@ def test_a_subfolder_s_projector_belongs_to_its_model(tmp_path):
     (folder := tmp_path / "seeing").mkdir()
     for name in "mmproj-F16.gguf", "weights.gguf":
         (folder / name).touch()
-    assert find_models(tmp_path) == {
-        "seeing": (folder / "weights.gguf", [], folder / "mmproj-F16.gguf")
-    }
+    files = find_models(tmp_path)["seeing"]
+    assert (files.model, files.projector) == (folder / "weights.gguf", folder / "mmproj-F16.gguf")
 
 
 def test_wrong_paths_are_named(dense_model, tmp_path):
