@@ -60,7 +60,7 @@ async def prepared(
 def _has_media(asked: Asked, model: ServedModel) -> bool:
     if isinstance(asked, RawRequest):
         return bool(_raw_images(asked))
-    return model.sees and chat_media.has_media(asked)
+    return model.has_vision and chat_media.has_media(asked)
 
 
 async def _with_images(request: Request, model: ServedModel, asked: Asked) -> Asked:
@@ -72,7 +72,7 @@ async def _with_images(request: Request, model: ServedModel, asked: Asked) -> As
 
 
 async def _load(request: Request, model: ServedModel, parts: Sequence[Media]) -> list[Image]:
-    if not model.sees:
+    if not model.has_vision:
         raise FieldError(parts[0].at, "this model reads text only; start it with --mmproj")
     if len(parts) > limits.IMAGES:
         raise FieldError(parts[limits.IMAGES].at, f"a request may have {limits.IMAGES} images")

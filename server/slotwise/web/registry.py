@@ -45,7 +45,7 @@ class Registry:
             self.models[name] = ServedModel(ModelSpec(name, settings), "", source)
         else:
             self.models = self._scan(source)
-        self._stays: dict[ServedModel, asyncio.Task[None]] = {}  # queued, loading or loaded
+        self._tasks: dict[ServedModel, asyncio.Task[None]] = {}  # queued, loading or loaded
         self._resident: list[ServedModel] = []  # those that take memory
         self._requested: set[ServedModel] = set()  # to be loaded, though no request waits
         self._draining: ServedModel | None = None
@@ -55,7 +55,7 @@ class Registry:
 
     @property
     def pending(self) -> int:
-        return sum(model.pending for model in self._stays)
+        return sum(model.pending for model in self._tasks)
 
     def find(self, name: str | None, kind: Kind = "text", *, status: int = 400) -> ServedModel:
         """An only model goes by any name. No name means the first model of this kind."""
@@ -114,18 +114,18 @@ class Registry:
     async def stop(self) -> None:
         """Fail what runs, and give the workers time to save their caches."""
         self._close()
-        await asyncio.gather(*map(self._dismiss, list(self._stays)))
+        await asyncio.gather(*map(self._dismiss, list(self._tasks)))
 
     def kill(self) -> None:
         self._close()
-        for model, stay in self._stays.items():
+        for model, task in self._tasks.items():
             model.engine.kill()
-            stay.cancel()
+            task.cancel()
 
     def _close(self) -> None:
         self._is_closed = True
         self._requested.clear()
-        for model in self._stays:
+        for model in self._tasks:
             _refuse(model, RequestError("the server is shutting down", status=503))
 
     def _scan(self, catalogue: Catalogue) -> dict[str, ServedModel]:
@@ -154,16 +154,16 @@ class Registry:
             while model.waiting and model is not self._draining:
                 model.users.add(lease := model.waiting.pop())
                 lease.set_result(None)
-        elif self._is_wanted(model) and model not in self._stays:
+        elif self._is_wanted(model) and model not in self._tasks:
             after = model.status
             model.status = "loading"
             with logs.about(model.label):
-                self._stays[model] = stay = asyncio.create_task(self._stay(model))
-            stay.add_done_callback(lambda _: self._on_left(model, after))
+                self._tasks[model] = task = asyncio.create_task(self._run(model))
+            task.add_done_callback(lambda _: self._on_left(model, after))
         self._notify()
 
-    async def _stay(self, model: ServedModel) -> None:
-        """One stay in memory, from the queue to the worker's end."""
+    async def _run(self, model: ServedModel) -> None:
+        """From the queue for loading to the end of the model's worker."""
         try:
             await self._load(model)
         except _Unwanted:
@@ -219,7 +219,7 @@ class Registry:
 
     def _on_left(self, model: ServedModel, status: Status) -> None:
         """`status` is the one that it goes back to, if it never came to be loaded."""
-        del self._stays[model]
+        del self._tasks[model]
         if model.status == "loading":
             model.status = status
         if model in self._resident:
@@ -227,17 +227,17 @@ class Registry:
             self._share_ram()
         self._advance(model)
         for each in self.models.values() if self.is_router else ():
-            if each not in self._stays and time.monotonic() - each.last_asked > _FORGET_SECONDS:
+            if each not in self._tasks and time.monotonic() - each.last_asked > _FORGET_SECONDS:
                 each.forget()
 
     async def _dismiss(self, model: ServedModel) -> None:
-        stay = self._stays.get(model)
-        if stay and model.status == "loading":
-            stay.cancel()
+        task = self._tasks.get(model)
+        if task and model.status == "loading":
+            task.cancel()
         model.status = "unloaded"
         self._notify()
-        if stay:
-            await asyncio.wait([stay])
+        if task:
+            await asyncio.wait([task])
 
     async def _make_room(self, newcomer: ServedModel, lacking: Lacking) -> int:
         """Evict until count and memory allow one more. Returns the RAM that the rest have mapped.

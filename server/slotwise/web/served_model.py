@@ -69,7 +69,7 @@ class ServedModel:
         return kinds.kind_of(self.settings)
 
     @property
-    def sees(self) -> bool:
+    def has_vision(self) -> bool:
         """With -hf, that is known once the model has been located."""
         return self.settings.projector is not None and self.kind == "text"
 

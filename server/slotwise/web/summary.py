@@ -59,7 +59,7 @@ def _model_facts(model: ServedModel) -> dict[str, str]:
         "template": f"{chat.template_name}, format {chat.format.name}",
         "cache": _cache(served),
         "drafts": ", ".join(served.drafters) or "none",
-        **({"images": str(model.settings.projector)} if model.sees else {}),
+        **({"images": str(model.settings.projector)} if model.has_vision else {}),
         **({"adapters": adapters} if adapters else {}),
     }
 

@@ -42,7 +42,7 @@ class Flags(Section):
 class ModelInfo(NamedTuple):
     name: str
     context: int
-    sees: bool
+    has_vision: bool
     trained: int  # the context that it was trained on, or 0
 
     @property
@@ -108,8 +108,8 @@ def _server_info(http: httpx.Client, flags: Flags, api: Api) -> ServerInfo:
                 if flags.small_model:
                     raise StartupError(f"--small-model: {url} has only one model")
                 # Any model name is accepted, so it can lose what a shell or a config would act on.
-                sees = "image" in entry.get("architecture", {}).get("input_modalities", ())
-                model = ModelInfo(_UNSAFE.sub("-", name), context, sees, _trained(entry))
+                has_vision = "image" in entry.get("architecture", {}).get("input_modalities", ())
+                model = ModelInfo(_UNSAFE.sub("-", name), context, has_vision, _trained(entry))
                 return ServerInfo(quote(url, safe=":/[]%"), model, None, has_key, api)
     raise StartupError(f"{url}/v1/models (status {response.status_code}) is not slotwise's")
 
@@ -128,8 +128,8 @@ def _routed(http: httpx.Client, name: str | None) -> ModelInfo:
         raise StartupError(f"{http.base_url} did not describe its model: {error!r}") from None
     if _UNSAFE.search(str(name)):
         raise StartupError(f"an agent's configuration cannot hold the name {name!r}: use an alias")
-    sees = bool(props.get("modalities", {}).get("vision"))
-    return ModelInfo(str(name), int(context), sees, _trained(entry))
+    has_vision = bool(props.get("modalities", {}).get("vision"))
+    return ModelInfo(str(name), int(context), has_vision, _trained(entry))
 
 
 def _trained(entry: Json) -> int:
@@ -163,7 +163,7 @@ def _opencode(server: ServerInfo) -> tuple[Json, str]:
     }
     models = {
         model.name: {"limit": {"context": model.context, "output": model.max_output}}
-        | (vision if model.sees else {})
+        | (vision if model.has_vision else {})
         for model in filter(None, [server.model, server.small])
     }
     provider = {
@@ -197,8 +197,8 @@ def _claude(server: ServerInfo) -> tuple[Json, str]:
 def _qwen(server: ServerInfo) -> tuple[Json, str]:
     key = f"${KEY}" if server.has_key else NO_KEY
     auth = {"selectedType": "openai", "baseUrl": f"{server.url}/v1", "apiKey": key}
-    name, context, sees, _ = server.model
-    vision = {"modalities": {"image": True}} if sees else {}
+    name, context, has_vision, _ = server.model
+    vision = {"modalities": {"image": True}} if has_vision else {}
     model = {"name": name, "generationConfig": {"contextWindowSize": context, **vision}}
     config = {"security": {"auth": auth}, "model": model}
     return config, "Merge this into ~/.qwen/settings.json, then run qwen."
@@ -212,7 +212,7 @@ def _aider(server: ServerInfo) -> tuple[Json, str]:
             "mode": "chat",
             "max_input_tokens": model.context,
             "max_output_tokens": model.max_output,
-            "supports_vision": model.sees,
+            "supports_vision": model.has_vision,
         }
         for model in filter(None, [server.model, server.small])
     }

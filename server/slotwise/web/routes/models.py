@@ -101,11 +101,11 @@ def _find(request: Request, body: NameBody, status: int) -> ServedModel:
 
 
 def _capabilities(model: ServedModel) -> list[str]:
-    return [_CAPABILITIES[model.kind], *(["multimodal"] if model.sees else [])]
+    return [_CAPABILITIES[model.kind], *(["multimodal"] if model.has_vision else [])]
 
 
 def _describe(model: ServedModel) -> Json:
-    inputs = ["text", "image"] if model.sees else ["text"]
+    inputs = ["text", "image"] if model.has_vision else ["text"]
     entry: Json = {
         "id": model.name,
         "object": "model",

@@ -84,7 +84,7 @@ def _model_props(model: ServedModel) -> Json:
         "total_slots": engine.served.slots,
         "model_alias": serving.model,
         "model_path": str(model.path),
-        "modalities": {"vision": model.sees, "video": False, "audio": False},
+        "modalities": {"vision": model.has_vision, "video": False, "audio": False},
         "media_marker": MARKER,
         "chat_template": chat.template_source,
         "chat_template_caps": chat.capabilities,

@@ -81,7 +81,7 @@ async def apply_template(request: Request, model: ModelDep, body: Body[ChatBody]
     """Render a prompt"""
 
     def render() -> str:
-        asked = with_markers(body.request(), lambda: MARKER) if model.sees else body.request()
+        asked = with_markers(body.request(), lambda: MARKER) if model.has_vision else body.request()
         return model.preprocessor.chat.render(asked)
 
     return JsonResponse({"prompt": await for_client(request, render)})
