@@ -54,6 +54,15 @@ def test_what_is_pulled_is_listed_and_can_be_removed(run, hub, dense_model, draf
     assert run("list").startswith("No model")
 
 
+def test_llama_servers_flag_lists_the_same(run, hub, draft_model, capsys):
+    hub.publish("a/b", "m-Q8_0.gguf", draft_model)
+    run("pull", "a/b")
+    with pytest.raises(SystemExit, match="0"):
+        run("serve", "--cache-list")
+    printed = capsys.readouterr().out
+    assert "a/b:Q8_0" in printed and printed == run("list")
+
+
 def test_other_programs_files_are_left_alone(run, hub, tmp_path):
     write_checkpoint(hub.root / "a/b")
     run("pull", "a/b")

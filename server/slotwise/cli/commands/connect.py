@@ -16,7 +16,7 @@ from slotwise.cli.client import http_client
 from slotwise.cli.options import suggestion
 from slotwise.core.errors import StartupError
 from slotwise.core.messages import Json
-from slotwise.core.settings.flag import ApiKeys, Section, flag
+from slotwise.core.settings.flag import ApiKeys, Section, flag, operand
 from slotwise.core.settings.serving import Http
 
 Api = Literal["chat", "responses", "messages"]
@@ -29,6 +29,7 @@ _UNSAFE = re.compile(r"[^\w.:/+-]", re.ASCII)
 class Flags(Section):
     """Connecting"""
 
+    agent: str = operand("AGENT", "The agent to configure.", "")
     url: str | None = flag(None, "The running server; by default, this machine's.")
     port: Annotated[int, Field(ge=1, le=65535)] = flag(Http().port, "Its port, without --url.")
     api_key: ApiKeys = flag((), "Its key, which is not printed.", env=KEY, repeat=True)
@@ -60,13 +61,11 @@ class ServerInfo(NamedTuple):
 
 
 def run(words: list[str]) -> int:
-    name = ""
-    if words and not words[0].startswith("-"):
-        name, *words = words
     flags = arguments.read(Flags, words, "connect")
+    name = flags.agent
     if name not in AGENTS:
         hint = suggestion(name, AGENTS)
-        raise StartupError(f"name an agent first: slotwise connect {'|'.join(AGENTS)}{hint}")
+        raise StartupError(f"name an agent: slotwise connect {'|'.join(AGENTS)}{hint}")
     configure, apis, min_context, has_small_model = AGENTS[name]
     if flags.api and flags.api not in apis:
         raise StartupError(f"--api {flags.api}: {name} speaks only {apis[0]}")
