@@ -10,7 +10,7 @@ import llama_cpp
 import llguidance
 import pytest
 
-from slotwise.models.convert import LLAMA_3, add_tokenizer
+from slotwise.models.convert_tokenizer import LLAMA_3, add_tokenizer
 
 PIECES = [
     *["Hello", "the", "don't", "WE'LL", "naïve", "日本語", "привет", "🦙", "e\u0301", "x_1"],

@@ -13,7 +13,7 @@ from slotwise.core.messages import Json
 from slotwise.protocols import limits
 from slotwise.protocols.adapters import AdaptedBody
 from slotwise.protocols.body import missing
-from slotwise.protocols.fields import PromptField, raw_prompts
+from slotwise.protocols.prompts import PromptField, raw_prompts
 from slotwise.protocols.writer import RawPrompt
 
 Vectors = NDArray[np.float32]  # one for an input, or without pooling one for each of its tokens

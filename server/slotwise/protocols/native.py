@@ -14,6 +14,7 @@ from slotwise.core.messages import Json
 from slotwise.core.sampling import Lines
 from slotwise.core.vocabulary import Fim, Vocabulary
 from slotwise.protocols import fields, limits, reports
+from slotwise.protocols.prompts import PromptField, raw_prompts
 from slotwise.protocols.turn import AnyToken, Turn
 from slotwise.protocols.writer import RawPrompt, RawRequest, ServingConfig, frame
 
@@ -38,10 +39,10 @@ class NativeFields(reports.ReportFields, kw_only=True):
 
 
 class NativeBody(NativeFields, kw_only=True):
-    prompt: fields.PromptField
+    prompt: PromptField
 
     def prompts(self, serving: ServingConfig) -> tuple[RawPrompt, ...]:
-        return fields.raw_prompts(self.prompt, images=True)
+        return raw_prompts(self.prompt, images=True)
 
 
 class Snippet(Struct):

@@ -8,9 +8,10 @@ from slotwise.core.events import Event, Text, Token
 from slotwise.core.messages import Json, Prompt
 from slotwise.protocols import limits, reports
 from slotwise.protocols.body import unsupported
-from slotwise.protocols.fields import PromptField, TopLogprobs, first_given, raw_prompts
+from slotwise.protocols.fields import TopLogprobs, first_given
 from slotwise.protocols.native import InfillBody
 from slotwise.protocols.openai.choices import ChoicesBody, ChoicesWriter
+from slotwise.protocols.prompts import PromptField, raw_prompts
 from slotwise.protocols.turn import AnyToken, Turn
 from slotwise.protocols.writer import RawPrompt, RawRequest, ServingConfig
 
