@@ -13,6 +13,7 @@ from slotwise.backend import devices, library, sizes
 from slotwise.backend.overrides import kv_overrides, placements, tensor_overrides
 from slotwise.backend.vocabulary import Vocabulary
 from slotwise.core.errors import StartupError
+from slotwise.core.metadata import hyperparameter
 from slotwise.core.settings import ModelSettings
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ class Model:
         self.devices = [gpu.name for gpu in gpus] or ["CPU"]
         self.vocabulary = Vocabulary(pointer, path, settings.override_kv)
         self.architecture = self.vocabulary.metadata["general.architecture"]
-        experts = self.vocabulary.metadata.get(f"{self.architecture}.expert_count", "0")
+        experts = hyperparameter(self.vocabulary.metadata, "expert_count", "0")
         self.can_cache_experts = bool(gpus) and experts != "0" and settings.split_mode != "tensor"
         self.n_ctx_train: int = llama_cpp.llama_model_n_ctx_train(pointer)
         self.n_embd: int = llama_cpp.llama_model_n_embd(pointer)

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from slotwise.core.errors import FieldError
 from slotwise.core.images import Image, Media
-from slotwise.core.logs import log_once
 from slotwise.core.messages import ChatRequest, Message, Parts
 
 _SECRET = secrets.token_hex(12)
@@ -31,7 +30,7 @@ def images_in(request: ChatRequest) -> list[Media]:
 def log_omissions(request: ChatRequest) -> None:
     """Media that are still in a request when it is rendered reach the model as their notes."""
     for _, media in _media_in(request):
-        _log_omission(media)
+        media.log_omission()
 
 
 def with_images(request: ChatRequest, images: Sequence[Image]) -> ChatRequest:
@@ -56,7 +55,7 @@ def _marked(message: Message, marker: Callable[[], str]) -> Message:
         if is_image:
             part = marker()
         elif isinstance(part, Media):
-            _log_omission(part)
+            part.log_omission()
             part = f"[{part.kind} omitted]"
         if parts and (is_image or follows_image):
             parts[-1] += part
@@ -64,10 +63,6 @@ def _marked(message: Message, marker: Callable[[], str]) -> Message:
             parts.append(part)
         follows_image = is_image
     return replace(message, content=Parts(*parts))
-
-
-def _log_omission(media: Media) -> None:
-    log_once("the model gets a note in place of each %r that it cannot read", media.kind)
 
 
 def _media_in(request: ChatRequest) -> Iterator[tuple[Message, Media]]:

@@ -5,6 +5,7 @@ from typing import Literal, Self
 from msgspec import Struct
 
 from slotwise.core.image_tokens import tile_ids
+from slotwise.core.logs import log_once
 
 MediaKind = Literal["image", "audio", "video", "file"]
 Size = tuple[int, int]  # width and height, upright
@@ -23,6 +24,9 @@ class Media(str):
         media = super().__new__(cls, f"[{kind} omitted: this model reads text only]")
         media.kind, media.source, media.at = kind, source, at
         return media
+
+    def log_omission(self) -> None:
+        log_once("the model gets a note in place of each %r that it cannot read", self.kind)
 
 
 class TileShape(Struct, frozen=True):

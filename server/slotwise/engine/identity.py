@@ -6,6 +6,7 @@ from pathlib import Path
 
 from slotwise.backend import build
 from slotwise.backend.context import Context, rope
+from slotwise.core.metadata import hyperparameter
 from slotwise.core.settings import ModelSettings
 from slotwise.models.drafters import DrafterFile
 from slotwise.models.header import part_paths
@@ -22,7 +23,7 @@ def model_identity(
     if kind and draft_types != (settings.cache_type_k, settings.cache_type_v):
         kind = " ".join([kind, *draft_types])
     metadata = context.model.vocabulary.metadata
-    original = f"{metadata['general.architecture']}.rope.scaling.original_context_length"
+    original = hyperparameter(metadata, "rope.scaling.original_context_length", 2**31)
     facts = (
         # Whoever cures gibberish with another build, device or variable must not get it back.
         [_file_identity(it) for it in build.library_files() if it.is_file()],
@@ -32,7 +33,7 @@ def model_identity(
         (settings.cache_type_k, settings.cache_type_v, context.flash_attention),
         (settings.rope_scaling, rope(settings), settings.override_kv),
         # Some models switch their RoPE factors when the context outgrows the original one.
-        context.n_ctx > int(metadata.get(original, 2**31)),
+        context.n_ctx > int(original),
         kind,
     )
     return _digest(facts)

@@ -5,6 +5,7 @@ from typing import TypeVar
 from slotwise.backend.overrides import as_metadata
 from slotwise.core.catalogue import Kind
 from slotwise.core.embedding import pooling
+from slotwise.core.metadata import hyperparameter
 from slotwise.core.settings import ModelSettings
 from slotwise.models.header import GgufHeader
 
@@ -43,7 +44,7 @@ def metadata_of(settings: ModelSettings, header: GgufHeader) -> dict[str, str]:
 
 
 def is_causal(metadata: dict[str, str]) -> bool:
-    return metadata.get(f"{metadata.get('general.architecture')}.attention.causal") != "false"
+    return hyperparameter(metadata, "attention.causal") != "false"
 
 
 def reads_in_parts(settings: ModelSettings, metadata: dict[str, str]) -> bool:
@@ -56,5 +57,5 @@ def longest_input(settings: ModelSettings, metadata: dict[str, str]) -> int:
     wanted = settings.ctx_size or _LONGEST_IN_PARTS
     if not reads_in_parts(settings, metadata):
         wanted = min(wanted, max(settings.n_ubatch, _LONGEST_WHOLE))
-    trained = metadata.get(f"{metadata.get('general.architecture')}.context_length", wanted)
+    trained = hyperparameter(metadata, "context_length", wanted)
     return min(wanted, int(trained))

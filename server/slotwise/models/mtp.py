@@ -12,6 +12,7 @@ import numpy as np
 from slotwise.backend.context import BatchItem, Context, ContextShape
 from slotwise.backend.model import Model
 from slotwise.core.errors import StartupError
+from slotwise.core.metadata import hyperparameter
 from slotwise.core.settings import ModelSettings
 from slotwise.models import rewrite
 from slotwise.models.rewrite import Gguf, Tensor
@@ -41,7 +42,7 @@ MAPPED = {"device": ("none",), "repack": False, "load_mode": "mmap"}
 
 
 def heads(model: Gguf) -> int:
-    return int(model.metadata.get(f"{model.architecture}.nextn_predict_layers", 0))
+    return int(hyperparameter(model.metadata, "nextn_predict_layers", 0))
 
 
 def strip(model: Gguf) -> Gguf:
@@ -120,7 +121,7 @@ def _head(donor: Gguf, first_layer: int) -> dict[str, Tensor]:
 
 
 def _trunk(model: Gguf) -> int:
-    return int(model.metadata.get(f"{model.architecture}.block_count", 0)) - heads(model)
+    return int(hyperparameter(model.metadata, "block_count", 0)) - heads(model)
 
 
 def _layer(name: str) -> int:

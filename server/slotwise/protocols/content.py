@@ -73,8 +73,9 @@ def media(part: Json, at: str) -> Media:
 
 def media_note(part_type: str) -> str:
     """What any model reads in place of a file, or of media in the middle of other data."""
-    log_once("the model gets a note in place of each %r that it cannot read", _kind(part_type))
-    return str(Media(_kind(part_type)))
+    omitted = Media(_kind(part_type))
+    omitted.log_omission()
+    return str(omitted)
 
 
 def _kind(part_type: str) -> MediaKind:
