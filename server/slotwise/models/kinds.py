@@ -44,7 +44,8 @@ def metadata_of(settings: ModelSettings, header: GgufHeader) -> dict[str, str]:
 
 
 def is_causal(metadata: dict[str, str]) -> bool:
-    return hyperparameter(metadata, "attention.causal") != "false"
+    causal: str = hyperparameter(metadata, "attention.causal", "true")
+    return causal != "false"
 
 
 def reads_in_parts(settings: ModelSettings, metadata: dict[str, str]) -> bool:
