@@ -18,7 +18,7 @@ FLAGS += [word for flag in ("-ctk", "-ctv", "-ctkd", "-ctvd") for word in (flag,
 def theirs(binary, model, draft, spec_type):
     """Its tokens, its counts of drafted and accepted ones, and the guesses that it logs."""
     command = [binary, "-m", model, "-md", draft, "--spec-type", spec_type, *FLAGS]
-    rival = Rival(command, {}, model.parent)
+    rival = Rival(command, {"LLAMA_BATCH_DEBUG": "2"}, model.parent)
     rival.start()
     try:
         body = {"prompt": PROMPT, "n_predict": LENGTH, "temperature": 0, "return_tokens": True}
@@ -27,7 +27,16 @@ def theirs(binary, model, draft, spec_type):
         rival.stop()
     log, timings = rival.log.read_text(errors="replace"), reply["timings"]
     guesses = re.findall(r"draft candidate +0, pos +\d+: +(\d+)", log)
-    return reply["tokens"], (timings["draft_n"], timings["draft_n_accepted"]), [*map(int, guesses)]
+    counts = timings["draft_n"], timings["draft_n_accepted"]
+    return reply["tokens"], counts, [*map(int, guesses or verified(log))]
+
+
+def verified(log):
+    """DFlash2 logs no guesses. They are the tails of the batches that are all outputs."""
+    for batch in log.split("added ubatch to split"):
+        rows = re.findall(r"id = +(\d+) .*output = (\d)", batch)
+        if all(output == "1" for _, output in rows):
+            yield from (token for token, _ in rows[1:])
 
 
 @pytest.mark.parametrize("name", PAIRS)
@@ -49,6 +58,5 @@ def test_drafts_are_llama_servers(llama_server, name, tmp_path, monkeypatch):
     print(f"{name}: {usage.draft_accepted} of {usage.draft_tokens} drafted tokens accepted")
     assert outcome.tokens == tokens
     assert (usage.draft_tokens, usage.draft_accepted) == counts
-    if name != "dflash2":  # of which llama-server logs no guesses
-        whole = len(drafted) - DEPTH * DEPTH  # the last drafts are cut to the reply's length
-        assert drafted[:whole] == guesses[:whole] and whole > LENGTH
+    whole = len(drafted) - DEPTH * DEPTH  # the last drafts are cut to the reply's length
+    assert drafted[:whole] == guesses[:whole] and whole > LENGTH
