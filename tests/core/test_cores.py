@@ -1,9 +1,10 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from slotwise.core.cores import fast_cores
+from slotwise.core.cores import fast_cores, physical_cores, place_threads
 from slotwise.core.settings import Settings
 from tests.support.server import Server
 
@@ -28,6 +29,18 @@ def test_a_mask_and_a_range_add_up():
     for bad in {"cpu_mask": "0xG"}, {"cpu_range": "3"}, {"cpu_range": "7-2"}:
         with pytest.raises(ValueError, match="expected"):
             Settings(**bad)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="threads cannot be placed")
+def test_a_mask_lowers_a_thread_count_that_was_asked_for_before(request):
+    def threads_on_one_cpu():
+        place_threads({max(os.sched_getaffinity(0))}, 0)
+        return Settings().n_threads
+
+    request.addfinalizer(physical_cores.cache_clear)
+    physical_cores()
+    with ThreadPoolExecutor(1) as thread:  # so that this one stays where it is
+        assert thread.submit(threads_on_one_cpu).result() == 1
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="threads cannot be placed")

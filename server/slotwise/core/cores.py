@@ -44,6 +44,7 @@ def place_threads(cpus: Set[int], priority: int) -> None:
         except OSError:
             allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))))
             raise StartupError(f"--cpu-mask and --cpu-range name none of CPUs {allowed}") from None
+        physical_cores.cache_clear()  # a router's worker has counted them already, for its plan
     if priority:
         try:
             os.setpriority(os.PRIO_PROCESS, 0, _NICENESS[priority])
