@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from slotwise.models.header import read_header
+from tests.support.adapters import write_adapter
 from tests.support.command import slotwise
 from tests.support.devices import ROOT, RpcWorker, allocation_apart, assert_as_planned, closed_port
 from tests.support.random_models import write_hybrid
@@ -57,9 +58,10 @@ def test_llama_cpps_warnings_of_slowness_reach_the_log(workers, moe_model):
         assert server.log.count("MoE cache is disabled") == 1
 
 
-def test_two_gpus_are_warmed_up_and_keep_their_pipeline_full(workers, hybrid_model):
+def test_two_gpus_are_warmed_up_and_keep_their_pipeline_full(workers, hybrid_model, tmp_path):
     endpoints = ",".join(worker.endpoint for worker in workers)
-    command = [sys.executable, "-m", "tests.support.pipeline", hybrid_model, endpoints]
+    lora = write_adapter(tmp_path / "lora.gguf", hybrid_model)
+    command = [sys.executable, "-m", "tests.support.pipeline", hybrid_model, lora, endpoints]
     seen = json.loads(subprocess.check_output(command, cwd=ROOT))
     assert seen["allocations"] == []
     assert seen["chunks"] > 4 and seen["waits"] < seen["chunks"] / 2

@@ -77,7 +77,7 @@ def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 
     drafter = build_drafter(settings, drafts, context, shapes.draft, stack)
     memory, costs = JointMemory(Memory(context), drafter), CostModel()
     if settings.warmup:
-        warm_up(context, memory, drafter, drafts.snapshots, costs)
+        warm_up(context, memory, drafter, adapters, drafts.snapshots, costs)
 
     rollback = context.rollback if model.is_recurrent else None
     policy = DraftPolicy(costs, drafts.depth, min(context.n_ubatch, context.outputs), rollback)

@@ -2,7 +2,9 @@
 
 import time
 
+from slotwise.backend.adapters import Adapters
 from slotwise.backend.context import BatchItem, Context
+from slotwise.core.adapters import mix
 from slotwise.decoding.costs import CostModel
 from slotwise.decoding.speculation import Drafter
 from slotwise.engine.batching import PACED
@@ -16,12 +18,16 @@ def warm_up(
     context: Context,
     memory: JointMemory,
     drafter: Drafter | None,
+    adapters: Adapters,
     snapshots: bool,
     costs: CostModel,
 ) -> None:
     """The drafter must exist already, since it changes the model's graph and so its buffers."""
     checkup.warm_up(context)
-    if context.model.devices != ["CPU"]:  # where it is slow, and RAM is only promised anyway
+    # On a CPU this would be slow, and prove nothing: RAM is only promised until it is used.
+    if context.model.devices != ["CPU"]:
+        digests = [file.digest for file in adapters.files]  # all at once make the largest graph
+        adapters.apply(context.pointer, mix(digests, [1.0] * len(digests)))
         _run_widest(context, memory, drafter)
         if snapshots and memory.main.recurrent:
             _take_snapshots(context, memory)
