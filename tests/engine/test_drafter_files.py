@@ -1,6 +1,7 @@
 """Drafters in files of their own. `make test-parity` compares their drafts with llama-server's."""
 
 import random
+from collections import defaultdict
 
 import pytest
 
@@ -47,6 +48,29 @@ def test_replies_are_plain_replies_together_and_from_the_cache(pair):
         accepted = sum(usage.draft_accepted for usage in usages)
         assert 8 < accepted < sum(usage.draft_tokens for usage in usages)
     assert all(outcome.cached for outcome in from_pool + from_ram)
+
+
+def test_drafts_are_the_same_alone_together_and_from_the_cache(pair, monkeypatch):
+    """A drafter that reads a neighbour's rows, or loses its cells, changes no reply."""
+    model, draft, spec_type = pair
+    jobs = [job(text(random.Random(length), length), 12) for length in (40, 75, 130)]
+    seen = defaultdict(list)  # the drafts that followed each text
+
+    def watched(*arguments):
+        drafts = propose(*arguments)
+        for stream, each in drafts.items():
+            seen[tuple(stream.tokens)].append(tuple(each.tokens))
+        return drafts
+
+    with Rig(model, spec_type=(spec_type,), spec_draft_model=draft, ubatch_size=32, **EXACT) as rig:
+        propose = rig.loaded.speculator.propose
+        monkeypatch.setattr(rig.loaded.speculator, "propose", watched)
+        rig.together(jobs)
+        assert all(rig.run(each).cached for each in jobs)
+        assert rig.cache.make_room(rig.cache.capacity)
+        assert all(rig.run(each).cached for each in jobs)
+    assert len(seen) > len(jobs)
+    assert all(drafts == drafts[:1] * 3 for drafts in seen.values())
 
 
 def test_replies_about_an_image_are_right_from_every_tier(pair, projector):

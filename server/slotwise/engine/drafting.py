@@ -39,7 +39,7 @@ def build_drafter(
     settings, model = draft_settings(settings, file), main.model
     if file.path:
         model = stack.enter_context(Model(file.path, settings, mtp=file.is_head))
-    if file.kind == "model":
+    if file.stands_alone:
         _check_vocabulary(main.model, model)
     context = stack.enter_context(Context(model, settings, shape, file.is_head, beside=main))
     if file.kind in _PLAIN:

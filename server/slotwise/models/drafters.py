@@ -35,6 +35,16 @@ class DrafterFile(NamedTuple):
         """Whether it runs as llama.cpp's MTP context."""
         return self.kind in ("mtp", "assistant")
 
+    @property
+    def stands_alone(self) -> bool:
+        """Whether it reads tokens alone, and nothing that the model computes."""
+        return self.kind == "model"
+
+    @property
+    def borrows_cells(self) -> bool:
+        """Whether it attends to the model's KV cache, and so has none."""
+        return self.kind == "assistant"
+
 
 class MergedHeader(NamedTuple):
     """What the headers of a model's files say."""

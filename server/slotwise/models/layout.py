@@ -63,7 +63,7 @@ def speculation(settings: ModelSettings, drafter: DrafterFile | None) -> DraftCo
     if named and not any(name.startswith("ngram") for name in named):
         lookup = 0
     # A head's drafts are within the rollback. llama.cpp cannot copy a split state in place.
-    has_long_drafts = lookup > 0 or (drafter is not None and drafter.kind == "model")
+    has_long_drafts = lookup > 0 or (drafter is not None and drafter.stands_alone)
     return DraftConfig(
         adaptive="auto" in settings.spec_type,
         lookup=lookup,
@@ -83,7 +83,7 @@ def layout(settings: ModelSettings, drafts: DraftConfig, n_ctx: int, stateful: b
     sequences = min(slots + (1 if stateful else 8) + 1, MOST_SEQUENCES)
     outputs = max(slots * (drafts.depth + 1), slots + drafts.lookup, LEAST_OUTPUTS)
     drafter = drafts.drafter
-    rollback = drafts.depth if drafter and drafter.kind != "model" else 0
+    rollback = drafts.depth if drafter and not drafter.stands_alone else 0
     main = ContextShape(n_ctx, sequences, outputs, rollback)
     draft = ContextShape(n_ctx, sequences, slots, ubatch=_draft_ubatch(settings, drafter))
     if drafter and drafter.layers:
@@ -96,7 +96,7 @@ def layout(settings: ModelSettings, drafts: DraftConfig, n_ctx: int, stateful: b
 def draft_settings(settings: ModelSettings, drafter: DrafterFile) -> ModelSettings:
     """The settings as a drafter sees them: its own flags, and none that names the model's parts."""
     own: dict[str, Any] = {"moe_cache_mib": 0}
-    if drafter.kind != "assistant":  # which reads the model's cells
+    if not drafter.borrows_cells:
         own["cache_type_k"] = settings.spec_draft_type_k
         own["cache_type_v"] = settings.spec_draft_type_v
     if drafter.path:

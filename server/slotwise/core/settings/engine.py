@@ -190,7 +190,7 @@ class ContextSettings(Section):
     )
     prio: Annotated[int, Field(ge=-1, le=3)] = flag(0, "The model's priority, from -1 to 3.")
     poll: Annotated[int, Field(ge=0, le=100)] | None = flag(
-        None, "How long idle threads spin before they sleep, from 0 to 100."
+        None, "How long idle threads spin, from 0 to 100, in builds with GNU OpenMP."
     )
     cont_batching: bool = flag(True, "Let requests join while others generate.", "-cb", off="-nocb")
     kv_unified: bool = flag(

@@ -114,7 +114,7 @@ class Estimator:
         outline = model.outline(probed, mtp=head)
         footprint = model.footprint(probed, shape, mtp=head, head=head, beside=beside)
         items = [*weights(settings, gpus, outline.tensors, outline.n_layers)]
-        if drafter.kind != "assistant":  # whose cells are the model's
+        if not drafter.borrows_cells:
             items += _spread(footprint.caches, settings)
         layers = homes(settings, gpus, outline.n_layers)
         return place(items, layers) + self._compute(footprint, gpus)
