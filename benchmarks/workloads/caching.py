@@ -66,13 +66,13 @@ def restart(server):
 
 @workload(
     smol_135m,
-    "-c 8192 -np 4 -t 2 --models-max 1",
+    "-c 8192 -np 1 -t 2 --models-max 1",
     Metric("first token", "s", goal=5),
     Metric("the swap away", "s"),
     second=hybrid,
 )
 def swap(server):
-    """A router with room for one model answers a prompt of 4,500 tokens, then a short one with
+    """A router with room for one model answers a prompt of 5,000 tokens, then a short one with
     another model, then the first again. Both times count from the request to its first token, so
     they hold one model's exit and the other's load. The files are in the system's cache.
     """
