@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from slotwise.backend.overrides import as_metadata
 from slotwise.core.errors import StartupError
+from slotwise.core.metadata import hyperparameter
 from slotwise.core.settings import ModelSettings
 from slotwise.models.header import read_headers
 
@@ -64,7 +65,7 @@ class MergedHeader(NamedTuple):
         return str(self.metadata.get("general.architecture"))
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self.metadata.get(f"{self.architecture}.{key}", default)
+        return hyperparameter(self.metadata, key, default)
 
     def count(self, key: str, default: int = 0) -> int:
         try:

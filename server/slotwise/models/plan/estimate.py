@@ -12,6 +12,7 @@ from slotwise.backend.context import CACHE_TYPES, Context, ContextShape, is_quan
 from slotwise.backend.devices import Device
 from slotwise.backend.overrides import as_metadata
 from slotwise.backend.sizes import CacheSize
+from slotwise.core.metadata import hyperparameter
 from slotwise.core.settings import ModelSettings
 from slotwise.models import drafters
 from slotwise.models.adapters import adapter_tensors
@@ -37,9 +38,8 @@ class Estimator:
         self._adapters = [adapter_tensors(path) for path, _ in settings.lora]
         self._projector = read_header(settings.projector) if settings.projector else None
         self._metadata = self._main.metadata | as_metadata(settings.override_kv)
-        architecture = self._metadata.get("general.architecture")
-        self.n_ctx_train = int(self._metadata.get(f"{architecture}.context_length", 0))
-        self.n_layers = int(self._metadata.get(f"{architecture}.block_count", 0))
+        self.n_ctx_train = int(hyperparameter(self._metadata, "context_length", 0))
+        self.n_layers = int(hyperparameter(self._metadata, "block_count", 0))
         self.expert_layers = self._main.layers_with("_exps")
 
     def drafts(self, settings: ModelSettings) -> DraftConfig:
