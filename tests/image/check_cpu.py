@@ -28,7 +28,9 @@ def test_its_user_owns_its_volumes_and_nothing_else(container):
 
 
 def test_it_runs_on_any_cpu_and_has_no_compiler(container):
-    files = container.output("find", "/opt/slotwise", "/usr/bin", "-printf", "%f\\n").split()
+    files = container.output(
+        "find", "/opt/slotwise", "/usr/bin", "-xtype", "f", "-printf", "%f\\n"
+    ).split()
     assert len({name for name in files if name.startswith("libggml-cpu-")}) > 3
     assert {"libmtmd.so", "libggml-rpc.so"} <= set(files)
     assert not {"gcc-14", "cmake"} & set(files)

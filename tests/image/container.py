@@ -39,6 +39,8 @@ class Container:
         for path in self.config["Volumes"]:  # a new volume takes its owner from the image
             Path(f"{folder}{path}").mkdir(exist_ok=True)
             os.chown(f"{folder}{path}", USER_ID, USER_ID)
+            # Or buildah 1.28 may mount an anonymous volume in place of ours.
+            buildah("config", f"--volume={path}-", self.name)
         self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=600)
 
     def start(self, *command, options=(), **popen):
@@ -67,8 +69,7 @@ class Container:
             reply = self.http.post("/v1/chat/completions", json=body).raise_for_status().json()
         finally:
             ours = psutil.Process(running.pid).children(recursive=True)
-            ours = [process for process in ours if process.uids().real == USER_ID]
-            server = next(p for p in ours if "/opt/slotwise/bin/slotwise" in p.cmdline())
+            server = next(process for process in ours if process.name() == "slotwise")
             server.send_signal(signal.SIGTERM)
         assert running.wait(60) == 0
         wait_for(lambda: all(map(is_gone, ours)), 10)
