@@ -13,7 +13,9 @@ from slotwise.backend.vocabulary import Vocabulary
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
 from slotwise.models import checkup
+from slotwise.models.drafters import DrafterFile
 from slotwise.models.header import read_header
+from slotwise.models.layout import draft_settings
 
 ON_CPU = Settings(device="none", threads=1)
 
@@ -44,7 +46,8 @@ def test_load_modes(dense_model, given, mapped):
 
 def test_overrides_reach_the_model_and_not_its_draft(dense_model):
     settings = Settings(override_kv="llama.context_length=int:77")
-    with Model(dense_model, settings) as model, Model(dense_model, settings, draft=True) as draft:
+    own = draft_settings(settings, DrafterFile("model", dense_model))
+    with Model(dense_model, settings) as model, Model(dense_model, own) as draft:
         assert (model.n_ctx_train, draft.n_ctx_train) == (77, 32768)
 
 

@@ -251,6 +251,6 @@ def test_what_a_failed_computation_read_or_wrote_is_never_used_again(rig, monkey
     rig.run(job(chat(SYSTEM, say("user"))))
     context, prompt = rig.loaded.context, chat(SYSTEM, say("user"))
     with monkeypatch.context() as faulty:
-        faulty.setattr(context, "collect", lambda real=context.collect: real() * math.nan)
+        faulty.setattr(context, "collect", lambda real=context.collect, **_: real() * math.nan)
         assert rig.run(job(prompt)).end.status == 500
     assert rig.run(job(prompt)).cached == 0
