@@ -109,6 +109,7 @@ REASONS = {
         ({"spoken round", "reasoned round"}, "upstage-Solar-Open-100B"),
         ({"parallel round"}, "GigaChat3.1-10B-A1.8B openai-gpt-oss-120b"),
         ({"next turn"}, "unsloth-mistral-Devstral-Small-2507"),
+        ({"next turn", "reasoned round"}, "Apertus-8B-Instruct unsloth-Apriel-1.5"),
     ],
     "llama-server leaves the template's own thinking switch alone": [
         ({"thinking off"}, "ByteDance-Seed-OSS Cohere2MoE muse-spark"),
