@@ -57,6 +57,7 @@ test-parity: setup
 	$(BIN)/pytest -s tests/parity/check_*.py $(ARGS)
 
 # Compiles the Vulkan backend and runs it on Mesa's software driver, so it needs no GPU.
+# Where the system's is too old, LAVAPIPE names a prefix of its own with conda-forge's mesa-lavapipe.
 test-vulkan: setup
 	$(BIN)/pytest tests/gpu/check_vulkan.py $(ARGS)
 
