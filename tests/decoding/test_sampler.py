@@ -67,6 +67,23 @@ def test_the_filter_keeps_the_best_wherever_they_lie():
         assert set(ids) <= set(best(logits, 4).tolist())
 
 
+@pytest.mark.parametrize("size", [5000, 151_936, 248_320])
+@pytest.mark.parametrize("count", [1, 40, 104, 512])
+def test_the_filter_keeps_the_best_among_ties_and_bans(size, count):
+    rng = np.random.default_rng(0)
+    for banned in 0, 0.5, 0.9999:
+        logits = (rng.normal(size=size) - np.log(np.arange(1, size + 1))).round().astype(np.float32)
+        logits[1:][rng.random(size - 1) < banned] = -math.inf
+        allowed = sorted(logits[np.isfinite(logits)])
+        assert sorted(logits[best(logits, count)])[-count:] == allowed[-count:]
+
+
+def test_the_filter_passes_few_when_the_best_are_neighbours():
+    logits = np.zeros(248_320, np.float32)
+    logits[:100] = np.arange(100, 0, -1)
+    assert best(logits, 40).tolist() == list(range(40))
+
+
 @pytest.mark.parametrize("temperature", [0, 0.8])
 @pytest.mark.parametrize("at", [100, 31999])
 def test_logits_that_are_not_finite_fail_the_reply(vocabulary, temperature, at):

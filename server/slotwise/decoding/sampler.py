@@ -93,8 +93,8 @@ def score(token: int, logits: Rows, count: int) -> tuple[float, tuple[tuple[int,
 def best(logits: Rows, count: int | None) -> NDArray[np.intp]:
     """Some ids that include those of the `count` highest logits, and no banned token.
 
-    Cut into blocks, the row has `count` logits at or above the count-th highest block maximum, and
-    only the blocks that reach it need a second look.
+    Cut into blocks, the row has them in the `count` blocks with the highest maxima. Likely tokens
+    are often neighbours, so the maxima of those blocks' columns can give a tighter bound.
     """
     if count is None or count > _BLOCKS or len(logits) < 4 * _BLOCKS:
         _check(logits[logits.argmax()])
@@ -102,11 +102,13 @@ def best(logits: Rows, count: int | None) -> NDArray[np.intp]:
     width = len(logits) // _BLOCKS
     whole = _BLOCKS * width
     maxima = np.maximum.reduceat(logits[:whole], width * _EACH_BLOCK)
-    ranked = np.sort(maxima)
-    _check(logits[whole:].max(initial=ranked[-1]))
-    threshold = max(_LOWEST, ranked[-count])
-    blocks = (maxima >= threshold).nonzero()[0]
-    found = (logits[:whole].reshape(_BLOCKS, width)[blocks] >= threshold).ravel().nonzero()[0]
+    _check(logits[whole:].max(initial=maxima.max()))
+    blocks = np.sort(maxima.argpartition(-count)[-count:])
+    near = logits[:whole].reshape(_BLOCKS, width)[blocks]
+    threshold = max(_LOWEST, maxima[blocks].min())
+    if count <= width:
+        threshold = max(threshold, np.sort(near.max(axis=0))[-count])
+    found = (near >= threshold).ravel().nonzero()[0]
     rest = whole + (logits[whole:] >= threshold).nonzero()[0]
     return np.concatenate([blocks[found // width] * width + found % width, rest])
 
