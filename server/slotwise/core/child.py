@@ -66,6 +66,8 @@ def answer(function: Callable[..., object]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with Connection(attach(give_up)) as parent:
         try:
-            parent.send(function(*parent.recv()))
+            result = function(*parent.recv())
         except Exception as error:
-            parent.send(error)
+            result = error
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the parent lets go once it has the result
+        parent.send(result)
