@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import os
 import signal
 
 import jsonschema
@@ -16,6 +15,7 @@ from slotwise.chat.families.formats import FORMATS
 from slotwise.chat.grammars import faults
 from slotwise.chat.grammars.calls import call_grammar
 from slotwise.chat.planner import plan_completion
+from slotwise.core import sandbox
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Constraint, Thinking, Tool, ToolChoice
 from slotwise.decoding.reply import ReplyDecoderFactory
@@ -269,14 +269,10 @@ def test_a_costly_part_is_relaxed_unless_there_are_too_many(talker, monkeypatch)
         plan_completion(Constraint({"properties": steps}, strict=False), ())
 
 
-def killed(*_):
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
 def test_a_killed_trial_does_not_condemn_a_grammar_for_good(monkeypatch):
-    grammar = 'start: "tried twice"'
+    grammar, call = 'start: "tried twice"', sandbox.call
     with monkeypatch.context() as patch:
         patch.setattr(faults, "_COSTLY_SECONDS", 0)
-        patch.setattr(faults, "_try", killed)
+        patch.setattr(sandbox, "call", lambda *_: call(1, signal.raise_signal, signal.SIGKILL))
         assert "too much time" in faults.fault(grammar)
     assert faults.fault(grammar) == ""
