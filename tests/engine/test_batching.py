@@ -82,6 +82,13 @@ def test_streams_get_several_steps_after_a_chunk_that_must_be_long():
     assert served(cpu) == [[1, 64]] * 7
 
 
+def test_a_long_chunk_that_held_up_no_stream_delays_no_newcomer():
+    batcher = Batcher(LIMITS, experts_on_the_cpu)
+    batcher.batches([demand(1, 512)], False)
+    batches = batcher.batches([demand(1, 1, 1), demand(2, 512)], False)
+    assert shape(batches) == [[(1, 1)], [(2, 512)]]
+
+
 def test_streams_go_first_and_share_a_pass():
     requests = [demand(1, 9600), demand(2, 1, 5), demand(3, 7, 5)]
     assert shape(split(requests, LIMITS, cpu, False)) == [[(2, 1), (3, 7)], [(1, 64)]]

@@ -62,7 +62,8 @@ class Batcher:
         if all(demand.is_stream for demand in demands):
             self._owed -= seconds
         else:
-            self._owed = _STREAMS_SHARE * seconds if seconds > PACED_AT_WORST else 0.0
+            stalls = seconds > PACED_AT_WORST and any(demand.is_stream for demand in demands)
+            self._owed = _STREAMS_SHARE * seconds if stalls else 0.0
         return batches
 
 
