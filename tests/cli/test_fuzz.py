@@ -77,3 +77,18 @@ def test_any_config_file(tmp_path):
         check(["--config", "a.toml"], {})
 
     fuzz(case, 300)
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        ('api-key-file = "a\\u0000b"', "api-key-file.*NUL"),
+        ('log-file = "a\\u0000b"', "log-file.*NUL"),
+        ("logit-bias = [[1, nan]]", "logit-bias.*must be a number"),
+        ('logit-bias = "1+1e99"', "logit-bias.*below 1e38"),
+    ],
+)
+def test_a_value_that_would_fail_later_is_refused_at_once(tmp_path, line, cause):
+    (tmp_path / "a.toml").write_text(line)
+    with pytest.raises(StartupError, match=cause):
+        parse(Settings, ["--config", "a.toml"], {})

@@ -104,6 +104,8 @@ def _json(value: Any) -> Any:
 
 
 def _expand(path: Path) -> Path:
+    if "\0" in str(path):
+        raise ValueError("a file's name cannot hold a NUL character")
     try:
         return path.expanduser()
     except RuntimeError:  # a name that merely starts with a tilde

@@ -56,11 +56,18 @@ def _bias(text: Any) -> Any:
     raise ValueError("expected TOKEN+BIAS or TOKEN-BIAS, such as 15043+1")
 
 
+def _usable(bias: float) -> float:
+    if not bias < 1e38:  # logits have 32 bits; NaN fails this too
+        raise ValueError("a bias must be a number below 1e38, or -inf")
+    return bias
+
+
 def _breakers(texts: tuple[str, ...]) -> tuple[str, ...]:
     return () if "none" in texts else texts
 
 
-Bias = Annotated[tuple[Count, Annotated[float, Field(allow_inf_nan=True)]], BeforeValidator(_bias)]
+Offset = Annotated[float, Field(allow_inf_nan=True), AfterValidator(_usable)]
+Bias = Annotated[tuple[Count, Offset], BeforeValidator(_bias)]
 Seed = Annotated[
     Annotated[int, Field(ge=-1, lt=2**32)] | None,
     AfterValidator(lambda seed: None if seed in (-1, 2**32 - 1) else seed),
