@@ -82,11 +82,17 @@ def test_streams_get_several_steps_after_a_chunk_that_must_be_long():
     assert served(cpu) == [[1, 64]] * 7
 
 
-def test_a_long_chunk_that_held_up_no_stream_delays_no_newcomer():
+def test_a_long_chunk_that_ran_alone_delays_no_newcomer():
     batcher = Batcher(LIMITS, experts_on_the_cpu)
     batcher.batches([demand(1, 512)], False)
     batches = batcher.batches([demand(1, 1, 1), demand(2, 512)], False)
     assert shape(batches) == [[(1, 1)], [(2, 512)]]
+
+
+def test_a_reply_gets_going_before_the_long_chunk_that_was_queued_behind_it():
+    batcher = Batcher(LIMITS, experts_on_the_cpu)
+    batcher.batches([demand(1, 512), demand(2, 9728)], False)
+    assert shape(batcher.batches([demand(1, 1, 1), demand(2, 9728)], False)) == [[(1, 1)]]
 
 
 def test_streams_go_first_and_share_a_pass():

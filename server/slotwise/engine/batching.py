@@ -54,7 +54,7 @@ class Batcher:
         self._owed = 0.0  # seconds, to the streams
 
     def batches(self, demands: Sequence[Demand], paced: bool) -> list[Chunks]:
-        """Where only a long chunk is efficient, streams get several steps after each."""
+        """Where only a long chunk is efficient, streams get several steps between them."""
         if self._owed > 0:
             demands = [demand for demand in demands if demand.is_stream] or demands
         batches = split(demands, self._limits, self._costs, next(self._oldest_first), paced)
@@ -62,7 +62,7 @@ class Batcher:
         if all(demand.is_stream for demand in demands):
             self._owed -= seconds
         else:
-            stalls = seconds > PACED_AT_WORST and any(demand.is_stream for demand in demands)
+            stalls = seconds > PACED_AT_WORST and len(demands) > 1
             self._owed = _STREAMS_SHARE * seconds if stalls else 0.0
         return batches
 
