@@ -26,6 +26,8 @@ from slotwise.engine.scheduler import Output, Scheduler
 
 
 class ListMemory:
+    buffers_ready = True
+
     def __init__(self, stateful):
         self.stateful, self.held = stateful, defaultdict(list)
 
@@ -56,6 +58,9 @@ class ListMemory:
 
     def set_state(self, seq_id, blob):
         assert blob[0].view(np.int32)[0] == len(self.held[seq_id])
+
+    def has_buffers(self):
+        return self.buffers_ready
 
     def is_empty(self, seq_id):
         return not self.held[seq_id]
@@ -338,3 +343,25 @@ def test_an_agent_whose_history_only_grows_gets_few_checkpoints_and_can_still_ed
     for start, _ in messages[1:]:
         edited = pack([*tokens[: start + 1], 9999])
         assert start - bench.cache.match(edited, "", start).length < 16 * 100 + 443
+
+
+def test_a_shared_prefix_that_saves_less_than_its_checkpoint_costs_is_not_waited_for():
+    bench = Bench(stateful=True, ctx_checkpoints=0)
+    bench.costs.checkpoint = lambda size: 1000
+    for last in (2, 3):
+        bench.add([1] * 200 + [last] * 10, 1)
+    assert bench.step() == [[(1, 0, 210)], [(2, 0, 210)]]
+
+
+def test_a_copy_that_can_wait_does_not_hold_up_a_stream_for_its_buffer():
+    bench = Bench(slots=2)
+    bench.memory.buffers_ready = False
+    stream = bench.add([9] * 20, 100)
+    for first in (1, 2):
+        bench.add([first] * 200, 1)
+    for _ in range(10):
+        bench.step()
+    assert (bench.scheduler.running, bench.store.ram_bytes) == ([stream], 0)
+    bench.memory.buffers_ready = True
+    bench.step()
+    assert bench.store.ram_bytes > 0

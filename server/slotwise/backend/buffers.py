@@ -14,32 +14,67 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
+_Spares = deque[Bytes | Future[Bytes]]
 
-_LARGE = 2**23  # bytes; the allocator reuses smaller blocks by itself
+_LARGE = 2**22  # bytes; the allocator reuses smaller blocks by itself
 _SPARE = 2**27  # bytes of each size that are kept, or one buffer; copies come in bursts
 _thread = ThreadPoolExecutor(1, "buffers")
-# Three sizes recur: a state, a full block, and an odd one.
-_spares: LRUCache[int, deque[Bytes | Future[Bytes]]] = LRUCache(3)
+_spares: LRUCache[int, _Spares] = LRUCache(3)  # a state, a full block, and a drafter's
+_seen_once: LRUCache[int, None] = LRUCache(8)
+_ordered: set[Future[Bytes]] = set()
 
 
 def allocate(size: int) -> Bytes:
     if size < _LARGE:
         return np.empty(size, np.uint8)
+    if size in _seen_once:
+        expect(size)
     if size not in _spares:
-        _spares[size] = deque(maxlen=max(1, _SPARE // size) + 1)
-        return np.empty(size, np.uint8)
-    spares = _spares[size]
-    spare = spares.pop() if spares else np.empty(size, np.uint8)
-    while len(spares) < max(1, _SPARE // size):
-        spares.appendleft(_thread.submit(_touched, size))
-    pages = spare.result() if isinstance(spare, Future) else spare
+        _seen_once[size] = None
+        return _cut_to_size(size)
+    pages = _take(size)
     # Through a memoryview, so that slices of the buffer keep it alive, and not just its pages.
     buffer = np.frombuffer(pages.data, np.uint8)
-    weakref.finalize(buffer, _give_back, weakref.ref(spares), pages)
+    weakref.finalize(buffer, _give_back, weakref.ref(_spares[size]), pages)
     return buffer
 
 
-def _give_back(home: weakref.ref[deque[Bytes | Future[Bytes]]], pages: Bytes) -> None:
+def expect(size: int) -> None:
+    """Keep buffers of this size ready from now on."""
+    if size >= _LARGE and size not in _spares:
+        _spares[size] = deque(maxlen=max(1, _SPARE // size) + 1)
+        _restock(size)
+
+
+def are_ready() -> bool:
+    """Whether the thread has caught up, so that the next buffer is not waited for."""
+    return not _ordered
+
+
+def _take(size: int) -> Bytes:
+    spare = _spares[size].pop()
+    _restock(size)
+    return spare.result() if isinstance(spare, Future) else spare
+
+
+def _restock(size: int) -> None:
+    spares = _spares[size]
+    while len(spares) < max(1, _SPARE // size):
+        spares.appendleft(order := _thread.submit(_touched, size))
+        _ordered.add(order)
+        order.add_done_callback(_ordered.discard)
+
+
+def _cut_to_size(size: int) -> Bytes:
+    """An odd size takes a somewhat larger spare, and returns the rest of it to the system."""
+    if not (larger := min((it for it in _spares if size < it < 3 * size), default=0)):
+        return np.empty(size, np.uint8)
+    pages = _take(larger)
+    pages.resize(size, refcheck=False)
+    return pages
+
+
+def _give_back(home: weakref.ref[_Spares], pages: Bytes) -> None:
     if (spares := home()) is not None:
         spares.append(pages)
 

@@ -51,6 +51,8 @@ class Offloader:
         if self._store.is_writing:  # more would evict what has yet to be written
             return False
         for seq in self._due():
+            if self._pool.active and not self._memory.has_buffers():  # streams would wait for them
+                return False
             if self._offload_block(seq):
                 return True
             seq.n_offloaded = seq.n_computed

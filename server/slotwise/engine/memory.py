@@ -4,6 +4,7 @@ Ranges are given in cells. The model gets them as positions. A drafter reads eac
 as a blank token, so it counts in cells too.
 """
 
+from slotwise.backend import buffers
 from slotwise.backend.memory import Memory
 from slotwise.cache.tokens import Tokens
 from slotwise.cache.tree import Blob
@@ -57,6 +58,9 @@ class JointMemory:
             memory.set_state(seq_id, part)
         if self._drafter:
             self._drafter.restart(seq_id, blob[-1])
+
+    def has_buffers(self) -> bool:
+        return buffers.are_ready()
 
     def is_empty(self, seq_id: int) -> bool:
         return all(memory.is_empty(seq_id) for memory in self._current(seq_id))

@@ -254,10 +254,11 @@ class Scheduler:
     def _follow(self, request: Request, others: list[Request], found: Match) -> bool:
         """If another has yet to compute or load a prefix of this one, have it stop there."""
         leader, position = None, 0
+        least = max(checkpoints.NEAR, self._checkpoint_price() if self._cache.stateful else 0)
         for other in (each for each in others if each.salt == request.salt):
             shared = min(common(other.tokens, request.tokens), request.reusable)
             shared = request.positions.edge(shared)
-            worth_waiting = shared >= found.length + checkpoints.NEAR
+            worth_waiting = shared >= found.length + least
             if other in self.running and other.sequence.loading:
                 worth_waiting |= shared >= found.shared + _WORTH_SHARING
             elif other in self.running:
@@ -299,7 +300,7 @@ class Scheduler:
                 wanted |= checkpoints.at_divergence(prompt, found.known)
             wanted = {request.positions.edge(at): pinned for at, pinned in wanted.items()}
             last = cache.keep_checkpoints(found, wanted | request.checkpoints)
-            price = self._costs.checkpoint(cache.state_size)
+            price = self._checkpoint_price()
             wanted = checkpoints.affordable(wanted, prompt, found.length, last, price)
             request.checkpoints = wanted | request.checkpoints
         self.loads[request] = cache.load(request.sequence, found)
@@ -313,6 +314,9 @@ class Scheduler:
         slot.conversation = slot.conversation.followed_by(
             prompt, request.sequence.tokens, job.options.cache_salt, time.monotonic()
         )
+
+    def _checkpoint_price(self) -> int:
+        return self._costs.checkpoint(self._cache.state_size)
 
     def _checkpoint(self, request: Request, pinned: bool) -> None:
         if self._settings.ctx_checkpoints != 0:

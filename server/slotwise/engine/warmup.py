@@ -2,6 +2,7 @@
 
 import time
 
+from slotwise.backend import buffers
 from slotwise.backend.adapters import Adapters
 from slotwise.backend.context import BatchItem, Context
 from slotwise.core.adapters import mix
@@ -31,6 +32,10 @@ def warm_up(
         _run_widest(context, memory, drafter)
         if snapshots and memory.main.recurrent:
             _take_snapshots(context, memory)
+    if memory.main.recurrent:  # its state has one size, and the first prompts take several copies
+        context.decode([_filler(context, 0, 1)])
+        buffers.expect(memory.main.state_size(0))
+        memory.clear(0)
     _time_chunks(context, memory, costs)
 
 
