@@ -156,7 +156,7 @@ class Machine:
         return self.now
 
     @contextmanager
-    def drafting(self):
+    def drafting(self, weighed):
         yield self._guess
 
     def _guess(self, inputs):

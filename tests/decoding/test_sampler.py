@@ -61,7 +61,7 @@ def test_adaptive_p_keeps_the_chosen_probabilities_near_its_target(vocabulary, t
 
 
 def test_the_filter_keeps_the_best_wherever_they_lie():
-    for ids in ([0, 512, 1024, 1536], [4996, 4997, 4998, 4999]):  # one column; past the last row
+    for ids in ([0, 2048, 4096, 1], [4996, 4997, 4998, 4999]):  # one column; past the last row
         logits = np.random.default_rng(0).normal(size=5000).astype(np.float32)
         logits[ids] = 9
         assert set(ids) <= set(best(logits, 4).tolist())

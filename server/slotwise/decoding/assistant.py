@@ -8,7 +8,8 @@ import numpy as np
 
 from slotwise.backend.buffers import Bytes
 from slotwise.backend.context import BatchItem, Context, Rows
-from slotwise.decoding.draft_model import ContextDrafter, best_token
+from slotwise.decoding.draft_model import ContextDrafter
+from slotwise.decoding.sampler import best_tokens
 from slotwise.decoding.speculation import DraftStep
 
 
@@ -31,7 +32,7 @@ class AssistantDrafter(ContextDrafter):
                 self._newest[item.seq_id] = hidden[end - 1 - dropped]
 
     @contextmanager
-    def drafting(self) -> Iterator[DraftStep]:
+    def drafting(self, weighed: bool) -> Iterator[DraftStep]:
         """Every token of a draft is read at the position of its first."""
         positions: dict[int, int] = {}
         rows = self._newest.copy()
@@ -43,7 +44,7 @@ class AssistantDrafter(ContextDrafter):
             ]
             logits = self._context.decode(items, np.stack([rows[id] for id in inputs]))
             rows.update(zip(inputs, self._context.hidden(), strict=True))
-            return [best_token(row) for row in logits]
+            return best_tokens(logits, weighed)
 
         yield step
 

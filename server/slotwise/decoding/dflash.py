@@ -13,7 +13,8 @@ import numpy as np
 from slotwise.backend.context import BatchItem, Context, Rows
 from slotwise.backend.features import FeatureBatch, Features, Placed
 from slotwise.backend.memory import Memory
-from slotwise.decoding.draft_model import ContextDrafter, best_token
+from slotwise.decoding.draft_model import ContextDrafter
+from slotwise.decoding.sampler import best_token, best_tokens
 from slotwise.decoding.speculation import DraftStep
 
 # From a guess's place in the block and the token before it, to the guess and its probability.
@@ -40,7 +41,7 @@ class DFlashDrafter(ContextDrafter):
         self._batch.inject(places, self._features)
 
     @contextmanager
-    def drafting(self) -> Iterator[DraftStep]:
+    def drafting(self, weighed: bool) -> Iterator[DraftStep]:
         blocks: dict[int, BlockGuesser] = {}
         places = count()
 
@@ -61,7 +62,7 @@ class DFlashDrafter(ContextDrafter):
             yield from blocks
 
     def _decode(self, items: list[BatchItem]) -> list[BlockGuesser]:
-        return [_fixed([best_token(row) for row in rows[1:]]) for rows in self._logits(items)]
+        return [_fixed(best_tokens(rows[1:])) for rows in self._logits(items)]
 
     def _logits(self, items: list[BatchItem]) -> list[Rows]:
         """The graph yields logits for every token or none."""
@@ -84,7 +85,7 @@ class DSparkDrafter(DFlashDrafter):
             context.keep_hidden()
 
     def _decode(self, items: list[BatchItem]) -> list[BlockGuesser]:
-        blocks = [[best_token(row) for row in rows] for rows in self._logits(items)]
+        blocks = [best_tokens(rows) for rows in self._logits(items)]
         if self._has_confidence:
             confidences = iter(self._context.hidden()[:, 0].tolist())
             blocks = [[(token, next(confidences)) for token, _ in block] for block in blocks]

@@ -8,18 +8,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 import numpy as np
 
 from slotwise.backend.buffers import Bytes
 from slotwise.backend.context import BatchItem, Context, Rows
 from slotwise.backend.memory import Memory, Snapshot
+from slotwise.decoding.sampler import best_tokens
 from slotwise.decoding.speculation import DraftStep
 
 _MOST_BEHIND = 64  # tokens
 _HEAD_BATCH = 256  # tokens, which attend to each other in vain
-_FAR_BEHIND = 7  # logits; such a token is a thousand times less likely
 
 
 @dataclass(slots=True)
@@ -40,7 +39,7 @@ class ContextDrafter:
     def observe(self, items: Sequence[BatchItem], kept: Sequence[int]) -> None:
         raise NotImplementedError
 
-    def drafting(self) -> AbstractContextManager[DraftStep]:
+    def drafting(self, weighed: bool) -> AbstractContextManager[DraftStep]:
         raise NotImplementedError
 
     def catch_up(self, seq_id: int) -> None:
@@ -79,22 +78,22 @@ class ModelDrafter(ContextDrafter):
                 self.catch_up(item.seq_id)
 
     @contextmanager
-    def drafting(self) -> Iterator[DraftStep]:
+    def drafting(self, weighed: bool) -> Iterator[DraftStep]:
         starts: dict[int, tuple[int, Snapshot | None]] = {}
-        rows: dict[int, Rows] = {}
+        ends: dict[int, int] = {}  # of each sequence's item in the last batch
 
         def step(inputs: Mapping[int, tuple[int, int]]) -> list[tuple[int, float]]:
-            items = [BatchItem(id, at, [token], 1) for id, (at, token) in inputs.items()]
-            if not starts:
-                items = self._with_backlogs(items, rows)
-                for id, (position, _) in inputs.items():
-                    starts[id] = (
-                        position,
-                        self.memory.snapshot(id) if self.memory.stateful else None,
-                    )
-            logits = self._decode(items, np.concatenate([rows[id] for id in inputs]))
-            rows.update(zip(inputs, self._last_rows(items), strict=True))
-            return [best_token(row[: self._n_vocab]) for row in logits]
+            if starts:
+                items = [BatchItem(id, at, [token], 1) for id, (at, token) in inputs.items()]
+                rows = self._own_rows([ends[id] - 1 for id in inputs])
+            else:
+                items, rows = self._with_backlogs(inputs)
+                for id, (at, _) in inputs.items():
+                    starts[id] = at, self.memory.snapshot(id) if self.memory.stateful else None
+            end = 0
+            for item in items:
+                ends[item.seq_id] = end = end + len(item.tokens)
+            return best_tokens(self._decode(items, rows)[:, : self._n_vocab], weighed)
 
         yield step
         for id, (position, snapshot) in starts.items():
@@ -113,20 +112,17 @@ class ModelDrafter(ContextDrafter):
         if carried is not None and len(carried):
             self._backlogs[seq_id].rows = [carried.view(np.float32)[None]]
 
-    def _with_backlogs(self, items: list[BatchItem], rows: dict[int, Rows]) -> list[BatchItem]:
-        behind = sum(len(self._backlogs[item.seq_id].tokens) + 1 for item in items)
-        longer = []
-        for id, position, newest, _ in items:
-            if (
-                not self.catches_up_while_drafting
-                or self.memory.stateful
-                or behind > self._context.n_batch
-            ):
+    def _with_backlogs(self, inputs: Mapping[int, tuple[int, int]]) -> tuple[list[BatchItem], Rows]:
+        behind = sum([len(self._backlogs[id].tokens) + 1 for id in inputs])
+        can_share_batch = self.catches_up_while_drafting and not self.memory.stateful
+        items, rows = [], []
+        for id, (position, newest) in inputs.items():
+            if not can_share_batch or behind > self._context.n_batch:
                 self.catch_up(id)
             _, tokens, observed = self._take(id)
-            rows[id] = self._inputs(observed)
-            longer.append(BatchItem(id, position - len(tokens), [*tokens, *newest], 1))
-        return longer
+            rows.append(self._inputs(observed))
+            items.append(BatchItem(id, position - len(tokens), [*tokens, newest], 1))
+        return items, np.concatenate(rows)
 
     def _take(self, seq_id: int) -> tuple[int, list[int], Rows]:
         backlog = self._backlogs[seq_id]
@@ -144,8 +140,9 @@ class ModelDrafter(ContextDrafter):
 
         return self._context.decode([known(item) for item in items])
 
-    def _last_rows(self, items: list[BatchItem]) -> list[Rows]:
-        return [np.empty((1, 0), np.float32)] * len(items)
+    def _own_rows(self, indices: list[int]) -> Rows:
+        """What the context's last batch left at these tokens, for the next step to read."""
+        return np.empty((len(indices), 0), np.float32)
 
 
 class HeadDrafter(ModelDrafter):
@@ -184,9 +181,8 @@ class HeadDrafter(ModelDrafter):
     def _decode(self, items: list[BatchItem], rows: Rows) -> Rows:
         return self._context.decode(items, rows)
 
-    def _last_rows(self, items: list[BatchItem]) -> list[Rows]:
-        hidden = self._context.hidden()
-        return [hidden[end - 1 : end] for end in accumulate(len(item.tokens) for item in items)]
+    def _own_rows(self, indices: list[int]) -> Rows:
+        return self._context.hidden().take(indices, axis=0)
 
 
 class MtpDrafter(HeadDrafter):
@@ -200,10 +196,3 @@ class MtpDrafter(HeadDrafter):
 
     def _observed(self) -> Rows:
         return self._main.hidden()
-
-
-def best_token(logits: Rows) -> tuple[int, float]:
-    """The likeliest token, and its probability among those that come anywhere near it."""
-    token = int(logits.argmax())
-    rivals = logits[logits > logits[token] - _FAR_BEHIND]
-    return token, 1 / max(1.0, float(np.exp(rivals - logits[token]).sum()))

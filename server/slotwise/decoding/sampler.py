@@ -17,8 +17,8 @@ from slotwise.core.errors import RequestError
 from slotwise.core.events import Token
 from slotwise.core.sampling import Options, Sampling
 
-_BLOCKS = 512
-_EACH_BLOCK = np.arange(_BLOCKS)
+_COLUMNS = 2048
+_FAR_BEHIND = 7  # logits; such a token is a thousand times less likely
 _LOWEST = float(np.finfo(np.float32).min)
 _PENALTIES = ("penalties", "dry")
 _KEEP_THE_BEST = {"top_n_sigma", "top_k", "top_p", "min_p", "temperature"}
@@ -91,26 +91,44 @@ def score(token: int, logits: Rows, count: int) -> tuple[float, tuple[tuple[int,
 
 
 def best(logits: Rows, count: int | None) -> NDArray[np.intp]:
-    """Some ids that include those of the `count` highest logits, and no banned token.
-
-    Cut into blocks, the row has them in the `count` blocks with the highest maxima. Likely tokens
-    are often neighbours, so the maxima of those blocks' columns can give a tighter bound.
-    """
-    if count is None or count > _BLOCKS or len(logits) < 4 * _BLOCKS:
+    """Some ids that include those of the `count` highest logits, and no banned token."""
+    if count is None or count > _COLUMNS or len(logits) <= _COLUMNS:
         _check(logits[logits.argmax()])
         return (logits >= _LOWEST).nonzero()[0]
-    width = len(logits) // _BLOCKS
-    whole = _BLOCKS * width
-    maxima = np.maximum.reduceat(logits[:whole], width * _EACH_BLOCK)
-    _check(logits[whole:].max(initial=maxima.max()))
-    blocks = np.sort(maxima.argpartition(-count)[-count:])
-    near = logits[:whole].reshape(_BLOCKS, width)[blocks]
-    threshold = max(_LOWEST, maxima[blocks].min())
-    if count <= width:
-        threshold = max(threshold, np.sort(near.max(axis=0))[-count])
-    found = (near >= threshold).ravel().nonzero()[0]
-    rest = whole + (logits[whole:] >= threshold).nonzero()[0]
-    return np.concatenate([blocks[found // width] * width + found % width, rest])
+    maxima = _column_maxima(logits)
+    _check(maxima[maxima.argmax()])
+    threshold = max(_LOWEST, np.partition(maxima, -count)[-count])
+    columns = (maxima >= threshold).nonzero()[0]
+    ids = (np.arange(0, len(logits), _COLUMNS)[:, None] + columns).ravel()
+    ids = ids[: ids.searchsorted(len(logits))]
+    return ids[logits.take(ids) >= threshold]
+
+
+def best_tokens(logits: Rows, weighed: bool = True) -> list[tuple[int, float]]:
+    """Of each row. Unless they are `weighed`, which takes most of the time, all count as sure."""
+    if weighed:
+        return [best_token(row) for row in logits]
+    return [(token, 1.0) for token in logits.argmax(axis=1).tolist()]
+
+
+def best_token(logits: Rows) -> tuple[int, float]:
+    """The likeliest token and about its probability, which counts one rival in each column."""
+    maxima = _column_maxima(logits) if len(logits) > _COLUMNS else logits
+    column = int(maxima.argmax())
+    top = maxima[column]
+    total = np.exp(maxima[maxima > top - _FAR_BEHIND] - top).sum()
+    return column + _COLUMNS * int(logits[column::_COLUMNS].argmax()), 1 / max(1.0, float(total))
+
+
+def _column_maxima(logits: Rows) -> Rows:
+    """Of the row laid out as a table, in one pass. Likely tokens are often neighbours, and so they
+    fall into different columns.
+    """
+    rest = len(logits) % _COLUMNS
+    whole = len(logits) - rest
+    maxima: Rows = logits[:whole].reshape(-1, _COLUMNS).max(axis=0)
+    np.maximum(maxima[:rest], logits[whole:], out=maxima[:rest])
+    return maxima
 
 
 def _check(highest: float) -> None:

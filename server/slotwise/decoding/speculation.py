@@ -38,8 +38,10 @@ class Drafter(Protocol):
     def observe(self, items: Sequence[BatchItem], kept: Sequence[int]) -> None:
         """The main context has just computed a batch. So many tokens of each item stay."""
 
-    def drafting(self) -> AbstractContextManager[DraftStep]:
-        """Each step goes on from the one before, for the same sequences or fewer. None is kept."""
+    def drafting(self, weighed: bool) -> AbstractContextManager[DraftStep]:
+        """Each step goes on from the one before, for the same sequences or fewer. None is kept.
+        Unless the guesses are `weighed`, nothing reads their probabilities.
+        """
 
 
 class Stream(Protocol):
@@ -65,6 +67,11 @@ class DraftLimits(NamedTuple):
     lookup: int  # the longest draft from the stream's own text
     shortest: int = 0
     p_min: float = 0.0  # of a draft model's token
+
+    @property
+    def weighs(self) -> bool:
+        """Whether anything depends on how sure the drafter is."""
+        return bool(self.adaptive or self.lookup or self.p_min)
 
 
 class _Line:
@@ -107,7 +114,7 @@ class Speculator:
         self._lines = lines = [_Line(stream, policy.widest) for stream in streams]
         if self.drafter and make_room(len(lines) * self.drafter.depth):
             self._ask(self.drafter, lines)
-        for line in lines:
+        for line in lines if self._limits.lookup else ():
             self._extend(line)
         if self._limits.adaptive:
             lengths = policy.lengths([it.chances for it in lines], [it.known for it in lines])
@@ -133,11 +140,11 @@ class Speculator:
 
     def _ask(self, drafter: Drafter, lines: list[_Line]) -> None:
         """The drafter reads the lines a token at a time, and may overrule the lookup at each."""
-        policy, adaptive = self._policy, self._limits.adaptive
+        policy, (adaptive, lookup, _, p_min) = self._policy, self._limits
         going = {it: it.stream.tokens[-it.known] for it in lines if it.known <= drafter.depth}
-        with drafter.drafting() as step:
+        with drafter.drafting(self._limits.weighs) as step:
             for index in range(drafter.depth):
-                for line in going:
+                for line in going if lookup else ():
                     while line.known + len(line.guesses) <= drafter.depth and self._look_up(line):
                         pass
                 if not going:
@@ -153,7 +160,7 @@ class Speculator:
                 for line, (token, sure) in zip(list(going), guesses, strict=True):
                     if (at := index + 1 - line.known) < 0:
                         going[line] = line.stream.tokens[at]
-                    elif at < line.room and sure >= self._limits.p_min:
+                    elif at < line.room and sure >= p_min:
                         going[line] = self._settle(line, at, token, min(sure, _SUREST))
                     else:
                         del going[line]
@@ -161,18 +168,20 @@ class Speculator:
     def _settle(self, line: _Line, at: int, token: int, sure: float) -> int:
         """Weigh the drafter's guess against the lookup's. Returns the likelier token."""
         if at == len(line.guesses):
-            best, rivals = self._guess(token, "alone", sure), []
+            line.guesses.append(self._guess(token, "alone", sure))
+            line.rivals.append([])
+            line.lookup = None
+            return token
+        found = line.guesses[at]
+        p, q = found.chance.value, sure
+        if token == found.token:
+            best, rivals = self._guess(token, "both", 1 - (1 - p) * (1 - q)), [found]
         else:
-            found = line.guesses[at]
-            p, q = found.chance.value, sure
-            if token == found.token:
-                best, rivals = self._guess(token, "both", 1 - (1 - p) * (1 - q)), [found]
-            else:
-                ours = self._guess(token, "drafter", q * (1 - p) / (1 - p * q))
-                theirs = self._guess(found.token, "lookup", p * (1 - q) / (1 - p * q))
-                loser, best = sorted([ours, theirs], key=lambda guess: guess.chance.value)
-                rivals = [found, loser]
-        if rivals and best.token == rivals[0].token:
+            ours = self._guess(token, "drafter", q * (1 - p) / (1 - p * q))
+            theirs = self._guess(found.token, "lookup", p * (1 - q) / (1 - p * q))
+            loser, best = sorted([ours, theirs], key=lambda guess: guess.chance.value)
+            rivals = [found, loser]
+        if best.token == found.token:
             line.guesses[at] = best
         else:
             line.guesses[at:], line.lookup = [best], None
@@ -191,8 +200,10 @@ class Speculator:
         """Those that a recurrent state can take back are padded, to share a pass."""
         lengths = []
         for line in lines:  # a lookup's last guess may be the one that was too unlikely
-            unlikely = math.prod(line.chances) < self._policy.least_chance
-            lengths.append(line.known + max(len(line.rivals), len(line.guesses) - unlikely))
+            count = len(line.guesses)
+            if count > len(line.rivals) and math.prod(line.chances) < self._policy.least_chance:
+                count -= 1
+            lengths.append(line.known + count)
         short = [length for length in lengths if length <= (self._policy.rollback or 0) + 1]
         return [max([length, *short]) for length in lengths]
 

@@ -46,7 +46,7 @@ def _run_widest(context: Context, memory: JointMemory, drafter: Drafter | None) 
     context.decode([item])
     if drafter:
         drafter.observe([item], [width])
-        with drafter.drafting() as step:
+        with drafter.drafting(weighed=False) as step:
             step({0: (width, 0)})
     memory.clear(0)
 
