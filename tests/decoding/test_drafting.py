@@ -87,6 +87,16 @@ def test_costs_follow_a_machine_that_slows_down():
     assert costs(64) == pytest.approx(3 * gpu(64), rel=0.1)
 
 
+def test_a_bad_start_does_not_make_wider_passes_look_free():
+    costs = CostModel()
+    for width, seconds in [(1, 0.014), (4, 0.17), (4, 0.2), *[(8, 0.08)] * 7]:
+        costs.observe(width, seconds)
+    assert costs(4) == pytest.approx(0.042, abs=0.001)
+    for _ in range(5):
+        costs.observe(4, 0.17)
+    assert costs(4) == 0.17
+
+
 def test_a_width_that_was_once_slow_is_tried_again():
     costs = measured(gpu)
     for _ in range(7):

@@ -13,12 +13,14 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
+from slotwise.core.cores import yield_to_other_threads
+
 Bytes = NDArray[np.uint8]
 _Spares = deque[Bytes | Future[Bytes]]
 
 _LARGE = 2**22  # bytes; the allocator reuses smaller blocks by itself
 _SPARE = 2**27  # bytes of each size that are kept, or one buffer; copies come in bursts
-_thread = ThreadPoolExecutor(1, "buffers")
+_thread = ThreadPoolExecutor(1, "buffers", initializer=yield_to_other_threads)
 _spares: LRUCache[int, _Spares] = LRUCache(3)  # a state, a full block, and a drafter's
 _seen_once: LRUCache[int, None] = LRUCache(8)
 _ordered: set[Future[Bytes]] = set()
@@ -47,11 +49,14 @@ def expect(size: int) -> None:
 
 
 def are_ready() -> bool:
-    """Whether the thread has caught up, so that the next buffer is not waited for."""
+    """Whether the thread has caught up, so that the next buffer has its pages."""
     return not _ordered
 
 
 def _take(size: int) -> Bytes:
+    spare = _spares[size][-1]
+    if isinstance(spare, Future) and not spare.done():  # the thread may lack a core for long
+        return np.empty(size, np.uint8)
     spare = _spares[size].pop()
     _restock(size)
     return spare.result() if isinstance(spare, Future) else spare

@@ -69,3 +69,11 @@ def _container_quota() -> int | None:
             if quota > 0:
                 return math.ceil(quota / period)
     return None
+
+
+def yield_to_other_threads() -> None:
+    """From now on, the calling thread runs on idle cores alone: the model's threads work in step,
+    so to interrupt one stalls them all.
+    """
+    with contextlib.suppress(AttributeError, OSError):  # not Linux
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))

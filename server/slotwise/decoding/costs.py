@@ -33,7 +33,8 @@ class _Sample(NamedTuple):
 
 class CostModel:
     """A width that looks dear is avoided, and so never measured again. Therefore measurements
-    expire, after a time that makes one more try negligible.
+    expire, after a time that makes one more try negligible, and a few that make a pass dearer than
+    a wider one are taken for a bad moment.
     """
 
     def __init__(self) -> None:
@@ -88,14 +89,16 @@ class CostModel:
 
     def _review(self) -> None:
         points, widest, self._reviewed_at = {}, max(self._samples), self._clock
-        for bucket, samples in sorted(self._samples.items()):
+        least = math.inf  # of all wider passes
+        for bucket, samples in sorted(self._samples.items(), reverse=True):
             seconds = [max(it - switched * self.switch, it / 2) for _, it, switched in samples]
             age = self._clock - self._measured_at[bucket]
             if age > _LIFETIME * len(seconds) * min(seconds) and bucket != widest:
                 del self._samples[bucket]
-            else:
-                points[median_low([it.width for it in samples])] = median_low(seconds)
-        self._draw(points)
+            elif (median := median_low(seconds)) <= least or len(samples) == _SAMPLES:
+                points[median_low([it.width for it in samples])] = median
+                least = min(least, median)
+        self._draw(dict(sorted(points.items())))
 
     def _draw(self, points: dict[int, float]) -> None:
         """From the origin through the points, on as it ended for a doubling, then in proportion."""
