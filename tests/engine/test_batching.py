@@ -33,6 +33,16 @@ def test_a_prompt_alone_gets_whole_batches():
     assert shape(split([demand(1, 9728)], LIMITS, cpu, False)) == [[(1, 512)]]
 
 
+def test_a_pipeline_that_drains_gets_many_micro_batches_unless_others_stream():
+    def two_cards(tokens):
+        return 0.03 + tokens / 1200
+
+    draining = LIMITS._replace(batch=4096, drains=True)
+    assert token_budget(LIMITS, two_cards, paced=False) == 1024
+    assert token_budget(draining, two_cards, paced=False) == 4096
+    assert token_budget(draining, two_cards, True) == token_budget(LIMITS, two_cards, True)
+
+
 def test_chunks_beside_a_stream_follow_the_measured_time():
     assert token_budget(LIMITS, gpu, paced=True) == 512
     assert token_budget(LIMITS, cpu, paced=True) == 64
@@ -173,3 +183,15 @@ def test_every_batch_is_one_that_llama_cpp_can_take_and_roll_back(specs, sizes, 
         if any(request.n_draft for request, _ in batch):
             assert sum(lengths) <= limits.ubatch
             assert not recurrent or len(set(lengths)) == 1
+
+
+@pytest.mark.parametrize(
+    ("direct", "conversion", "sizes"), [(2, 0.012, [2, 2]), (1, 0.012, [1] * 4), (2, 0.001, [4])]
+)
+def test_streams_stay_apart_where_that_is_cheaper_than_converting(direct, conversion, sizes):
+    def costs(tokens):
+        return 0.006 + 0.001 * tokens + conversion * (tokens > direct)
+
+    streams = [demand(id, 1, generated=1) for id in range(4)]
+    batches = split(streams, LIMITS._replace(converts=True), costs, False)
+    assert list(map(len, batches)) == sizes

@@ -9,6 +9,7 @@ from slotwise.core.errors import StartupError
 from slotwise.core.settings import Settings
 from slotwise.models.plan.estimate import Estimator
 from slotwise.models.plan.machine import Machine
+from tests.support.command import slotwise
 from tests.support.engine import EXACT, Rig, chat, job, text
 from tests.support.random_drafters import (
     PAIRS,
@@ -20,7 +21,7 @@ from tests.support.random_drafters import (
     write_head,
     write_pair,
 )
-from tests.support.random_models import write_hybrid
+from tests.support.random_models import write_hybrid, write_sliding
 from tests.support.vision import ColdVision, Gallery
 
 rng = random.Random(1)
@@ -136,3 +137,10 @@ def test_a_drafter_that_does_not_fit_is_refused(hybrid_model, dense_model, tmp_p
     assert "is a drafter; pass it to -md" in refusal(head, None)
     with pytest.raises(ValueError, match="not both"):
         Settings(spec_type=("draft-mtp", "draft-dflash"))
+
+
+def test_a_model_whose_layers_cannot_be_read_is_named_as_the_cause(tmp_path):
+    model = write_sliding(tmp_path / "model.gguf")
+    eagle = write_eagle3(tmp_path / "eagle.gguf", layers=(0, 1, 1))
+    ended = slotwise("--port", 0, "-m", model, "-md", eagle)
+    assert ended.returncode and "does not expose this model's layers" in ended.stderr

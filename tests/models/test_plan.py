@@ -169,6 +169,14 @@ def test_several_gpus_keep_narrow_passes_for_their_pipeline(weightless):
     assert fitted(weightless["9b"], machine(24, 24)).settings.n_ubatch == 512
 
 
+def test_a_pipeline_that_a_drafter_drains_gets_longer_batches(weightless):
+    def batch(*cards, **flags):
+        return fitted(weightless["9b"], machine(*cards), **flags).settings.n_batch
+
+    assert [batch(24), batch(24, 24), batch(24, 24, 24, 24)] == [2048, 4096, 12288]
+    assert batch(24, 24, spec_type=("none",)) == batch(24, 24, batch_size=2048) == 2048
+
+
 def test_several_gpus_are_filled_by_bytes(weightless):
     usage = fitted(weightless["35b"], machine(8, 6))
     assert usage.settings.n_cpu_moe and usage.settings.n_gpu_layers is None

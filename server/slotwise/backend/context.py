@@ -71,8 +71,9 @@ class Context:
             params.moe_cache_size = settings.moe_cache_mib * 2**20
             params.moe_cache_cpu_share = settings.moe_cache_cpu_share
         # With row lists, CUDA converts a quantized cache to f16, all of it, for every token.
-        row_lists = not (model.on_cuda and is_quantized(settings))
-        with library.listening() as self.transcript, _allowing_row_lists(row_lists):
+        # Without them, it still does for a pass of more than a token or two.
+        self.converts = model.on_cuda and is_quantized(settings)
+        with library.listening() as self.transcript, _allowing_row_lists(not self.converts):
             pointer = llama_cpp.llama_init_from_model(model.pointer, params)
         if not pointer:
             cause = self.transcript.cause
@@ -182,7 +183,7 @@ class Context:
 def parameters(settings: ModelSettings, shape: ContextShape) -> Any:
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = shape.n_ctx
-    params.n_batch = max(settings.batch_size, shape.sequences)
+    params.n_batch = max(settings.n_batch, shape.sequences)
     params.n_ubatch = shape.ubatch or settings.n_ubatch
     params.n_seq_max = shape.sequences
     params.n_rs_seq = max(0, min(shape.rollback, params.n_ubatch - 2, params.n_batch - 2))

@@ -33,6 +33,7 @@ def bind(name: str, result: Any, *arguments: Any) -> Any:
 
 
 load_modules = bind("backend_load_all_from_path", None, c_char_p)
+set_abort_callback = bind("set_abort_callback", c_void_p, c_void_p)
 register = bind("backend_register", None, c_void_p)
 
 backend_count = bind("backend_reg_count", c_size_t)

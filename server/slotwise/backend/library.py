@@ -64,6 +64,19 @@ def _on_log(level: int, data: bytes, _: object) -> None:
         log.log(logging.ERROR if unheard else logging.DEBUG, "%s", text.rstrip())
 
 
+_last_words: list[Callable[[str], None]] = [functools.partial(log.critical, "%s")]
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p)  # type: ignore[untyped-decorator]
+def _on_abort(message: bytes) -> None:
+    _last_words[-1](f"llama.cpp gave up: {_explain(message.decode(errors='replace'))}")
+
+
+def tell_of_aborts(listener: Callable[[str], None]) -> None:
+    """In place of the log. A failed assertion ends the process as soon as it has been told."""
+    _last_words.append(listener)
+
+
 @functools.cache
 def quiet() -> None:
     """Take over the log. Enough for reading a vocabulary, and it opens no device."""
@@ -83,8 +96,9 @@ def module_folders() -> list[Path]:
 @functools.cache
 def start() -> None:
     """Make the devices ready."""
-    # On a failed assertion ggml would run gdb, which delays the restart and buries the cause.
+    # On an uncaught exception ggml would run gdb, which delays the restart and buries the cause.
     os.environ.setdefault("GGML_NO_BACKTRACE", "1")
+    ggml.set_abort_callback(_on_abort)
     quiet()
     for folder in module_folders():
         ggml.load_modules(bytes(folder))
@@ -110,6 +124,8 @@ def _explain(error: str) -> str:
             "llama.cpp cannot read; choose another quantization, or set LLAMA_CPP_LIB_PATH to the "
             "folder of a libllama that can"
         )
+    if "layer input tensor is null" in error:
+        return "it does not expose this model's layers, which EAGLE3 and DFlash read; drop -md"
     if re.search(r"out of memory|failed to allocate|OutOf\w+Memory", error, re.IGNORECASE):
         return f"{error}; raise --fit-target, or see `slotwise plan` for what fits"
     return error

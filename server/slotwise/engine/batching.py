@@ -15,6 +15,7 @@ LEAST = 16  # tokens in a chunk, however slow the machine
 PACED = 0.1  # while others stream
 PACED_AT_WORST = 0.5  # for one of SMALL tokens or fewer
 ALONE = 1.0  # a newcomer or a hang-up waits so long
+_DRAINING = 4.0  # the same, where only a chunk of many micro-batches keeps all GPUs at work
 _AMPLE = 512  # tokens; a chunk of so many may always run while nobody streams
 _PATIENCE = 1024  # tokens; each so many in a chunk excuse another PACED
 _EFFICIENT = 0.75  # of full speed
@@ -45,6 +46,8 @@ class BatchLimits(NamedTuple):
     outputs: int
     recurrent: bool
     whole_tiles: bool = False  # a tile's cells attend to each other, so it is never cut
+    converts: bool = False  # a pass of more than a token or two converts the whole KV cache
+    drains: bool = False  # several GPUs work in a pipeline, which runs empty after each batch
 
 
 class Batcher:
@@ -85,7 +88,7 @@ def split(
         elif demand.n_tokens > 0:
             prompts.append(demand)
     if not prompts:
-        return _pack(streams, limits)
+        return _pack(streams, limits, costs)
     budget = token_budget(limits, costs, paced or bool(streams))
     first, *others = sorted(prompts, key=lambda it: (0 if oldest_first else it.urgency, it.id))
     is_whole = first.is_tile and limits.whole_tiles
@@ -97,7 +100,7 @@ def split(
         if demand.n_tokens <= budget:
             chunks.append((demand, demand.n_tokens))
             budget -= demand.n_tokens
-    return _pack(chunks, limits)
+    return _pack(chunks, limits, costs)
 
 
 def token_budget(limits: BatchLimits, costs: Callable[[int], float], paced: bool) -> int:
@@ -124,7 +127,8 @@ def token_budget(limits: BatchLimits, costs: Callable[[int], float], paced: bool
     # Up to _AMPLE, a longer chunk that looks slower was only timed at a bad moment.
     size = max(allowed, key=lambda it: (min(it, _AMPLE), speeds[it], it))
     if size == limits.ubatch:
-        size *= max(1, int((PACED if paced else ALONE) / costs(size)))
+        seconds = PACED if paced else _DRAINING if limits.drains else ALONE
+        size *= max(1, int(seconds / costs(size)))
     return min(size, limits.batch)
 
 
@@ -141,7 +145,7 @@ def _cut(n_tokens: int, budget: int, limits: BatchLimits) -> int:
     return min(odd + SMALL, n_tokens) if borrows else odd
 
 
-def _pack(chunks: Chunks, limits: BatchLimits) -> list[Chunks]:
+def _pack(chunks: Chunks, limits: BatchLimits, costs: Callable[[int], float]) -> list[Chunks]:
     """Small chunks share a batch. A draft can be rolled back only if its batch was a single
     micro-batch, which on a recurrent model holds items of one length alone.
     """
@@ -155,9 +159,15 @@ def _pack(chunks: Chunks, limits: BatchLimits) -> list[Chunks]:
         kind = width if limits.recurrent else 0
         rows = width if demand.scoring else 1 + demand.n_draft
         batch, tokens, outputs = unfilled.get(kind) or ([], 0, 0)
-        if not batch or tokens + width > limits.ubatch or outputs + rows > limits.outputs:
+        is_full = tokens + width > limits.ubatch or outputs + rows > limits.outputs
+        if not batch or is_full or (limits.converts and _is_dearer(tokens, width, costs)):
             batch, tokens, outputs = [], 0, 0
             batches.append(batch)
         batch.append((demand, count))
         unfilled[kind] = batch, tokens + width, outputs + rows
     return batches
+
+
+def _is_dearer(first: int, second: int, costs: Callable[[int], float]) -> bool:
+    """Whether one pass of both widths takes longer than a pass of each."""
+    return costs(first + second) > costs(first) + costs(second)

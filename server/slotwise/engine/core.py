@@ -23,10 +23,16 @@ class EngineCore:
         self._loaded, self._before_wait, self._totals = loaded, before_wait, Stats()
         self._cache, self._speculator = loaded.cache, loaded.speculator
         context, memory = loaded.context, loaded.memory.main
-        limits = BatchLimits(memory.max_batch, context.n_ubatch, context.outputs, memory.recurrent)
         self._images = loaded.images
-        if self._images:
-            limits = limits._replace(whole_tiles=not self._images.is_causal)
+        limits = BatchLimits(
+            memory.max_batch,
+            context.n_ubatch,
+            context.outputs,
+            memory.recurrent,
+            whole_tiles=bool(self._images and not self._images.is_causal),
+            converts=context.converts,
+            drains=context.pipelined and loaded.drafts.reads_model,
+        )
         n_slots = loaded.served.slots
         self.scheduler = Scheduler(loaded.cache, loaded.settings, n_slots, limits, loaded.costs)
         self._runner = Runner(loaded, self._totals)

@@ -12,6 +12,7 @@ from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
 
+from slotwise.backend import library
 from slotwise.backend.model import Model
 from slotwise.cache.conversation import Conversation
 from slotwise.cache.prefix_cache import TOOL_SECONDS
@@ -198,6 +199,7 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     faulthandler.enable()
     channel = Channel(child.attach())
+    library.tell_of_aborts(lambda cause: channel.send(m.Fatal(cause)))
     try:
         with ExitStack() as stack:
             serve(channel, stack)

@@ -30,6 +30,11 @@ class DraftConfig(NamedTuple):
         return self.drafter is not None and self.drafter.path is None
 
     @property
+    def reads_model(self) -> bool:
+        """Whether the drafter takes rows from each of the model's batches, and so waits for it."""
+        return self.drafter is not None and not self.drafter.stands_alone
+
+    @property
     def names(self) -> tuple[str, ...]:
         kind = self.drafter.kind if self.drafter else ""
         uses = {kind: self.depth, "lookup": self.lookup, "forced": self.forced}
@@ -83,7 +88,7 @@ def layout(settings: ModelSettings, drafts: DraftConfig, n_ctx: int, stateful: b
     sequences = min(slots + (1 if stateful else 8) + 1, MOST_SEQUENCES)
     outputs = max(slots * (drafts.depth + 1), slots + drafts.lookup, LEAST_OUTPUTS)
     drafter = drafts.drafter
-    rollback = drafts.depth if drafter and not drafter.stands_alone else 0
+    rollback = drafts.depth if drafts.reads_model else 0
     main = ContextShape(n_ctx, sequences, outputs, rollback)
     draft = ContextShape(n_ctx, sequences, slots, ubatch=_draft_ubatch(settings, drafter))
     if drafter and drafter.layers:
@@ -112,7 +117,7 @@ def draft_settings(settings: ModelSettings, drafter: DrafterFile) -> ModelSettin
 
 def _draft_ubatch(settings: ModelSettings, drafter: DrafterFile | None) -> int:
     widest = LAYER_READERS_UBATCH if drafter and drafter.layers else DRAFT_UBATCH
-    return min(settings.spec_draft_n_ubatch or min(settings.n_ubatch, widest), settings.batch_size)
+    return min(settings.spec_draft_n_ubatch or min(settings.n_ubatch, widest), settings.n_batch)
 
 
 def experts_on_cpu(settings: ModelSettings) -> bool:

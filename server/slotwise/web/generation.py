@@ -53,7 +53,7 @@ async def generate(
         serving = structs.replace(
             preprocessor.serving,
             n_ctx=bounds.n_ctx,
-            n_batch=model.settings.batch_size,
+            n_batch=model.settings.n_batch,
             adapter_scales=model.adapter_scales,
         )
         writer = open_writer(serving)

@@ -173,7 +173,12 @@ class ContextSettings(Section):
 
     ctx_size: ContextSize = flag(None, "Tokens of context, shared by all slots.", "-c")
     parallel: Automatic = flag(None, "Requests served at once.", "-np", env="LLAMA_ARG_N_PARALLEL")
-    batch_size: Positive = flag(2048, "The most tokens in a batch.", "-b", env="LLAMA_ARG_BATCH")
+    batch_size: Positive | None = flag(
+        None,
+        "The most tokens in a batch; by default 2048, or more for several GPUs.",
+        "-b",
+        env="LLAMA_ARG_BATCH",
+    )
     ubatch_size: Positive | None = flag(
         None,
         "Tokens in a micro-batch; by default 512, or 2048 if a long context leaves room.",
@@ -216,6 +221,10 @@ class ContextSettings(Section):
     pooling: Literal["none", "mean", "cls", "last", "rank"] | None = flag(
         None, "How token embeddings become one; by default, as the model says."
     )
+
+    @property
+    def n_batch(self) -> int:
+        return self.batch_size or 2048
 
     @property
     def n_ubatch(self) -> int:

@@ -49,7 +49,8 @@ def warn_of_devices(settings: ModelSettings) -> None:
 def _report(ideal: ModelSettings, usage: MemoryUsage) -> None:
     """Giving anything up is worth a line, and giving up speed is worth a warning."""
     changes = search.changes_of(usage.settings, ideal)
-    changes.pop("ubatch_size", None)  # which only ever grows
+    for name in "batch_size", "ubatch_size":  # which only ever grow
+        changes.pop(name, None)
     if changes.keys() & {"n_gpu_layers", "device"}:
         message = "the GPU is too full for all layers, so this is slow: running with %s"
         log.warning(message, report.flags(usage.settings))

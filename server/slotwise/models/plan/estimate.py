@@ -75,7 +75,7 @@ class Estimator:
             compute += Counter(dict.fromkeys(on_cuda, _converted(main.caches, settings)))
         drafter = drafts.drafter
         if drafter and drafter.block:  # what DFlash reads stays with the output layer
-            rows = min(settings.batch_size, settings.ctx_size) * len(drafter.layers)
+            rows = min(settings.n_batch, settings.ctx_size) * len(drafter.layers)
             items["draft features"] = [Allocation(rows * outline.n_embd * 4, outline.n_layers)]
         if drafter and drafts.mtp:
             own = draft_settings(probed, drafter)

@@ -28,7 +28,8 @@ def _stripped(
     given: ModelSettings, chosen: ModelSettings, estimator: Estimator
 ) -> Iterator[tuple[str, MemoryUsage]]:
     """Takes away one thing after another, until what llama-server allocates is left."""
-    chosen = chosen.model_copy(update={"ubatch_size": given.ubatch_size})
+    sizes = {"batch_size": given.batch_size, "ubatch_size": given.ubatch_size}
+    chosen = chosen.model_copy(update=sizes)
     yield "faster prompts, in large micro-batches (-ub 512 frees it)", estimator.measure(chosen)
     if given.spec_type == ("auto",) and not given.spec_draft_model:
         chosen = chosen.model_copy(update={"spec_type": ("none",)})

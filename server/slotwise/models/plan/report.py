@@ -95,9 +95,8 @@ def planned(settings: ModelSettings, estimator: Estimator) -> MemoryUsage:
 
 
 def placement(settings: ModelSettings) -> str:
-    return flags(
-        settings.model_copy(update=dict.fromkeys(["ctx_size", "ubatch_size", "load_mode"]))
-    )
+    others = dict.fromkeys(["ctx_size", "batch_size", "ubatch_size", "load_mode"])
+    return flags(settings.model_copy(update=others))
 
 
 def _options(settings: ModelSettings, estimator: Estimator) -> Iterator[ContextOption]:
@@ -118,6 +117,7 @@ def flags(settings: ModelSettings) -> str:
     given = {
         "-c": settings.ctx_size,
         "-np": settings.parallel,
+        "-b": settings.batch_size,
         "-ub": settings.ubatch_size,
         "-dev": ",".join(settings.device or ()) or None,
         "-ngl": "all" if settings.n_gpu_layers == -1 else settings.n_gpu_layers,

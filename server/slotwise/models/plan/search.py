@@ -21,6 +21,7 @@ BEFORE_EXPERTS = 32768  # and before experts move to the CPU, which costs little
 BEFORE_LAYERS = 8192  # and before whole layers do, which costs much
 BEFORE_MARGIN = 4096  # and before a GPU's margin is eaten into, when nothing else may move
 LARGE_UBATCH = 2048  # tokens; the engine measures whether that is faster
+PASSES_A_GPU = 8  # in a batch, for each GPU after the first: they then idle a ninth of the time
 LONG = 16384  # tokens; the prompts of a shorter context gain little from it
 PROMPT_CACHE = 8 * 2**30
 BESIDE_PINNED = 4 * 2**30  # bytes of RAM that must stay free, since pinned pages never yield
@@ -37,16 +38,37 @@ PLACEMENT: Change = {
 
 def fitted(settings: ModelSettings, estimator: Estimator) -> MemoryUsage:
     """The best way to run within what is set. If none fits, the least that would be needed."""
-    return _pinned(_widened(settings, _placed(settings, estimator), estimator))
+    usage = _placed(settings, estimator)
+    if _is_pipeline(usage):  # its passes stay narrow, so that a short prompt makes several
+        return _lengthened(usage, estimator)
+    return _pinned(_widened(settings, usage, estimator))
+
+
+def _is_pipeline(usage: MemoryUsage) -> bool:
+    """Whether each GPU can work on another pass."""
+    by_layers = len(usage.gpus) > 1 and usage.settings.split_mode == "layer"
+    return by_layers and not experts_on_cpu(usage.settings)
+
+
+def _lengthened(usage: MemoryUsage, estimator: Estimator) -> MemoryUsage:
+    """A drafter reads what each batch leaves, and so waits for the pipeline to run empty."""
+    settings = usage.settings
+    size = min(PASSES_A_GPU * (len(usage.gpus) - 1) * settings.n_ubatch, usage.n_ctx)
+    if (
+        settings.batch_size
+        or not estimator.drafts(settings).reads_model
+        or size <= settings.n_batch
+    ):
+        return usage
+    long = estimator.measure(settings.model_copy(update={"batch_size": size}))
+    return long if not long.shortage and _leaves_margins(long) else usage
 
 
 def _widened(settings: ModelSettings, usage: MemoryUsage, estimator: Estimator) -> MemoryUsage:
-    width = min(settings.batch_size, LARGE_UBATCH)
+    width = min(settings.n_batch, LARGE_UBATCH)
     if settings.ubatch_size or usage.shortage or usage.n_ctx < LONG or width <= settings.n_ubatch:
         return usage
     uploads = experts_on_cpu(usage.settings)
-    if len(usage.gpus) > 1 and settings.split_mode == "layer" and not uploads:
-        return usage  # each GPU works on another pass, and a short prompt must make several
     wide = _placed(settings.model_copy(update={"ubatch_size": width}), estimator)
     may_change = {"ubatch_size", "tensor_split"}
     # Each pass uploads the experts that are on the CPU, so wide ones are worth moving a few more.
