@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from slotwise.backend.vocabulary import Vocabulary
 from slotwise.core.errors import RequestError
 from slotwise.core.messages import Constraint, Thinking, Tool, ToolChoice
-from tests.support.chats import READ, assistant, user
+from tests.support.chats import READ, Speaker, assistant, user
 from tests.support.replies import (
     CODER,
     GLM,
@@ -21,6 +22,7 @@ from tests.support.replies import (
     A,
     Refused,
     Said,
+    Talker,
     call,
     hermes,
     taken,
@@ -172,6 +174,22 @@ def test_the_budget_closes_a_thought_between_characters(talker):
     assert taken(run, "more") == "abc🦙"
     assert run.obey().write("\n\n391").end().said == Said("abc🦙 Time.", "391")
     assert run.reply.reasoning_tokens == 7
+
+
+def test_a_cut_thought_comes_back_as_the_tokens_that_were_generated(speakers, llama_source):
+    vocabulary = Vocabulary.load(llama_source / "models" / "ggml-vocab-qwen2.gguf")
+    model = Talker(Speaker(vocabulary, speakers[QWEN].chat.template_source))
+    for last in (" so", '"', ".", " ", "\n"):  # all but the first merge with a newline
+        run = model.start(thinking=Thinking(budget=2)).write("Well")
+        run.step(np.eye(1, vocabulary.size, *vocabulary.tokenize(last), np.float32)[0])
+        assert run.reply.reasoning_tokens == 2
+        assert run.written == "Well" + last.rstrip() + "\n</think>\n\n"
+        assert run.tokens == vocabulary.tokenize(run.written)
+    closed = "Well\n</think>"  # by the model, with its last token
+    run = model.start(thinking=Thinking(budget=len(vocabulary.tokenize(closed))))
+    assert run.write(closed).obey().written == closed
+    lead = vocabulary.pieces().index(b"\xef")
+    assert model.start(thinking=Thinking(budget=1)).accept(lead).obey().tokens == [lead]
 
 
 def test_the_request_overrides_a_budget_of_nothing(talker):

@@ -35,13 +35,14 @@ def evaluate(url, folder):
 
 @contextmanager
 def recording(server):
-    """The URL of a proxy, and the bodies that it has passed on."""
-    bodies = []
+    """The URL of a proxy, and for each request, its task and what the model wrote, unparsed."""
+    turns = []
 
     class Proxy(BaseHTTPRequestHandler):
         def do_POST(self):
-            bodies.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
-            reply = server.http.post(self.path, json=bodies[-1])
+            body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            reply = server.http.post(self.path, json=body | {"return_token_ids": True})
+            turns.append((body["messages"][1]["content"], raw_output(server, reply)))
             self.send_response_only(reply.status_code)
             self.send_header("content-type", reply.headers["content-type"])
             self.end_headers()
@@ -49,33 +50,34 @@ def recording(server):
 
     with HTTPServer(("127.0.0.1", 0), Proxy) as proxy:
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{proxy.server_port}", bodies
+        yield f"http://127.0.0.1:{proxy.server_port}", turns
         proxy.shutdown()
 
 
-def raw_output(server, body):
-    """What the model writes for a request with no parser and no grammar in its way."""
-    prompt = server.post("/apply-template", **body)["prompt"]
-    return server.post("/completion", prompt=prompt, n_predict=MAX_TOKENS)["content"]
+def raw_output(server, reply):
+    """From its own tokens: a second generation may differ, since batches round differently."""
+    bodies = re.findall(r"^(?:data: )?(\{.*)", reply.text, re.MULTILINE)
+    choices = [choice for body in bodies for choice in json.loads(body)["choices"]]
+    tokens = [token for choice in choices for token in choice["token_ids"]]
+    return server.post("/detokenize", tokens=tokens)["content"]
 
 
 @pytest.fixture(scope="module")
 def ours(server, tmp_path_factory):
-    with recording(server) as (url, bodies):
-        return evaluate(url, tmp_path_factory.mktemp("ours")), bodies
+    with recording(server) as (url, turns):
+        return evaluate(url, tmp_path_factory.mktemp("ours")), turns
 
 
-def test_no_scenario_is_lost_to_a_call_that_went_missing(server, ours):
-    scores, bodies = ours
+def test_no_scenario_is_lost_to_a_call_that_went_missing(ours):
+    scores, turns = ours
     for scenario in scores["scenario_results"]:
         if scenario["points"] < 2:
-            asked = [b for b in bodies if b["messages"][1]["content"] in scenario["raw_log"]]
-            written = [raw_output(server, body) for body in asked]
+            written = [text for task, text in turns if task in scenario["raw_log"]]
             print(
                 f"\n{scenario['scenario_id']}: {scenario['summary']}", *map(repr, written), sep="\n"
             )
             names = re.findall(r'\{"name": "(\w+)", "arguments"', "".join(written))
-            assert asked
+            assert written and all(written)
             assert names == re.findall(r"^tool_call=(\w+)", scenario["raw_log"], re.MULTILINE)
 
 

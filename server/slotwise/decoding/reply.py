@@ -122,7 +122,7 @@ class ReplyDecoder:
     def mask(self, logits: NDArray[np.float32]) -> None:
         thought = self._thought
         if thought and thought.open and not thought.queue:
-            thought.close()  # the model is done with it: nothing else is refused there
+            thought.give_way()  # nothing but the thought refuses a token there
         if thought and thought.queue:
             logits[:] = -np.inf
             logits[thought.queue[0]] = 0

@@ -18,14 +18,43 @@ class ThoughtBudget:
         self._token_text = token_text
         self.open = spec.start is Region.THOUGHT
         self._cuts = 0
+        self._refused_text = ""  # of the budget's last token, which then begins the closing
         self.tokens = 0
         self.queue: deque[int] = deque()  # tokens that must come next
         self.banned: int | None = None
         self._watch_budget(mid_character=False)
 
     def refuses(self, token: int) -> bool:
-        """Whether a token would escape the grammar that is waiting for the thought to end."""
-        if not self.open or not (self._spec.constrained or self._spec.strict):
+        """Whether it must be closed, by `give_way`, in place of taking this token."""
+        if not self.open:
+            return False
+        is_last = self.tokens + 1 == self._spec.budget and not self._escapes(token)
+        self._refused_text = self._merging(token) if is_last else ""
+        return bool(self._refused_text) or self._escapes(token)
+
+    def give_way(self) -> None:
+        if not self._refused_text:
+            self._close()
+            return
+        self.tokens += 1
+        text = self._refused_text  # whitespace at a thought's end is not sent back
+        self._cut(text if self._spec.budget_message else text.rstrip())
+
+    def _merging(self, token: int) -> str:
+        """Its text, if that merges with the closing when the reply is sent back. The two are then
+        tokenized together now, or the cache would miss from there on.
+        """
+        piece_of = self._token_text.vocabulary.piece
+        piece, closing = piece_of(token), self._spec.budget_message + self._format.thought.closing
+        text = piece.decode(errors="ignore")
+        if text.encode() != piece or self._parser.undecided:  # part of a character, or of a marker
+            return ""
+        first = piece_of(self._token_text.tokens(text + closing)[0])
+        return text if first != piece and first.startswith(piece) else ""
+
+    def _escapes(self, token: int) -> bool:
+        """From the grammar that is waiting for the thought to end."""
+        if not (self._spec.constrained or self._spec.strict):
             return False
         if token in self._token_text.vocabulary.end_tokens:
             return True
@@ -33,7 +62,7 @@ class ThoughtBudget:
         after = (self._parser.undecided.encode() + piece).partition(closer.encode())[2]
         return bool(after.strip(b"\n")) and not self._token_text.is_token(closer)
 
-    def close(self, message: str = "", then: str = "") -> None:
+    def _close(self, message: str = "", then: str = "") -> None:
         thought, begun = self._format.thought, self._parser.undecided
         closing = thought.closing
         spelled = not self._token_text.is_token(thought.close)
@@ -54,15 +83,17 @@ class ThoughtBudget:
         self._watch_budget(mid_character)
 
     def _watch_budget(self, mid_character: bool) -> None:
-        budget, format = self._spec.budget, self._format
+        budget = self._spec.budget
         if budget is None or not self.open or self.queue:
             return
-        if self.tokens < budget + (_GRACE if mid_character else 0):
-            return
+        if self.tokens >= budget + (_GRACE if mid_character else 0):
+            self._cut()
+
+    def _cut(self, last: str = "") -> None:
         # A model that opens yet another thought is left no choice but to answer.
         self._cuts += 1
-        again = self._cuts > 1
+        again, format = self._cuts > 1, self._format
         header = format.resume + format.text.open if again and not self._spec.constrained else ""
-        self.close("" if again else self._spec.budget_message, header)
+        self._close(last + ("" if again else self._spec.budget_message), header)
         if again and not header and not self._spec.constrained:
             self.banned = self._token_text.tokens(format.thought.open)[0]
