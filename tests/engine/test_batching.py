@@ -1,8 +1,11 @@
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from slotwise.decoding.costs import CostModel
 from slotwise.engine.batching import SMALL, Batcher, BatchLimits, Demand, split, token_budget
 
 LIMITS = BatchLimits(batch=2048, ubatch=512, outputs=52, recurrent=False)
@@ -185,13 +188,21 @@ def test_every_batch_is_one_that_llama_cpp_can_take_and_roll_back(specs, sizes, 
             assert not recurrent or len(set(lengths)) == 1
 
 
-@pytest.mark.parametrize(
-    ("direct", "conversion", "sizes"), [(2, 0.012, [2, 2]), (1, 0.012, [1] * 4), (2, 0.001, [4])]
-)
-def test_streams_stay_apart_where_that_is_cheaper_than_converting(direct, conversion, sizes):
-    def costs(tokens):
+@pytest.mark.parametrize("n_streams", [1, 4, 16])
+@pytest.mark.parametrize(("direct", "conversion"), [(2, 0.012), (1, 0.03), (2, 0.001)])
+def test_streams_stay_apart_where_that_is_cheaper_than_converting(n_streams, direct, conversion):
+    def seconds(tokens):
         return 0.006 + 0.001 * tokens + conversion * (tokens > direct)
 
-    streams = [demand(id, 1, generated=1) for id in range(4)]
-    batches = split(streams, LIMITS._replace(converts=True), costs, False)
-    assert list(map(len, batches)) == sizes
+    costs, steps = CostModel(), []
+    costs.observe(32, seconds(32))
+    batcher = Batcher(LIMITS._replace(converts=True), costs)
+    streams = [demand(id, 1, generated=1) for id in range(n_streams)]
+    for _ in range(1000):
+        widths = list(map(len, batcher.batches(streams, False)))
+        for width in widths:
+            costs.observe(width, seconds(width))
+        assert sum(widths) == n_streams
+        steps.append(sum(map(seconds, widths)))
+    best = min(seconds(n_streams), math.ceil(n_streams / direct) * seconds(direct))
+    assert np.mean(steps[100:]) < 1.05 * best

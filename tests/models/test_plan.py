@@ -175,6 +175,7 @@ def test_a_pipeline_that_a_drafter_drains_gets_longer_batches(weightless):
 
     assert [batch(24), batch(24, 24), batch(24, 24, 24, 24)] == [2048, 4096, 12288]
     assert batch(24, 24, spec_type=("none",)) == batch(24, 24, batch_size=2048) == 2048
+    assert batch(24, 24, n_gpu_layers=20) == batch(24, 24, kv_offload=False) == 2048
 
 
 def test_several_gpus_are_filled_by_bytes(weightless):

@@ -21,7 +21,7 @@ _Spares = deque[Bytes | Future[Bytes]]
 _LARGE = 2**22  # bytes; the allocator reuses smaller blocks by itself
 _SPARE = 2**27  # bytes of each size that are kept, or one buffer; copies come in bursts
 _thread = ThreadPoolExecutor(1, "buffers", initializer=yield_to_other_threads)
-_spares: LRUCache[int, _Spares] = LRUCache(3)  # a state, a full block, and a drafter's
+_spares: LRUCache[int, _Spares] = LRUCache(4)  # a state, a full block, and a drafter's of each
 _seen_once: LRUCache[int, None] = LRUCache(8)
 _ordered: set[Future[Bytes]] = set()
 
@@ -30,6 +30,7 @@ def allocate(size: int) -> Bytes:
     if size < _LARGE:
         return np.empty(size, np.uint8)
     if size in _seen_once:
+        del _seen_once[size]
         expect(size)
     if size not in _spares:
         _seen_once[size] = None
@@ -65,7 +66,7 @@ def _take(size: int) -> Bytes:
 def _restock(size: int) -> None:
     spares = _spares[size]
     while len(spares) < max(1, _SPARE // size):
-        spares.appendleft(order := _thread.submit(_touched, size))
+        spares.appendleft(order := _thread.submit(_touched, size, weakref.ref(spares)))
         _ordered.add(order)
         order.add_done_callback(_ordered.discard)
 
@@ -84,7 +85,8 @@ def _give_back(home: weakref.ref[_Spares], pages: Bytes) -> None:
         spares.append(pages)
 
 
-def _touched(size: int) -> Bytes:
+def _touched(size: int, home: weakref.ref[_Spares]) -> Bytes:
     buffer = np.empty(size, np.uint8)
-    buffer[:: mmap.PAGESIZE] = 0
+    if home() is not None:  # or else its size has been forgotten since
+        buffer[:: mmap.PAGESIZE] = 0
     return buffer

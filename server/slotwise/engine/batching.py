@@ -15,11 +15,12 @@ LEAST = 16  # tokens in a chunk, however slow the machine
 PACED = 0.1  # while others stream
 PACED_AT_WORST = 0.5  # for one of SMALL tokens or fewer
 ALONE = 1.0  # a newcomer or a hang-up waits so long
-_DRAINING = 4.0  # the same, where only a chunk of many micro-batches keeps all GPUs at work
+_DRAINING = 4.0  # alone in a pipeline that drains, which only many micro-batches keep at work
 _AMPLE = 512  # tokens; a chunk of so many may always run while nobody streams
 _PATIENCE = 1024  # tokens; each so many in a chunk excuse another PACED
 _EFFICIENT = 0.75  # of full speed
 _DEEPER = 0.4  # the size in use looks so much slower than those timed earlier in a prompt
+_UNPROBED = 31  # batches between two that time a pass too narrow to convert the cache
 _STREAMS_SHARE = 0.1  # of a long chunk's time, which streams get after it
 
 
@@ -55,19 +56,33 @@ class Batcher:
         self._limits, self._costs = limits, costs
         self._oldest_first = cycle([False, False, False, True])  # so that no long prompt starves
         self._owed = 0.0  # seconds, to the streams
+        self._probes = cycle([*[0] * _UNPROBED, 2, *[0] * _UNPROBED, 1])
 
     def batches(self, demands: Sequence[Demand], paced: bool) -> list[Chunks]:
         """Where only a long chunk is efficient, streams get several steps between them."""
         if self._owed > 0:
             demands = [demand for demand in demands if demand.is_stream] or demands
         batches = split(demands, self._limits, self._costs, next(self._oldest_first), paced)
-        seconds = sum([self._costs(sum([n + it.n_draft for it, n in each])) for each in batches])
+        if self._limits.converts:
+            batches = [part for batch in batches for part in self._apart(batch)]
+        seconds = self._seconds(batches)
         if all(demand.is_stream for demand in demands):
             self._owed -= seconds
         else:
             stalls = seconds > PACED_AT_WORST and len(demands) > 1
             self._owed = _STREAMS_SHARE * seconds if stalls else 0.0
         return batches
+
+    def _apart(self, batch: Chunks) -> list[Chunks]:
+        """Whole, in pairs or singly, whichever is fastest. Some are set apart just to be timed."""
+        if 0 < (probe := next(self._probes)) < len(batch):
+            return [batch[:probe], batch[probe:]]
+        starts = {size: range(0, len(batch), size) for size in (len(batch), 2, 1)}
+        ways = [[batch[at : at + size] for at in each] for size, each in starts.items()]
+        return min(ways, key=self._seconds)
+
+    def _seconds(self, batches: list[Chunks]) -> float:
+        return sum([self._costs(sum([n + it.n_draft for it, n in each])) for each in batches])
 
 
 def split(
@@ -88,7 +103,7 @@ def split(
         elif demand.n_tokens > 0:
             prompts.append(demand)
     if not prompts:
-        return _pack(streams, limits, costs)
+        return _pack(streams, limits)
     budget = token_budget(limits, costs, paced or bool(streams))
     first, *others = sorted(prompts, key=lambda it: (0 if oldest_first else it.urgency, it.id))
     is_whole = first.is_tile and limits.whole_tiles
@@ -100,7 +115,7 @@ def split(
         if demand.n_tokens <= budget:
             chunks.append((demand, demand.n_tokens))
             budget -= demand.n_tokens
-    return _pack(chunks, limits, costs)
+    return _pack(chunks, limits)
 
 
 def token_budget(limits: BatchLimits, costs: Callable[[int], float], paced: bool) -> int:
@@ -145,7 +160,7 @@ def _cut(n_tokens: int, budget: int, limits: BatchLimits) -> int:
     return min(odd + SMALL, n_tokens) if borrows else odd
 
 
-def _pack(chunks: Chunks, limits: BatchLimits, costs: Callable[[int], float]) -> list[Chunks]:
+def _pack(chunks: Chunks, limits: BatchLimits) -> list[Chunks]:
     """Small chunks share a batch. A draft can be rolled back only if its batch was a single
     micro-batch, which on a recurrent model holds items of one length alone.
     """
@@ -159,15 +174,9 @@ def _pack(chunks: Chunks, limits: BatchLimits, costs: Callable[[int], float]) ->
         kind = width if limits.recurrent else 0
         rows = width if demand.scoring else 1 + demand.n_draft
         batch, tokens, outputs = unfilled.get(kind) or ([], 0, 0)
-        is_full = tokens + width > limits.ubatch or outputs + rows > limits.outputs
-        if not batch or is_full or (limits.converts and _is_dearer(tokens, width, costs)):
+        if not batch or tokens + width > limits.ubatch or outputs + rows > limits.outputs:
             batch, tokens, outputs = [], 0, 0
             batches.append(batch)
         batch.append((demand, count))
         unfilled[kind] = batch, tokens + width, outputs + rows
     return batches
-
-
-def _is_dearer(first: int, second: int, costs: Callable[[int], float]) -> bool:
-    """Whether one pass of both widths takes longer than a pass of each."""
-    return costs(first + second) > costs(first) + costs(second)

@@ -28,9 +28,11 @@ def _stripped(
     given: ModelSettings, chosen: ModelSettings, estimator: Estimator
 ) -> Iterator[tuple[str, MemoryUsage]]:
     """Takes away one thing after another, until what llama-server allocates is left."""
+    is_longer = chosen.batch_size != given.batch_size
+    grown = "batches (-b 2048 frees it)" if is_longer else "micro-batches (-ub 512 frees it)"
     sizes = {"batch_size": given.batch_size, "ubatch_size": given.ubatch_size}
     chosen = chosen.model_copy(update=sizes)
-    yield "faster prompts, in large micro-batches (-ub 512 frees it)", estimator.measure(chosen)
+    yield f"faster prompts, in large {grown}", estimator.measure(chosen)
     if given.spec_type == ("auto",) and not given.spec_draft_model:
         chosen = chosen.model_copy(update={"spec_type": ("none",)})
         yield "faster replies, from drafts (--spec-type none frees it)", estimator.measure(chosen)

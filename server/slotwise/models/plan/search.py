@@ -54,11 +54,10 @@ def _lengthened(usage: MemoryUsage, estimator: Estimator) -> MemoryUsage:
     """A drafter reads what each batch leaves, and so waits for the pipeline to run empty."""
     settings = usage.settings
     size = min(PASSES_A_GPU * (len(usage.gpus) - 1) * settings.n_ubatch, usage.n_ctx)
-    if (
-        settings.batch_size
-        or not estimator.drafts(settings).reads_model
-        or size <= settings.n_batch
-    ):
+    layers = settings.n_gpu_layers or 0
+    is_whole = settings.kv_offload and not 0 < layers <= estimator.n_layers  # or it is no pipeline
+    is_drained = is_whole and estimator.drafts(settings).reads_model
+    if settings.batch_size or not is_drained or size <= settings.n_batch:
         return usage
     long = estimator.measure(settings.model_copy(update={"batch_size": size}))
     return long if not long.shortage and _leaves_margins(long) else usage
