@@ -40,6 +40,9 @@ class ListMemory:
     def share(self, source, seq_id, length):
         self.held[seq_id] = self.held[source][:length]
 
+    def truncate(self, seq_id, length):
+        del self.held[seq_id][length:]
+
     def cells(self, seq_id, start, end):
         return (np.array([start, *self.held[seq_id][start:end]], np.int32).view(np.uint8),)
 
@@ -365,3 +368,19 @@ def test_a_copy_that_can_wait_does_not_hold_up_a_stream_for_its_buffer():
     bench.memory.buffers_ready = True
     bench.step()
     assert bench.store.ram_bytes > 0
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_a_side_request_replaces_the_one_before_and_not_the_agent(stateful):
+    def run(*tokens):
+        request = bench.add(Prompt(list(tokens), ((0, "system"), (50, "user"))), 1)
+        bench.drain()
+        return request.reused
+
+    bench = Bench(slots=1, stateful=stateful)
+    first, history = [1] * 50 + [2] * 30, [5] * 500
+    run(*first)
+    run(*history)
+    assert run(*[1] * 50, *[3] * 30) == {"kv": 50}
+    assert run(*history, 0, 6) == {"kv": 500}
+    assert run(*first, 0, 7) == {"kv": 50, "ram": 30}

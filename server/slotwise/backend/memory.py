@@ -76,6 +76,13 @@ class Memory:
         for blank in self._blanks:
             self._load(target, blank, _STATE_ONLY)
 
+    def truncate(self, sequence: int, end: int) -> None:
+        """Keep its cells before a position. It is left without a state."""
+        self.share(sequence, self.scratch, 0, end)
+        self.clear(sequence)
+        self.share(self.scratch, sequence, 0, end)
+        self.clear(self.scratch)
+
     def cells(self, sequence: int, start: int, end: int) -> Bytes:
         self.share(sequence, self.scratch, start, end)
         try:

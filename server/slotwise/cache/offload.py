@@ -95,10 +95,13 @@ class Offloader:
 
     def evict(self, seq: KvSequence) -> None:
         if seq.n_computed:
-            while self._offload_block(seq):
-                pass
-            self._checkpoint_end(seq)
+            self._copy_out(seq)
             self.clear(seq)
+
+    def evict_after(self, seq: KvSequence, length: int) -> None:
+        self._copy_out(seq)
+        self._memory.truncate(seq.id, length)
+        self._pool.truncate(seq, length)
 
     def choose_leaving(self) -> None:
         chosen = thinning.in_the_way(self._pool, time.time())
@@ -110,6 +113,11 @@ class Offloader:
         self.choose_leaving()
         alone = sum(each.locked for each in self._pool.sequences) == 1
         self._evict_leaving(math.inf if alone else _EVICTING)
+
+    def _copy_out(self, seq: KvSequence) -> None:
+        while self._offload_block(seq):
+            pass
+        self._checkpoint_end(seq)
 
     def _evict_leaving(self, seconds: float) -> bool:
         """Nothing needs their room, so one whose copy was refused or displaced simply stays."""

@@ -95,6 +95,11 @@ class KvPool:
         seq.n_computed, seq.reach = length, source.reach - (source.n_computed - length)
         self._recount()
 
+    def truncate(self, seq: KvSequence, length: int) -> None:
+        self._shared[seq.id] = self._shared[:, seq.id] = np.minimum(self._shared[seq.id], length)
+        seq.n_computed, seq.reach = length, seq.reach - (seq.n_computed - length)
+        self._recount()
+
     def clear(self, seq: KvSequence) -> None:
         self._shared[seq.id] = self._shared[:, seq.id] = 0
         seq.n_computed, seq.loading, seq.leaving, seq.cursor = 0, False, False, None

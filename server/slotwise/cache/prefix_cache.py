@@ -83,8 +83,9 @@ class PrefixCache:
             self._store.renew(found.state, now)
         if source and not source.locked and source.n_computed == found.shared:
             seq = source
+        elif (seq := self._pool.idle()[0]) is source:  # a fork would evict a more recent one
+            self._offloader.evict_after(seq, found.shared)
         else:
-            seq = next(seq for seq in self._pool.idle() if seq is not source)
             self._offloader.evict(seq)
             if source:
                 self._memory.share(source.id, seq.id, found.shared)

@@ -35,6 +35,12 @@ class JointMemory:
         for memory, *span in self._spans(source, 0, length):
             memory.share(source, seq_id, *span)
 
+    def truncate(self, seq_id: int, length: int) -> None:
+        for memory, _, end in self._spans(seq_id, 0, length):
+            memory.truncate(seq_id, end)
+        if self._drafter:
+            self._drafter.restart(seq_id)
+
     def cells(self, seq_id: int, start: int, end: int) -> Blob:
         return tuple(it.cells(seq_id, *span) for it, *span in self._spans(seq_id, start, end))
 
