@@ -97,6 +97,13 @@ def test_a_bad_start_does_not_make_wider_passes_look_free():
     assert costs(4) == 0.17
 
 
+def test_a_timing_from_warm_up_does_not_make_deep_drafts_look_cheap():
+    costs = CostModel()
+    for width, seconds in [(32, 0.09), (256, 0.8), (4, 0.055), (14, 0.13)]:
+        costs.observe(width, seconds)
+    assert costs(14) == 0.13 < costs(32)
+
+
 def test_a_width_that_was_once_slow_is_tried_again():
     costs = measured(gpu)
     for _ in range(7):

@@ -33,8 +33,8 @@ class _Sample(NamedTuple):
 
 class CostModel:
     """A width that looks dear is avoided, and so never measured again. Therefore measurements
-    expire, after a time that makes one more try negligible, and a few that make a pass dearer than
-    a wider one are taken for a bad moment.
+    expire, after a time that makes one more try negligible, and a few that newer ones contradict are
+    put down to a bad moment or another depth.
     """
 
     def __init__(self) -> None:
@@ -88,16 +88,17 @@ class CostModel:
             self.switch = max(0.0, median_low(self._switches))
 
     def _review(self) -> None:
-        points, widest, self._reviewed_at = {}, max(self._samples), self._clock
-        least = math.inf  # of all wider passes
-        for bucket, samples in sorted(self._samples.items(), reverse=True):
-            seconds = [max(it - switched * self.switch, it / 2) for _, it, switched in samples]
-            age = self._clock - self._measured_at[bucket]
-            if age > _LIFETIME * len(seconds) * min(seconds) and bucket != widest:
+        points: dict[int, float] = {}
+        widest, self._reviewed_at = max(self._samples), self._clock
+        for bucket in sorted(self._samples, key=self._measured_at.__getitem__, reverse=True):
+            samples, age = self._samples[bucket], self._clock - self._measured_at[bucket]
+            times = [max(it - switched * self.switch, it / 2) for _, it, switched in samples]
+            width, seconds = median_low([it.width for it in samples]), median_low(times)
+            is_doubtful = len(samples) < _SAMPLES and width < _CHUNK
+            if age > _LIFETIME * len(times) * min(times) and bucket != widest:
                 del self._samples[bucket]
-            elif (median := median_low(seconds)) <= least or len(samples) == _SAMPLES:
-                points[median_low([it.width for it in samples])] = median
-                least = min(least, median)
+            elif not (is_doubtful and _contradicts(points, width, seconds)):
+                points[width] = seconds
         self._draw(dict(sorted(points.items())))
 
     def _draw(self, points: dict[int, float]) -> None:
@@ -112,3 +113,8 @@ class CostModel:
         self._widths = [*widths, 2 * self._widest, 2 * self._widest * _FAR]
         self._seconds = [*seconds, doubled, doubled * _FAR]
         self._narrow: list[float] = np.interp(_NARROW, self._widths, self._seconds).tolist()
+
+
+def _contradicts(points: dict[int, float], width: int, seconds: float) -> bool:
+    """Whether that would make some pass dearer than a wider one."""
+    return any((other - width) * (time - seconds) < 0 for other, time in points.items())
