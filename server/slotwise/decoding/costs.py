@@ -33,8 +33,8 @@ class _Sample(NamedTuple):
 
 class CostModel:
     """A width that looks dear is avoided, and so never measured again. Therefore measurements
-    expire, after a time that makes one more try negligible, and a few that newer ones contradict are
-    put down to a bad moment or another depth.
+    expire, after a time that makes one more try negligible, and a few that newer ones contradict
+    are put down to a bad moment or another depth.
     """
 
     def __init__(self) -> None:
