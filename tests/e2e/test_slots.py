@@ -2,8 +2,10 @@
 
 import contextlib
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.support.random_models import write_hybrid
@@ -88,8 +90,18 @@ def large_states(tmp_path_factory):
         yield server
 
 
+def is_at_rest(process):
+    for _ in range(10):  # work passes from thread to thread
+        threads = (psutil.Process(thread.id) for thread in process.threads())
+        if any(thread.status() != psutil.STATUS_SLEEPING for thread in threads):
+            return False
+        time.sleep(0.01)
+    return True
+
+
 def peak_growth(process, action):
     """Of resident memory, in bytes."""
+    wait_for(lambda: is_at_rest(process))  # on a busy machine, spare buffers get their pages late
     before, done = process.memory_info().rss, threading.Event()
 
     def watch():
