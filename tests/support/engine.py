@@ -116,7 +116,7 @@ class Cold:
             if forced := forced or reply.forced():
                 row[np.arange(len(row)) != forced.pop(0)] = -np.inf
             else:
-                reply.mask(row)
+                reply.mask(row, token)
             reply.accept(token)
 
     def __enter__(self):

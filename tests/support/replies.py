@@ -132,8 +132,8 @@ class Run:
     def step(self, logits):
         """What the engine does with one row of logits."""
         self.passes += 1
-        if not self.reply.allows(int(logits.argmax())):
-            self.reply.mask(logits)
+        if not self.reply.allows(token := int(logits.argmax())):
+            self.reply.mask(logits, token)
             assert np.isfinite(logits.max())
         return self.accept(int(logits.argmax())).obey()
 

@@ -119,10 +119,10 @@ class ReplyDecoder:
         text = self._parser.tried_calls if self._parser else ""
         return bool(text and self._grammar and self._grammar.fits_calls(text))
 
-    def mask(self, logits: NDArray[np.float32]) -> None:
+    def mask(self, logits: NDArray[np.float32], refused: int) -> None:
         thought = self._thought
-        if thought and thought.open and not thought.queue:
-            thought.give_way()  # nothing but the thought refuses a token there
+        if thought and not thought.queue and thought.refuses(refused):
+            thought.give_way(refused)
         if thought and thought.queue:
             logits[:] = -np.inf
             logits[thought.queue[0]] = 0

@@ -18,7 +18,6 @@ class ThoughtBudget:
         self._token_text = token_text
         self.open = spec.start is Region.THOUGHT
         self._cuts = 0
-        self._refused_text = ""  # of the budget's last token, which then begins the closing
         self.tokens = 0
         self.queue: deque[int] = deque()  # tokens that must come next
         self.banned: int | None = None
@@ -26,24 +25,22 @@ class ThoughtBudget:
 
     def refuses(self, token: int) -> bool:
         """Whether it must be closed, by `give_way`, in place of taking this token."""
-        if not self.open:
-            return False
-        is_last = self.tokens + 1 == self._spec.budget and not self._escapes(token)
-        self._refused_text = self._merging(token) if is_last else ""
-        return bool(self._refused_text) or self._escapes(token)
+        return self.open and (self._escapes(token) or bool(self._merging(token)))
 
-    def give_way(self) -> None:
-        if not self._refused_text:
+    def give_way(self, refused: int) -> None:
+        if self._escapes(refused):
             self._close()
             return
         self.tokens += 1
-        text = self._refused_text  # whitespace at a thought's end is not sent back
+        text = self._merging(refused)  # whitespace at a thought's end is not sent back
         self._cut(text if self._spec.budget_message else text.rstrip())
 
     def _merging(self, token: int) -> str:
-        """Its text, if that merges with the closing when the reply is sent back. The two are then
-        tokenized together now, or the cache would miss from there on.
+        """The text of the budget's last token, if that merges with the closing when the reply is
+        sent back. The two are then tokenized together now, or the cache would miss from there on.
         """
+        if self.tokens + 1 != self._spec.budget:
+            return ""
         piece_of = self._token_text.vocabulary.piece
         piece, closing = piece_of(token), self._spec.budget_message + self._format.thought.closing
         text = piece.decode(errors="ignore")

@@ -107,7 +107,7 @@ class TokenGenerator:
         self._sampler.adjust(logits)
         token = self._sampler.choose(logits)
         if not self.reply.allows(token):
-            self.reply.mask(logits)
+            self.reply.mask(logits, token)
             token = self._sampler.choose(logits)
         return token
 
