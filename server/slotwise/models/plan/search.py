@@ -39,24 +39,24 @@ PLACEMENT: Change = {
 def fitted(settings: ModelSettings, estimator: Estimator) -> MemoryUsage:
     """The best way to run within what is set. If none fits, the least that would be needed."""
     usage = _placed(settings, estimator)
-    if _is_pipeline(usage):  # its passes stay narrow, so that a short prompt makes several
+    if _is_pipeline(usage, estimator):  # its passes stay narrow, so that a short prompt makes several
         return _lengthened(usage, estimator)
     return _pinned(_widened(settings, usage, estimator))
 
 
-def _is_pipeline(usage: MemoryUsage) -> bool:
-    """Whether each GPU can work on another pass."""
-    by_layers = len(usage.gpus) > 1 and usage.settings.split_mode == "layer"
-    return by_layers and not experts_on_cpu(usage.settings)
+def _is_pipeline(usage: MemoryUsage, estimator: Estimator) -> bool:
+    """Whether each GPU can work on another pass, for which they must hold the whole model."""
+    settings = usage.settings
+    by_layers = len(usage.gpus) > 1 and settings.split_mode == "layer"
+    all_layers = not 0 < (settings.n_gpu_layers or 0) <= estimator.n_layers
+    return by_layers and all_layers and settings.kv_offload and not experts_on_cpu(settings)
 
 
 def _lengthened(usage: MemoryUsage, estimator: Estimator) -> MemoryUsage:
     """A drafter reads what each batch leaves, and so waits for the pipeline to run empty."""
     settings = usage.settings
     size = min(PASSES_A_GPU * (len(usage.gpus) - 1) * settings.n_ubatch, usage.n_ctx)
-    layers = settings.n_gpu_layers or 0
-    is_whole = settings.kv_offload and not 0 < layers <= estimator.n_layers  # or it is no pipeline
-    is_drained = is_whole and estimator.drafts(settings).reads_model
+    is_drained = estimator.drafts(settings).reads_model
     if settings.batch_size or not is_drained or size <= settings.n_batch:
         return usage
     long = estimator.measure(settings.model_copy(update={"batch_size": size}))
