@@ -21,7 +21,7 @@ ON_CPU = Settings(device="none", threads=1)
 
 
 def test_facts(hybrid_model, swa_model):
-    with Model(hybrid_model, ON_CPU, mtp=True) as hybrid, Model(swa_model, ON_CPU) as sliding:
+    with Model(hybrid_model, ON_CPU, load_mtp=True) as hybrid, Model(swa_model, ON_CPU) as sliding:
         assert (hybrid.is_recurrent, hybrid.n_mtp_layers, hybrid.n_swa) == (True, 1, 0)
         assert (sliding.is_recurrent, sliding.n_mtp_layers, sliding.n_swa) == (False, 0, 32)
         assert hybrid.size_bytes == 4 * hybrid.n_params

@@ -71,7 +71,7 @@ def test_offloaded_weights_leave_the_ram_to_the_prompt_cache(workers, moe_model)
     program = f"""
 from slotwise.backend.model import Model
 from slotwise.core.settings import Settings
-model = Model({str(moe_model)!r}, Settings(rpc={workers[0].endpoint!r}, n_cpu_moe=1), mtp=True)
+model = Model({str(moe_model)!r}, Settings(rpc={workers[0].endpoint!r}, n_cpu_moe=1), load_mtp=True)
 print(model.mapped_bytes)
 """
     mapped = subprocess.check_output([sys.executable, "-c", program])

@@ -119,7 +119,7 @@ def test_the_format_can_be_chosen(talker):
 
 def written(talker, *messages):
     """What a model would write for a turn, going by its template, up to its end token."""
-    speaker, thought = talker.speaker, talker.format.thought
+    speaker, thought = talker.speaker, talker.format.reasoning
     asked = speaker.text(user("ASKED"), tools=TOOLS)
     whole = speaker.text(user("ASKED"), *messages, tools=TOOLS, add_generation_prompt=False)
     prompt, turn = (text.rpartition("ASKED")[2] for text in (asked, whole))
@@ -128,7 +128,7 @@ def written(talker, *messages):
     else:  # the template prints past turns with another start than it gives the next one
         header = prompt.partition(thought.open)[0] if thought.open in prompt else prompt[-17:]
         turn = turn.partition(header)[2].rpartition(thought.close)[2]
-        turn = thought.close + turn if talker.plan().start is Region.THOUGHT else turn
+        turn = thought.close + turn if talker.plan().start is Region.REASONING else turn
     ends = [talker.vocabulary.piece(token).decode() for token in talker.vocabulary.end_tokens]
     return re.split("|".join(map(re.escape, [*ends, *OTHER_ENDS])), turn)[0]
 

@@ -49,7 +49,7 @@ def test_a_thought_is_closed_with_the_whitespace_that_the_model_knows(speaker):
 
 def test_every_forced_closer_is_spelled_as_its_template_spells_it(everywhere):
     def check(speaker):
-        thought = speaker.chat.format.thought
+        thought = speaker.chat.format.reasoning
         text = speaker.text(user(), calling("a", reasoning="Plan X."), result("a"))
         if thought.close in text.partition("Plan X.")[2]:
             assert "Plan X." + thought.closing in text

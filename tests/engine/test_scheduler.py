@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from slotwise.cache import offload, prefix_cache, thinning
+from slotwise.cache import defrag, offload, prefix_cache
 from slotwise.cache.pool import KvPool
 from slotwise.cache.prefix_cache import PrefixCache
 from slotwise.cache.store import OffloadStore
@@ -72,12 +72,12 @@ class ListMemory:
 class Bench:
     """Plays the runner: every reply is zeros, and every draft is right."""
 
-    def __init__(self, slots=2, capacity=4096, stateful=False, thins_out=False, **settings):
+    def __init__(self, slots=2, capacity=4096, stateful=False, defragments=False, **settings):
         self.memory, self._ids = ListMemory(stateful), count(1)
         self.agents = set()  # the requests whose replies end in a tool call
         self.store = OffloadStore(PrefixTree("model"), 2**24, None, 0)
         pool = KvPool(slots + 1, capacity)
-        self.cache = PrefixCache(self.memory, pool, self.store, 128, thins_out)
+        self.cache = PrefixCache(self.memory, pool, self.store, 128, defragments)
         limits = BatchLimits(batch=512, ubatch=512, outputs=16, recurrent=stateful)
         self.costs = CostModel()
         self.set_pass_time(0.01)
@@ -119,8 +119,8 @@ class Bench:
         request, item = scheduled.request, scheduled.item
         assert self.memory.held[item.seq_id] == request.tokens[: item.position].tolist()
         self.memory.held[item.seq_id] += item.tokens
-        is_over = len(request.tokens) + item.outputs >= request.max_length
-        return Output(len(item.tokens), [0] * item.outputs, is_over)
+        has_stopped = len(request.tokens) + item.outputs >= request.max_length
+        return Output(len(item.tokens), [0] * item.outputs, has_stopped)
 
 
 def test_a_request_goes_through_its_statuses():
@@ -291,8 +291,8 @@ def test_an_eviction_during_a_load_is_a_miss_and_spares_the_other_blocks(monkeyp
 
 def test_an_idle_sequence_leaves_in_pieces_while_others_run(monkeypatch):
     monkeypatch.setattr(offload, "_EVICTING", 0)  # so that each piece is one block
-    monkeypatch.setattr(thinning, "LONG_PROMPT", 100)
-    bench = Bench(slots=3, thins_out=True)
+    monkeypatch.setattr(defrag, "LONG_PROMPT", 100)
+    bench = Bench(slots=3, defragments=True)
     long = bench.add([2] * 2048, 1)
     while long.status is not Status.FINISHED:
         bench.step()
@@ -328,7 +328,7 @@ def test_where_a_pass_is_dear_only_checkpoints_that_pay_for_it_are_taken(seconds
     tokens = list(range(1, 1006))
     request = bench.add(Prompt(tokens, messages=messages, reply_at=1000))
     bench.drain()
-    assert {it.end for it in bench.cache.checkpoints_of(request.tokens, "")} == cuts
+    assert set(bench.cache.checkpoints_of(request.tokens, "")) == cuts
 
 
 def test_an_agent_whose_history_only_grows_gets_few_checkpoints_and_can_still_edit():
@@ -339,7 +339,7 @@ def test_an_agent_whose_history_only_grows_gets_few_checkpoints_and_can_still_ed
         prompt = Prompt([*tokens, 7, 7, 7], messages=list(messages), reply_at=len(tokens))
         request = bench.add(prompt, max_tokens=40)
         bench.drain()
-        taken |= {it.end for it in bench.cache.checkpoints_of(request.tokens, "")}
+        taken |= set(bench.cache.checkpoints_of(request.tokens, ""))
         messages += [(len(tokens), "assistant"), (len(request.tokens), "tool")]
         tokens = [*request.tokens, *range(1, 401)]
     assert len(taken) == 5

@@ -72,7 +72,7 @@ def allocation(*words):
     with Estimator(settings, settings.model, Machine.here(settings)) as estimator:
         planned = estimator.measure(settings).parts
     drafts = speculation(settings, drafters.find(settings, settings.model).drafter)
-    mtp = drafts.mtp
+    mtp = drafts.builtin_head
     names = {gpu.buffer: gpu.name for gpu in devices.choose(settings)}
     real = {purpose: Counter() for purpose in planned}
 
@@ -83,7 +83,7 @@ def allocation(*words):
             ):
                 real[renamed.get(word, purpose)][names.get(buffer, "RAM")] += float(size) * 2**20
 
-    with Model(settings.model, settings, mtp=mtp) as model:
+    with Model(settings.model, settings, load_mtp=mtp) as model:
         count(model.transcript)
         shapes = layout(settings, drafts, settings.ctx_size, model.is_recurrent or model.n_swa)
         for shape, head in [(shapes.main, False), *[(shapes.draft, True)] * mtp]:

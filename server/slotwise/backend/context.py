@@ -52,7 +52,8 @@ class BatchItem(NamedTuple):
 class Context:
     """With `mtp`, a context for the model's draft head.
 
-    A drafter may borrow the tables and cells of the context that it runs `beside`.
+    A drafter may borrow the tables and cells of the context that it runs `beside`. One that
+    `takes_rows` reads a hidden row with each token, as every head does.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class Context:
         shape: ContextShape,
         mtp: bool = False,
         beside: "Context | None" = None,
+        takes_rows: bool = False,
     ) -> None:
         params = parameters(settings, shape)
         params.ctx_other = beside and beside.pointer
@@ -98,8 +100,7 @@ class Context:
         # Whether each GPU can work on another micro-batch.
         self.pipelined = self.transcript.mentions("pipeline parallelism enabled")
         self.pipelined &= not self.transcript.mentions("without pipeline parallelism")
-        is_head = mtp or model.architecture == "eagle3"
-        self.input_width = model.n_embd_out if is_head else 0  # of the row read with each token
+        self.input_width = model.n_embd_out if mtp or takes_rows else 0
         self._batch = BatchBuffer(self.n_batch, self.input_width)
         self._view = _View(model.vocabulary.size)
         self._hidden_view = _View(model.n_embd_out)

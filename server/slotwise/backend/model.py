@@ -25,7 +25,7 @@ NUMA_STRATEGIES = {"distribute": 1, "isolate": 2, "numactl": 3}
 
 
 class Model:
-    """`mtp` loads the draft head too.
+    """`load_mtp` loads the draft head too.
 
     A `no_alloc` model has shapes but no weights: it can size a context, and must never decode.
     """
@@ -35,7 +35,7 @@ class Model:
         path: Path,
         settings: ModelSettings,
         *,
-        mtp: bool = False,
+        load_mtp: bool = False,
         no_alloc: bool = False,
     ) -> None:
         library.start()
@@ -43,7 +43,7 @@ class Model:
             _spread_threads(settings.numa)
         gpus = devices.choose(settings)
         params, self._arrays = _parameters(settings, gpus)
-        params.load_mtp = mtp
+        params.load_mtp = load_mtp
         if no_alloc:  # any other load mode aborts
             params.no_alloc, params.load_mode = True, LOAD_MODES["none"]
         with library.listening() as self.transcript:

@@ -7,7 +7,7 @@ its room is needed, clearing it usually costs nothing.
 import math
 import time
 
-from slotwise.cache import thinning
+from slotwise.cache import defrag
 from slotwise.cache.checkpoints import NEAR
 from slotwise.cache.memory import KvMemory
 from slotwise.cache.pool import KvPool, KvSequence
@@ -22,11 +22,11 @@ _EVICTING = 0.1  # seconds of a step that may go to evictions that can wait
 
 class Offloader:
     def __init__(
-        self, memory: KvMemory, pool: KvPool, store: OffloadStore, stride: int, thins_out: bool
+        self, memory: KvMemory, pool: KvPool, store: OffloadStore, stride: int, defragments: bool
     ) -> None:
-        """`stride`: the most cells to copy at a time. `thins_out`: idle cells slow attention."""
+        """`stride`: the most cells to copy at a time. `defragments`: idle cells slow attention."""
         self._memory, self._pool, self._store, self._stride = memory, pool, store, stride
-        self.thins_out = thins_out
+        self.defragments = defragments
         self.state_size = 0  # bytes in the newest checkpoint
 
     def make_room(self, cells: int) -> bool:
@@ -44,7 +44,7 @@ class Offloader:
     def write_back(self) -> bool:
         """Do a little of the copying to RAM that is due. Returns whether anything was done."""
         self._store.poll()
-        if self.thins_out:
+        if self.defragments:
             self._pool.note_reach()
             if self._evict_leaving(_EVICTING):
                 return True
@@ -104,12 +104,12 @@ class Offloader:
         self._pool.truncate(seq, length)
 
     def choose_leaving(self) -> None:
-        chosen = thinning.in_the_way(self._pool, time.time())
+        chosen = defrag.in_the_way(self._pool, time.time())
         for seq in self._pool.sequences:
             seq.leaving = seq in chosen
 
-    def thin_out(self) -> None:
-        """For a sequence that is about to place its first new cell. It waits if no other does."""
+    def defragment(self) -> None:
+        """Before a sequence places its first new cell. Time is limited only if others run."""
         self.choose_leaving()
         alone = sum(each.locked for each in self._pool.sequences) == 1
         self._evict_leaving(math.inf if alone else _EVICTING)

@@ -8,7 +8,7 @@ import time
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from slotwise.cache import match
 from slotwise.cache.checkpoints import Checkpoints, covered
@@ -21,7 +21,7 @@ from slotwise.cache.pool import KvPool, KvSequence
 from slotwise.cache.reads import Reads
 from slotwise.cache.slot_file import SlotPart
 from slotwise.cache.store import OffloadStore
-from slotwise.cache.tasks import Task
+from slotwise.cache.tasks import Task, result
 from slotwise.cache.tokens import Tokens, common
 from slotwise.cache.tree import Blob, CacheEntry, PrefixTree, ReadBlob, states_on
 from slotwise.core.image_tokens import edge
@@ -35,11 +35,11 @@ _READ_AHEAD = 2  # blocks, so that the disk works while the model does
 
 class PrefixCache:
     def __init__(
-        self, memory: KvMemory, pool: KvPool, store: OffloadStore, stride: int, thins_out: bool
+        self, memory: KvMemory, pool: KvPool, store: OffloadStore, stride: int, defragments: bool
     ) -> None:
         self.stateful, self.capacity = memory.stateful, pool.capacity
         self._memory, self._pool, self._store = memory, pool, store
-        self._offloader = Offloader(memory, pool, store, stride, thins_out)
+        self._offloader = Offloader(memory, pool, store, stride, defragments)
         self._eraser = Eraser(memory, pool, store, self._offloader)
         self._trees = [store.tree]  # and those of mounted files
         self._reads = Reads(store)
@@ -70,7 +70,7 @@ class PrefixCache:
     def would_displace(self, found: Match, cells: int) -> bool:
         """Whether a sequence with so many cells to come would evict an agent that is expected."""
         expected = self._pool.expected()
-        if len(expected) == len(self._pool.idle()):
+        if len(expected) == len(self._pool.idle()):  # it needs one of their sequence ids
             return True
         kept = sum(seq.n_computed for seq in expected)
         return kept > 0 and kept + cells > self.available(found)
@@ -95,8 +95,8 @@ class PrefixCache:
         seq.loading, seq.n_matched = bool(found.blocks or found.state), found.length
         self._memory.assign(seq.id, tokens)
         self._pool.lock(seq, tokens, salt, now)
-        if self._offloader.thins_out:
-            self._offloader.thin_out()
+        if self._offloader.defragments:
+            self._offloader.defragment()
         self.make_room(0)  # a fork's sliding window is a copy
         if state:
             self._memory.set_state(seq.id, state)
@@ -136,7 +136,8 @@ class PrefixCache:
                 self._store.renew(entry, now)
             elif not entry.pinned:
                 self._store.demote(entry)
-        return max((it.end for it in entries if it.last_used and it.end <= found.length), default=0)
+        kept = (it.end for it in entries if not it.is_superseded and it.end <= found.length)
+        return max(kept, default=0)
 
     def release(self, seq: KvSequence, discard: bool = False, returns: bool = False) -> None:
         """`discard`: its cells may be wrong. `returns`: its client goes on after running a tool."""
@@ -148,11 +149,12 @@ class PrefixCache:
         acquired = seq.last_used
         self._pool.note_reach()
         self._pool.unlock(seq, time.time())
-        if self.stateful:  # or the copy of its cells, being newer, would evict its checkpoints
+        # Its cells will be stored with this time. Older checkpoints would be evicted for them.
+        if self.stateful:
             for entry in states_on(self._store.tree.find(seq.tokens, seq.salt)):
                 if entry.last_used >= acquired:
                     self._store.renew(entry, seq.last_used)
-        if self._offloader.thins_out:
+        if self._offloader.defragments:
             self._offloader.choose_leaving()
 
     def make_room(self, cells: int) -> bool:
@@ -190,23 +192,37 @@ class PrefixCache:
         finally:
             self._trees.remove(tree)
 
-    def import_checkpoint(self, tokens: Tokens, salt: str, state: Blob, pinned: bool) -> None:
-        if self._store.make_room(sum(map(len, state)), now := time.time()):
-            self._store.put(tokens, salt, state, now, is_state=True).pinned = pinned
+    def import_checkpoint(
+        self, seq: KvSequence, position: int, pinned: bool, read: ReadBlob
+    ) -> Task[None]:
+        """From a saved slot. One that cannot be read is left out, since it only saves work."""
+        self._store.reserve(self._memory.state_size(seq.id))
+        with suppress(OSError, ValueError):
+            state = yield from result(read())
+            if self._store.make_room(sum(map(len, state)), now := time.time()):
+                entry = self._store.put(seq.tokens[:position], seq.salt, state, now, is_state=True)
+                entry.pinned = pinned
 
-    def checkpoints_of(self, tokens: Tokens, salt: str) -> list[CacheEntry]:
+    def checkpoints_of(self, tokens: Tokens, salt: str) -> Checkpoints:
         """In order, those before the end that are not superseded."""
         entries = sorted(states_on(self._store.tree.find(tokens, salt)), key=lambda it: it.end)
-        return [entry for entry in entries if entry.last_used and entry.end < len(tokens)]
+        return {e.end: e.pinned for e in entries if not e.is_superseded and e.end < len(tokens)}
 
-    def read(self, entry: CacheEntry) -> Task[Blob | None]:
-        return self._store.read(entry)
+    def export(self, seq: KvSequence, part: SlotPart) -> Task[Blob | None]:
+        """For a saved slot. None for a checkpoint that has been evicted."""
+        if part.kind == "cells":
+            self._store.reserve(self._memory.cells_size(seq.id, part.start, part.end))
+            return self._memory.cells(seq.id, part.start, part.end)
+        if part.end == seq.n_computed:
+            self._store.reserve(self._memory.state_size(seq.id))
+            return self._memory.state(seq.id)
+        for entry in states_on(self._store.tree.find(seq.tokens, seq.salt)):
+            if entry.end == part.end:
+                return (yield from self._store.read(entry))
+        return None
 
     def share_ram(self, shares: int) -> None:
         self._store.share_ram(shares)
-
-    def reserve(self, size: int) -> None:
-        self._store.reserve(size)
 
     def report(self, stats: Stats) -> None:
         stats.pool_used_tokens, stats.pool_active_tokens = self._pool.used, self._pool.active

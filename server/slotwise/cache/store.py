@@ -277,7 +277,7 @@ class OffloadStore:
         added, gone = disk.survey(known, {file.path for file in self._files})
         for file in gone:
             self._unfile(file)
-            if file.entry and file.entry in self._ram and file.entry.last_used:
+            if file.entry and file.entry in self._ram and not file.entry.is_superseded:
                 self._unwritten.add(file.entry)
         for file in added:
             self._file(file)

@@ -62,6 +62,11 @@ class CacheEntry:
     read: ReadBlob | None = None  # only in a saved slot's tree
 
     @property
+    def is_superseded(self) -> bool:
+        """By a later checkpoint. The store marks that with the oldest time, so it goes first."""
+        return not self.last_used
+
+    @property
     def rank(self) -> tuple[float, int, bool]:
         """The lowest is evicted first. Among equals, cells outlast all that is built on them."""
         return self.last_used, -self.block.start, not self.is_state

@@ -39,7 +39,7 @@ class ChatFrontend:
             raise StartupError(error.message) from None
         self.format = detect(self._render_natively, self.template_source, settings.chat_format)
         self._opener = TurnOpener(self._adapter)
-        self._inlines_thoughts = self._adapter.leaves_thoughts_in_text(self.format.thought)
+        self._inlines_reasoning = self._adapter.leaves_reasoning_in_text(self.format.reasoning)
         markup = literals((self.format, repairs.RESULT, THINK))
         self._encoder = Encoder(vocabulary, self._adapter, markup)
 
@@ -98,8 +98,8 @@ class ChatFrontend:
             if not (last.content or last.reasoning):
                 messages = earlier
             elif self._settings.prefill_assistant and request.add_generation_prompt:
-                messages, prefill = earlier, said(last, self.format.thought)
-        tidied = tidy(messages, self.format.thought) or [Message("user")]
+                messages, prefill = earlier, said(last, self.format.reasoning)
+        tidied = tidy(messages, self.format.reasoning) or [Message("user")]
         return replace(request, messages=tuple(tidied)), prefill
 
     def _render(self, request: ChatRequest, prefill: Said | None) -> tuple[Rendered, Decision]:
@@ -109,15 +109,15 @@ class ChatFrontend:
         variables = decision.variables
         listed = [tool for tool in request.tools if not tool.deferred]
         messages, tools = self._spoken(request.messages, listed)
-        if self._inlines_thoughts and decision.budget != 0 and variables["preserve_reasoning"]:
-            messages = [repairs.thought_as_text(m, self.format.thought) for m in messages]
+        if self._inlines_reasoning and decision.budget != 0 and variables["preserve_reasoning"]:
+            messages = [repairs.reasoning_as_text(m, self.format.reasoning) for m in messages]
         if not request.add_generation_prompt:
             rendered = Rendered(adapter.render(messages, tools, variables, False))
         else:
             rendered = self._opener.open(messages, tools, variables)
         if prefill:
             quoted = Said(*map(quoter.value, prefill))
-            rendered = continue_turn(adapter, rendered, quoted, variables, self.format.thought)
+            rendered = continue_turn(adapter, rendered, quoted, variables, self.format.reasoning)
         # Half a pair can still arrive as an escape inside a past call's arguments.
         return Rendered(*map(well_formed, rendered)), decision
 

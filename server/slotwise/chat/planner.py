@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from slotwise.chat.families.frames import Format
-from slotwise.chat.grammars.answers import answer_grammar, prose_grammar, thought_grammar
+from slotwise.chat.grammars.answers import answer_grammar, prose_grammar, reasoning_grammar
 from slotwise.chat.grammars.calls import call_grammar
 from slotwise.chat.grammars.faults import in_time, input_fault
 from slotwise.chat.memo import memoized
@@ -49,10 +49,10 @@ def _starting(format: Format, opening: str, prefill: Said) -> ReplySpec:
     if prefill.answer:
         return ReplySpec((), format, Region.ANSWER, preceding=prefill.answer[-1])
     if prefill.reasoning and opening.rstrip().endswith(prefill.reasoning.rstrip()):
-        return ReplySpec((), format, Region.THOUGHT, preceding=prefill.reasoning[-1])
-    opened, closed = opening.rfind(format.thought.open), opening.rfind(format.thought.close)
+        return ReplySpec((), format, Region.REASONING, preceding=prefill.reasoning[-1])
+    opened, closed = opening.rfind(format.reasoning.open), opening.rfind(format.reasoning.close)
     if opened > closed:
-        return ReplySpec((), format, Region.THOUGHT, opened_with=opening[opened:])
+        return ReplySpec((), format, Region.REASONING, opened_with=opening[opened:])
     return ReplySpec((), format, trim=closed >= 0 and not format.resume)
 
 
@@ -67,7 +67,7 @@ def _steered(
     entered = bool(prefill or (format.text.open and opening.endswith(format.text.open)))
     grammars = {}
     if verbatim:
-        lead = not entered and (thinks or spec.start is Region.THOUGHT or bool(format.text.open))
+        lead = not entered and (thinks or spec.start is Region.REASONING or bool(format.text.open))
         lead_format = format if lead else None
         grammars[Region.ANSWER] = answer_grammar(request.constraint, lead_format, prefill)
         spec = replace(spec, verbatim=True, thinks=thinks, trim=lead)
@@ -78,7 +78,7 @@ def _steered(
         grammars[Region.ANSWER] = prose_grammar(format, entered)
     constrained = required or bool(grammars)
     if constrained and thinks:
-        grammars[Region.THOUGHT] = thought_grammar(format)
+        grammars[Region.REASONING] = reasoning_grammar(format)
     if tools:
         several = choice.parallel and choice.name is None
         # Held to the names on offer, a call to a missing tool would become a call to another one.

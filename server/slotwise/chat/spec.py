@@ -11,7 +11,7 @@ from slotwise.core.sampling import Lines
 
 class Region(IntEnum):
     LEAD = 0  # before or between the others: anything may come
-    THOUGHT = 1
+    REASONING = 1
     ANSWER = 2
     CALLS = 3
 
@@ -35,8 +35,8 @@ class ReplySpec(Struct, frozen=True):
     preceding: str = "\n"  # the character before the reply
     trim: bool = False  # blank lines before the answer are markup
 
-    thinks: bool = True  # a thought may open
-    # "none" and "deepseek-legacy" keep the thought in the text, tags and all.
+    thinks: bool = True  # reasoning may open
+    # "none" and "deepseek-legacy" keep the reasoning in the text, tags and all.
     reasoning_format: ReasoningFormat = "deepseek"
     opened_with: str = ""  # the opening tag, where the prompt holds it
     budget: int | None = None
@@ -48,9 +48,11 @@ class ReplySpec(Struct, frozen=True):
     single_call: bool = False
     strict: bool = False  # a call that its grammar cannot follow must fail
 
-    # The grammar of each region. That of a thought covers only its opening.
+    # The grammar of each region. That of reasoning covers only its opening.
     grammars: dict[Region, Grammar] = {}
-    constrained: bool = False  # all that is not thought follows one of them, and not only calls do
+    constrained: bool = (
+        False  # all that is not reasoning follows one of them, and not only calls do
+    )
     verbatim: bool = False  # the answer follows a grammar of the user's, so it holds no markers
 
     lines: Lines | None = None  # for plain text

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 
 from slotwise.cli import commands, reference
-from slotwise.cli.parse import Parsed, S, parse
+from slotwise.cli.parse import ParsedFlags, S, parse
 from slotwise.cli.precedence import no_effect
 from slotwise.core.settings import Settings
 from slotwise.core.settings.flag import Section
@@ -19,7 +19,7 @@ def read(model: type[S], words: Sequence[str], command: str, *, prints: bool = T
     return read_all(model, words, command, prints=prints).settings
 
 
-def read_all(model: type[S], words: Sequence[str], command: str, *, prints: bool) -> Parsed[S]:
+def read_all(model: type[S], words: Sequence[str], command: str, *, prints: bool) -> ParsedFlags[S]:
     """The flags, with logging set up. One such as --help ends the process here.
 
     A command that `prints` its results has standard output to itself.

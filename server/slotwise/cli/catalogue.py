@@ -12,7 +12,7 @@ from typing import Annotated
 from pydantic import Field
 
 from slotwise.cli.options import flags, options, variables
-from slotwise.cli.parse import Parsed, layer_of, settle, validate
+from slotwise.cli.parse import ParsedFlags, layer_of, settle, validate
 from slotwise.cli.precedence import Layer, no_effect, overlay
 from slotwise.cli.presets import ALL, Entry, Preset, read_preset
 from slotwise.cli.sources import FlagUse, from_config, from_key, keys_of
@@ -48,7 +48,7 @@ class SectionFlags(Section):
     dedup_cache_models: bool = flag(False, "Downloads are never listed, so this always holds.")
 
 
-def catalogue(server: Parsed[Settings]) -> list[ModelSpec]:
+def catalogue(server: ParsedFlags[Settings]) -> list[ModelSpec]:
     settings, notes = server.settings, list[str]()
     preset = read_preset(settings.models_preset) if settings.models_preset else Preset({}, Path())
     sections = {name: _layer(it, preset.folder, notes) for name, it in preset.sections.items()}
@@ -81,7 +81,7 @@ def catalogue(server: Parsed[Settings]) -> list[ModelSpec]:
 
 
 def _sources(
-    server: Parsed[Settings], sections: list[str], notes: list[str]
+    server: ParsedFlags[Settings], sections: list[str], notes: list[str]
 ) -> dict[str, tuple[SpecSource, Layer]]:
     """Each model's name and files, in the order of the list: -m, the sections, the folder."""
     settings, found = server.settings, dict[str, tuple[SpecSource, Layer]]()

@@ -21,7 +21,7 @@ S = TypeVar("S", bound=Section)
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 
 
-class Parsed(NamedTuple, Generic[S]):
+class ParsedFlags(NamedTuple, Generic[S]):
     settings: S
     general: GeneralFlags
     notes: list[str]  # about flags that have no effect, or a bad one
@@ -29,7 +29,7 @@ class Parsed(NamedTuple, Generic[S]):
     typed: set[str]  # the fields of the command line
 
 
-def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) -> Parsed[S]:
+def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) -> ParsedFlags[S]:
     table = flags(model)
     notes: list[str] = []
     outdated = {old for old, new in RENAMED.items() if environment.get(new)}  # the new name wins
@@ -43,7 +43,7 @@ def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) 
     direct = overlay(exported, {field: exported.get(field, []) + typed[field] for field in typed})
     general = validate(GeneralFlags, direct)
     if general.help or general.version:  # which need no operand
-        return Parsed(cast(S, model.model_construct()), general, [], direct, set(typed))
+        return ParsedFlags(cast(S, model.model_construct()), general, [], direct, set(typed))
     if general.escape:
         for field in direct.keys() & {"reverse_prompt", "dry_sequence_breakers"}:
             direct[field] = [_unescaped(use) for use in direct[field]]
@@ -56,7 +56,9 @@ def parse(model: type[S], words: Sequence[str], environment: Mapping[str, str]) 
     if unused := merged.keys() - {*only_exported, *model.model_fields, *GeneralFlags.model_fields}:
         notes.append(no_effect(unused, "in this command"))
     command_flags, more = settle(model, merged)
-    return Parsed(command_flags, validate(GeneralFlags, merged), notes + more, merged, set(typed))
+    return ParsedFlags(
+        command_flags, validate(GeneralFlags, merged), notes + more, merged, set(typed)
+    )
 
 
 def settle(model: type[S], merged: Layer) -> tuple[S, list[str]]:

@@ -13,7 +13,7 @@ from slotwise.core.errors import StartupError
 from slotwise.core.files import read_text, shipped
 from slotwise.core.settings.flag import NO, YES
 
-Table = Mapping[str, Spelling]
+Spellings = Mapping[str, Spelling]
 LONG_DASHES = "\N{EN DASH}\N{EM DASH}"  # what blogs and word processors make of --
 
 
@@ -26,7 +26,7 @@ class FlagUse(NamedTuple):
 
 
 def from_words(
-    words: Sequence[str], table: Table, operands: Sequence[Option] = ()
+    words: Sequence[str], table: Spellings, operands: Sequence[Option] = ()
 ) -> Iterator[FlagUse]:
     """Flags are matched whole: argparse would read an unknown -ctx as -c with the value tx."""
     rest, unfilled = list(words), list(operands)
@@ -60,7 +60,7 @@ def _partition(word: str) -> tuple[str, str, str]:
     return name.replace("_", "-").strip(), equals, inline
 
 
-def _unknown(word: str, table: Table) -> str:
+def _unknown(word: str, table: Spellings) -> str:
     if word.startswith(("-", *LONG_DASHES)):
         word = word.partition("=")[0]
         return f"unknown flag {word}{suggestion(word.lstrip(LONG_DASHES), table)}"
@@ -69,7 +69,7 @@ def _unknown(word: str, table: Table) -> str:
     return f"unexpected {word!r}: it follows no flag that takes a value"
 
 
-def from_environment(environment: Mapping[str, str], table: Table) -> Iterator[FlagUse]:
+def from_environment(environment: Mapping[str, str], table: Spellings) -> Iterator[FlagUse]:
     for name, value in sorted(environment.items()):
         value = value.rstrip("\r\n")  # from an env file with Windows line ends
         if not value:  # as compose files pass on a variable that is not set
@@ -85,7 +85,7 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(shipped("configs").glob("*.toml"))}
 
 
-def from_config(name: str, table: Table) -> Iterator[FlagUse]:
+def from_config(name: str, table: Spellings) -> Iterator[FlagUse]:
     """A key is a flag without its dashes. Paths are relative to the file."""
     path, keys = _find_config(name), keys_of(table)
     document, text = read_toml(path)
@@ -103,11 +103,11 @@ def read_toml(path: Path) -> tuple[dict[str, Any], str]:
         raise StartupError(f"{path} is not valid TOML: {error}") from None
 
 
-def keys_of(table: Table) -> dict[str, Spelling]:
+def keys_of(table: Spellings) -> dict[str, Spelling]:
     return {flag.lstrip("-"): spelling for flag, spelling in table.items() if _is_key(spelling)}
 
 
-def from_key(key: str, value: Any, where: str, keys: Table, folder: Path) -> FlagUse:
+def from_key(key: str, value: Any, where: str, keys: Spellings, folder: Path) -> FlagUse:
     spelling = keys.get(key.replace("_", "-").lstrip("-"))
     if spelling is None:
         hint = "; keys go under no [heading]" if isinstance(value, dict) else ""

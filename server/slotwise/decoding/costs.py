@@ -12,16 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-_FIXED = 6  # until two widths are measured, reading the weights costs as much as so many tokens
+_WEIGHTS_AS_TOKENS = 6  # what reading the weights is taken to cost, until two widths are measured
 _FIRST_GUESS = 1e-3  # seconds for a token
 _BUCKETS = 4  # for each doubling of the width
-_SAMPLES = 7
+_SAMPLES = 7  # of each width; their median ignores three outliers
 _LIFETIME = 150  # times the seconds that went into a width's measurements
 _REVIEW = 0.025  # seconds of passes between redrawings of the curve, each of which takes 50 µs
 _CHUNK = 64  # tokens; a pass of so many is taken for a chunk of prompt
-_NEGLIGIBLE = 0.05  # seconds
+_NEGLIGIBLE = 0.05  # seconds; a smaller price for cutting a prompt is lost in the timings' noise
 _TO_HOST = 5e9  # bytes a second, into pageable memory
-_FAR = 2**20
+_BEYOND_ANY = 2**20  # times the widest measured; np.interp is flat after its last point
 _NARROW = np.arange(128.0)  # widths that are asked about in every step
 
 
@@ -48,7 +48,7 @@ class CostModel:
         self.switch = 0.0  # seconds that a change of shape adds, since llama.cpp keeps one graph
         self._copies = deque([0.0], maxlen=_SAMPLES)
         self.copy = 0.0  # seconds to save a state, or to restore it
-        self._draw({1: (1 + _FIXED) * _FIRST_GUESS})
+        self._draw({1: (1 + _WEIGHTS_AS_TOKENS) * _FIRST_GUESS})
 
     def __call__(self, width: int) -> float:
         if width < len(_NARROW):
@@ -102,16 +102,18 @@ class CostModel:
         self._draw(dict(sorted(points.items())))
 
     def _draw(self, points: dict[int, float]) -> None:
-        """From the origin through the points, on as it ended for a doubling, then in proportion."""
+        """Straight lines from the origin through the points. Up to twice the widest, the last
+        slope goes on. After that, time is proportional to width.
+        """
         widths, seconds = [0, *points], [0.0, *points.values()]
         self._widest, longest = widths[-1], seconds[-1]
-        slope = longest / (self._widest + _FIXED)
+        slope = longest / (self._widest + _WEIGHTS_AS_TOKENS)
         if len(points) > 1:
             rise = longest - float(np.interp(self._widest / 2, widths, seconds))
             slope = min(slope, max(0.0, 2 * rise / self._widest))
         doubled = longest + slope * self._widest
-        self._widths = [*widths, 2 * self._widest, 2 * self._widest * _FAR]
-        self._seconds = [*seconds, doubled, doubled * _FAR]
+        self._widths = [*widths, 2 * self._widest, 2 * self._widest * _BEYOND_ANY]
+        self._seconds = [*seconds, doubled, doubled * _BEYOND_ANY]
         self._narrow: list[float] = np.interp(_NARROW, self._widths, self._seconds).tolist()
 
 

@@ -15,7 +15,7 @@ from slotwise.decoding.costs import CostModel
 
 Row = Sequence[float]
 
-_FIRST_RESCUE = 0.7
+_FIRST_HIT_RATE = 0.7  # of a draft model, until its guesses have been scored
 _PROBE = 32  # steps between tries of one more guess than seems to pay
 _WARM = 4  # first steps, which all try one more
 _REGRET_DECAY = 0.9  # the share of a loss that is remembered for another step
@@ -34,7 +34,7 @@ class DraftPolicy:
         self._short = (rollback or 0) + 1  # the longest item that needs no copy of the state
         self.guessing = CostModel()  # one step of the draft model, by its number of streams
         # At each token: that the draft model gets it right where the lookup does not.
-        self.rescues = [Chance(_FIRST_RESCUE) for _ in range(depth)]
+        self.hit_rates = [Chance(_FIRST_HIT_RATE) for _ in range(depth)]
         # A draft that is less likely to be wholly right is not worth making longer.
         self.least_chance = 0.1 if rollback is None else 0.4
         self._steps, self._probing = 0, True
@@ -42,8 +42,17 @@ class DraftPolicy:
         self._regret = 0.0  # seconds lost by keeping the width
 
     def wants_guess(self, rows: Sequence[Row], index: int) -> bool:
-        """Whether having the draft model guess this token, and perhaps more, beats stopping."""
-        streams, depth = len(rows), len(self.rescues)
+        """Whether the draft model should guess this token. Now and then it does just to learn."""
+        if not self._guessing_pays(rows, index):
+            if not self._probing:
+                return False
+            self._probing = False
+        self._spent += self.guessing(len(rows))
+        return True
+
+    def _guessing_pays(self, rows: Sequence[Row], index: int) -> bool:
+        """Whether guessing this token, and perhaps more, beats stopping."""
+        streams, depth = len(rows), len(self.hit_rates)
         guess = self.guessing(streams)
         # A change of width is paid for over the steps that follow.
         prices = [
@@ -59,46 +68,41 @@ class DraftPolicy:
         stopping = rate(self._spent)
         for more, at in enumerate(range(index, depth), 1):
             for row in hoped:
-                row[at] += (1 - row[at]) * self.rescues[at].value
+                row[at] += (1 - row[at]) * self.hit_rates[at].value
             if rate(self._spent + more * guess) > stopping:
-                break
-        else:
-            if not self._probing:
-                return False
-            self._probing = False
-        self._spent += guess
-        return True
+                return True
+        return False
 
     def lengths(self, rows: Sequence[Row], known: Sequence[int]) -> list[int]:
-        """This ends the step."""
-        reaches = [list(accumulate(row, mul, initial=1.0)) for row in rows]
+        """This ends the step. A token survives if it and all before it are right."""
+        survivals = [list(accumulate(row, mul, initial=1.0)) for row in rows]
         choose = self._ragged if self.rollback is None else self._grouped
-        lengths = choose(reaches, known).lengths
+        lengths = choose(survivals, known).lengths
         self._steps, self._spent = self._steps + 1, 0.0
         self._probing = self._steps < _WARM or self._steps % _PROBE == 0
         return lengths
 
-    def _ragged(self, reaches: Sequence[Row], known: Sequence[int]) -> _Plan:
+    def _ragged(self, survivals: Sequence[Row], known: Sequence[int]) -> _Plan:
         """Attention takes any lengths, so the pass is filled with the likeliest tokens."""
         lengths, least = list(known), sum(known)
-        offers = [(it, i) for i, row in enumerate(reaches) for it in row[known[i] :]]
+        offers = [(it, i) for i, row in enumerate(survivals) for it in row[known[i] :]]
         offers = sorted(offers, reverse=True)[: max(0, self.widest - least)]
-        promised = accumulate([reach for reach, _ in offers], initial=float(least))
+        promised = accumulate([chance for chance, _ in offers], initial=float(least))
         width, tokens, seconds = self._best((w, n, 0.0) for w, n in enumerate(promised, least))
         for _, i in offers[: width - least]:
             lengths[i] += 1
         return _Plan(lengths, tokens, seconds)
 
-    def _grouped(self, reaches: Sequence[Row], known: Sequence[int]) -> _Plan:
+    def _grouped(self, survivals: Sequence[Row], known: Sequence[int]) -> _Plan:
         """A recurrent pass takes one length, so a stream that is far ahead may deserve its own."""
-        width, tokens, seconds = self._best(self._equal(reaches, known))
+        width, tokens, seconds = self._best(self._equal(survivals, known))
         length = width // len(known)
         together = _Plan([length] * len(known), tokens, seconds)
-        promised, i = max((sum(row), i) for i, row in enumerate(reaches))
+        promised, i = max((sum(row), i) for i, row in enumerate(survivals))
         if len(known) == 1 or promised < length + self._short:
             return together
-        alone = self._grouped([reaches[i]], [known[i]])
-        rest = self._grouped([*reaches[:i], *reaches[i + 1 :]], [*known[:i], *known[i + 1 :]])
+        alone = self._grouped([survivals[i]], [known[i]])
+        rest = self._grouped([*survivals[:i], *survivals[i + 1 :]], [*known[:i], *known[i + 1 :]])
         apart = _Plan(
             [*rest.lengths[:i], *alone.lengths, *rest.lengths[i:]],
             rest.tokens + alone.tokens,
@@ -107,12 +111,12 @@ class DraftPolicy:
         return max(together, apart, key=lambda plan: plan.tokens / (plan.seconds + self._spent))
 
     def _equal(
-        self, reaches: Sequence[Row], known: Sequence[int]
+        self, survivals: Sequence[Row], known: Sequence[int]
     ) -> Iterator[tuple[int, float, float]]:
         """For each length: the width, the tokens expected, and the seconds beyond the pass."""
         costs, longest = self.costs, max(1, self.widest // len(known))
         right = [0.0] * len(known)  # tokens, as expected of each stream
-        for length, column in enumerate(zip_longest(*reaches, fillvalue=0.0), 1):
+        for length, column in enumerate(zip_longest(*survivals, fillvalue=0.0), 1):
             right = [sum(pair) for pair in zip(right, column, strict=True)]
             tokens, seconds = sum(right), 0.0
             if length > self._short:
@@ -130,16 +134,21 @@ class DraftPolicy:
     def _best(self, options: Iterable[tuple[int, float, float]]) -> tuple[int, float, float]:
         priced = [(width, n, self._price(width) + extra) for width, n, extra in options]
         width, tokens, seconds = max(priced, key=lambda it: it[1] / (it[2] + self._spent))
-        toll = self._price(0)
-        if width == self.costs.last_width and toll:
-            rate = max(n / (s - toll * (w != width) + self._spent) for w, n, s in priced)
-            self._regret = _REGRET_DECAY * self._regret + seconds + self._spent - tokens / rate
+        switch = self._switch_price()
+        if width == self.costs.last_width and switch:
+            # What this step loses against the best width, were switching free.
+            best_rate = max(n / (s - switch * (w != width) + self._spent) for w, n, s in priced)
+            lost = seconds + self._spent - tokens / best_rate
+            self._regret = _REGRET_DECAY * self._regret + lost
         else:
             self._regret = 0.0
         return width, tokens, seconds
 
     def _price(self, width: int, share: float = 1.0) -> float:
+        """Seconds for a batch, with that `share` of the price of a change of width."""
+        switch = 0.0 if width == self.costs.last_width else self._switch_price()
+        return self.costs(width) + share * switch
+
+    def _switch_price(self) -> float:
         """A change of width costs a new graph, less what has been lost by putting it off."""
-        costs = self.costs
-        toll = 0.0 if width == costs.last_width else max(0.0, costs.switch - self._regret)
-        return costs(width) + share * toll
+        return max(0.0, self.costs.switch - self._regret)

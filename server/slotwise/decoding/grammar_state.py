@@ -1,6 +1,6 @@
 """Which grammars a reply is following. The parser's place in the reply starts and ends them.
 
-Free text costs nothing: in a thought no grammar runs, and unless the reply is constrained, none
+Free text costs nothing: in reasoning no grammar runs, and unless the reply is constrained, none
 does until a call opens. Before a constrained reply has shown what it is, several run side by side.
 """
 
@@ -42,7 +42,7 @@ class GrammarState:
         self._place = Place(spec.start, 0)
         self._live: dict[Region, Matcher] = {}
         self._input: InputMatcher | None = None
-        self._due = spec.constrained and spec.start is not Region.THOUGHT
+        self._due = spec.constrained and spec.start is not Region.REASONING
 
     @property
     def ready(self) -> bool:
@@ -139,10 +139,12 @@ class GrammarState:
         return new_matcher()
 
     def _narrow(self, left: Region, region: Region) -> None:
-        if region is Region.THOUGHT:
+        if region is Region.REASONING:
             self._live = {}
-        elif left is Region.THOUGHT:
-            self._compiled = {r: it for r, it in self._compiled.items() if r is not Region.THOUGHT}
+        elif left is Region.REASONING:
+            self._compiled = {
+                r: it for r, it in self._compiled.items() if r is not Region.REASONING
+            }
             self._due = True
         elif region in self._live:
             self._live = {region: self._live[region]}

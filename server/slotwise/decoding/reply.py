@@ -22,8 +22,8 @@ from slotwise.chat.spec import Grammar, ReplySpec
 from slotwise.core.events import CallStart, Event, FinishReason, Text
 from slotwise.decoding.grammar_state import GrammarState
 from slotwise.decoding.matchers import Compiled, compile_grammar, new_tokenizer
+from slotwise.decoding.reasoning_budget import ReasoningBudget
 from slotwise.decoding.stops import LineLimits, Stops
-from slotwise.decoding.thought import ThoughtBudget
 from slotwise.decoding.token_text import TokenText, markers_of
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
@@ -81,13 +81,13 @@ class ReplyDecoder:
         self._stops = Stops(spec.stop) if spec.stop else None
         self._lines = LineLimits(spec.lines) if spec.lines else None
         self._parser: Parser | None = None
-        self._thought: ThoughtBudget | None = None
+        self._budget: ReasoningBudget | None = None
         if spec.format:
-            closer = spec.format.thought.close
+            closer = spec.format.reasoning.close
             exact = [closer] if token_text.is_token(closer) else []
             fits = grammar.fits_calls if grammar and spec.strict else None
             self._parser = Parser(spec, exact, fits)
-            self._thought = ThoughtBudget(spec, self._parser, token_text)
+            self._budget = ReasoningBudget(spec, self._parser, token_text)
         self.reason: FinishReason | None = None
         self.stop: str | None = None
 
@@ -98,37 +98,37 @@ class ReplyDecoder:
 
     @property
     def reasoning_tokens(self) -> int:
-        return self._thought.tokens if self._thought else 0
+        return self._budget.tokens if self._budget else 0
 
     def forced(self) -> list[int]:
         """Tokens that must come next. A reply that can only end is forced to."""
-        if self._thought and self._thought.queue:
-            return list(self._thought.queue)
+        if self._budget and self._budget.queue:
+            return list(self._budget.queue)
         return self._grammar.forced() if self._grammar else []
 
     def allows(self, token: int) -> bool:
-        if thought := self._thought:
-            if thought.queue:
-                return token == thought.queue[0]
-            if token == thought.banned or thought.refuses(token):
+        if budget := self._budget:
+            if budget.queue:
+                return token == budget.queue[0]
+            if token == budget.banned or budget.refuses(token):
                 return token in self._vocabulary.end_tokens and self._ends_on_calls()
         return not self._grammar or self._grammar.allows(token)
 
     def _ends_on_calls(self) -> bool:
-        """A thought that must be closed may stay open if it ends on calls that fit the grammar."""
+        """Reasoning that must be closed may stay open if it ends on calls that fit the grammar."""
         text = self._parser.tried_calls if self._parser else ""
         return bool(text and self._grammar and self._grammar.fits_calls(text))
 
     def mask(self, logits: NDArray[np.float32], refused: int) -> None:
-        thought = self._thought
-        if thought and not thought.queue and thought.refuses(refused):
-            thought.give_way(refused)
-        if thought and thought.queue:
+        budget = self._budget
+        if budget and not budget.queue and budget.refuses(refused):
+            budget.give_way(refused)
+        if budget and budget.queue:
             logits[:] = -np.inf
-            logits[thought.queue[0]] = 0
+            logits[budget.queue[0]] = 0
             return
-        if thought and thought.banned is not None:
-            logits[thought.banned] = -np.inf
+        if budget and budget.banned is not None:
+            logits[budget.banned] = -np.inf
         if self._grammar:
             self._grammar.mask(logits)
 
@@ -148,8 +148,8 @@ class ReplyDecoder:
         pieces = parser.feed(broken) if broken else []
         pieces += parser.feed(text, special=special)
         partial = self._utf8.getstate()[0]
-        if self._thought:
-            self._thought.follow(bool(partial))
+        if self._budget:
+            self._budget.follow(bool(partial))
         if grammar:
             grammar.follow(parser, pieces, partial)
         return self._events(pieces)

@@ -134,9 +134,9 @@ class Speculator:
         return bool(guess)
 
     def _extend(self, line: _Line) -> None:
-        reach = math.prod(line.chances)
-        while reach >= self._policy.least_chance and self._look_up(line):
-            reach *= line.guesses[-1].chance.value
+        survival = math.prod(line.chances)
+        while survival >= self._policy.least_chance and self._look_up(line):
+            survival *= line.guesses[-1].chance.value
 
     def _ask(self, drafter: Drafter, lines: list[_Line]) -> None:
         """The drafter reads the lines a token at a time, and may overrule the lookup at each."""
@@ -229,7 +229,7 @@ class Speculator:
                 for rival in (rivals := line.rivals[at]):
                     rival.chance.learn(rival.token == token)
                 if not rivals or rivals[0].token != token:
-                    self._policy.rescues[line.known - 1 + at].learn(hit)
+                    self._policy.hit_rates[line.known - 1 + at].learn(hit)
                     self._judge(hit)
             if not hit:
                 break

@@ -237,7 +237,7 @@ class EngineClient:
 
         async def lacking(reserved: int) -> list[str]:
             async with asyncio.timeout(self._load_seconds):
-                return (await process.ask(m.Plan(*model, reserved), m.Planned)).lacking
+                return (await process.ask(m.PlanMemory(*model, reserved), m.Planned)).lacking
 
         if make_room:
             self._reserved = await make_room(lacking)

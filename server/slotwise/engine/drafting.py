@@ -38,10 +38,12 @@ def build_drafter(
         return None
     settings, model = draft_settings(settings, file), main.model
     if file.path:
-        model = stack.enter_context(Model(file.path, settings, mtp=file.is_head))
+        model = stack.enter_context(Model(file.path, settings, load_mtp=file.is_head))
     if file.stands_alone:
         _check_vocabulary(main.model, model)
-    context = stack.enter_context(Context(model, settings, shape, file.is_head, beside=main))
+    context = stack.enter_context(
+        Context(model, settings, shape, file.is_head, main, takes_rows=file.takes_rows)
+    )
     if file.kind in _PLAIN:
         return _PLAIN[file.kind](context, main, drafts.depth)
     return _READING_LAYERS[file.kind](context, main, drafts.depth, file.layers)

@@ -32,7 +32,7 @@ class TokenGenerator:
         self.n_cached = self._n_drafted = self._n_accepted = 0
 
     @property
-    def is_over(self) -> bool:
+    def has_stopped(self) -> bool:
         return self.reply.reason is not None or len(self.tokens) >= self._max_tokens
 
     def start(self, n_cached: int) -> None:
@@ -63,7 +63,7 @@ class TokenGenerator:
             self._forced += self.reply.forced()
         while True:
             if len(tokens) == first + accepted:  # or else this token was forced, and is there
-                if self.is_over:
+                if self.has_stopped:
                     break
                 self._extend(logits[accepted])
             if accepted == len(draft) or tokens[first + accepted] != draft[accepted]:
@@ -99,7 +99,7 @@ class TokenGenerator:
         if self._scored:
             self.events.append(self._sampler.report(token, raw, drawn=drawn))
         self._add(token)
-        while self._eager and self._forced and not self.is_over:
+        while self._eager and self._forced and not self.has_stopped:
             self._add(self._forced.popleft())
 
     def _draw(self, logits: Rows) -> int:

@@ -65,7 +65,7 @@ def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 
     if found.warning:
         log.warning("%s", found.warning)
     drafts = layout.speculation(settings, found.drafter)
-    model = stack.enter_context(Model(path, settings, mtp=drafts.mtp))
+    model = stack.enter_context(Model(path, settings, load_mtp=drafts.builtin_head))
     adapters = Adapters(model, adapter_files(settings))
     replies = stack.enter_context(closing(ReplyDecoderFactory(model.vocabulary)))
     n_ctx = settings.ctx_size or model.n_ctx_train
@@ -95,8 +95,8 @@ def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 
     pool = KvPool(shapes.main.sequences - 1, capacity, sharing=not memory.swa_cache_too_small)
     # Without flash attention the values are transposed, and scattered ones are slow to copy.
     stride = BLOCK_TOKENS if context.flash_attention else BLOCK_TOKENS // 8
-    thins_out = settings.cache_idle_slots and ram > 0 and _idle_cells_are_slow(context, settings)
-    cache = PrefixCache(memory, pool, store, stride, thins_out)
+    defragments = settings.cache_idle_slots and ram > 0 and _idle_cells_are_slow(context, settings)
+    cache = PrefixCache(memory, pool, store, stride, defragments)
     served = structs.replace(
         describe(model, adapters, _longest_request(settings, model, n_ctx, shapes.slots)),
         pool_tokens=context.n_ctx,

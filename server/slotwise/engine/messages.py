@@ -41,7 +41,7 @@ class _AboutModel(_MessageBase):
     reserved: int = 0  # bytes of RAM that look free, but hold the weights of other models
 
 
-class Plan(_AboutModel):
+class PlanMemory(_AboutModel):
     """Before a Load, any number of times: is there room?"""
 
 
@@ -87,7 +87,7 @@ class Stop(_MessageBase):
     """Save the cache and exit."""
 
 
-Command = Plan | Load | ShareRam | Submit | Cancel | SlotAction | Embed | Measure | Stop
+Command = PlanMemory | Load | ShareRam | Submit | Cancel | SlotAction | Embed | Measure | Stop
 
 
 class Planned(_MessageBase):

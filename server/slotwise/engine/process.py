@@ -56,7 +56,7 @@ class WorkerProcess(asyncio.Protocol):
         self._cause = self._cause or cause
         self._popen.kill()
 
-    def ask(self, order: m.Plan | m.Load, kind: type[T]) -> Coroutine[Any, Any, T]:
+    def ask(self, order: m.PlanMemory | m.Load, kind: type[T]) -> Coroutine[Any, Any, T]:
         """The order leaves at once. Awaiting raises StartupError if the worker ends instead."""
 
         async def answer() -> T:

@@ -27,8 +27,9 @@ class Request:
     seq_id: int
     slot: int
 
-    def __init__(self, id: int, job: Job, n_ctx: int) -> None:
+    def __init__(self, id: int, job: Job, n_ctx: int, is_slot_action: bool = False) -> None:
         self.id, self.job, self.status = id, job, Status.WAITING
+        self.is_slot_action = is_slot_action  # it only fills a slot, for a save or a restore
         self.tokens, options = pack(job.prompt.tokens), job.options
         self.n_prompt = len(self.tokens)
         if not self.n_prompt:
@@ -39,7 +40,7 @@ class Request:
         self._tile_edges = tile_edges(self.tokens) if job.prompt.images else []
         wanted = n_ctx if options.max_tokens is None else options.max_tokens
         self.max_length = min(self.n_prompt + wanted, n_ctx)
-        self.is_over = not wanted  # no token will be added
+        self.has_stopped = not wanted  # no token will be added
         # A salt of its own shares nothing, and still lets a preempted request resume.
         self.salt = options.cache_salt if options.cache_prompt else uuid.uuid4().hex
         self.adapters = mix_in(options.cache_salt)
@@ -48,11 +49,11 @@ class Request:
         self.arrived = time.monotonic()
         self.reused = Counter[Tier]()  # what the cache gave, when it was last loaded
         self.checkpoints: Checkpoints = {}  # those that are due, in order
-        self.auto_checkpoints = options.cache_prompt
+        self.auto_checkpoints = options.cache_prompt and not is_slot_action
         self.awaited = 0  # the position that another request waits for it to reach
         self.overtaken = 0  # times, while it was too large for the pool
-        self.is_back = False  # it is an agent's next turn, and came while that was expected
-        self.peak = 0  # cells that must be free while it loads
+        self.is_expected = False  # an agent's next turn, which came soon after its tool call
+        self.peak_cells = 0  # cells that must be free while it loads
 
     @property
     def n_generated(self) -> int:
@@ -61,7 +62,7 @@ class Request:
     @property
     def is_done(self) -> bool:
         """Whether nothing is left to compute. The last token of a reply never is."""
-        over = self.is_over and self.status is Status.RUNNING
+        over = self.has_stopped and self.status is Status.RUNNING
         return over and (self.n_generated > 0 or self.sequence.n_computed == self.n_prompt)
 
     @property
@@ -73,7 +74,7 @@ class Request:
         """A token is computed even if it is cached, if its logits are needed."""
         if self.is_scoring:
             return self.n_scored
-        return len(self.tokens) if self.is_over else len(self.tokens) - 1
+        return len(self.tokens) if self.has_stopped else len(self.tokens) - 1
 
     @property
     def n_uncomputed(self) -> int:

@@ -98,7 +98,7 @@ class Runner:
         if draft:
             self._totals.count_draft(len(draft), accepted)
         self._totals.generated_tokens_total += len(generator.tokens) - known
-        return Output(kept, generator.tokens[known:], generator.is_over, failure)
+        return Output(kept, generator.tokens[known:], generator.has_stopped, failure)
 
     def _account(self, batch: Batch, seconds: float, is_timed: bool) -> None:
         width, totals = sum([len(each.item.tokens) for each in batch]), self._totals

@@ -60,7 +60,7 @@ class Output(NamedTuple):
 
     n_kept: int  # of its tokens, which leaves out the rejected part of a draft
     tokens: Sequence[int] = ()  # newly generated
-    is_over: bool = False
+    has_stopped: bool = False
     failure: Failed | None = None
 
 
@@ -98,7 +98,7 @@ class Scheduler:
     def add(self, request: Request) -> None:
         if self._cache.stateful:  # those ahead may pass a shared prefix before this one has a slot
             self._follow(request, [*self.running, *self.waiting[:_LOOK_AHEAD]], Match())
-        request.is_back = self._cache.expects(request.tokens, request.salt)
+        request.is_expected = self._cache.expects(request.tokens, request.salt)
         insort(self.waiting, request, key=_age)
         self._changed = True
 
@@ -116,8 +116,8 @@ class Scheduler:
             found = self._cache.match(request.tokens, request.salt, request.reusable)
             if self._follow(request, self.running, found):
                 continue
-            # One block that finds no room would cost a stateful model the whole prefix.
-            request.peak = found.peak if self._cache.stateful else 0
+            # A stateful model cannot use part of a prefix, so every block must find room.
+            request.peak_cells = found.peak if self._cache.stateful else 0
             cells = self._cells_to_come(request)
             if _gives_way(request) and self._cache.would_displace(found, cells):
                 self._retry_at = time.monotonic() + _RETRY
@@ -139,8 +139,8 @@ class Scheduler:
             if (reused := advance(self.loads[request], deadline)) is None:
                 continue
             self._set_status(request, Status.RUNNING)
-            request.peak, request.reused, position = 0, reused, request.sequence.n_computed
-            # A sequence that simply goes on has no checkpoint here, to stand in for near ones.
+            request.peak_cells, request.reused, position = 0, reused, request.sequence.n_computed
+            # Checkpoints that are due close by are replaced by one here, which needs no cut.
             if position and (near := checkpoints.covered(request.checkpoints, position)):
                 self._checkpoint(request, any(near))
             request.checkpoints = checkpoints.ahead(request.checkpoints, position)
@@ -193,7 +193,7 @@ class Scheduler:
             request.sequence.n_computed += output.n_kept
             request.n_scored = max(request.n_scored, request.sequence.n_computed)
             request.tokens.extend(output.tokens)
-            request.is_over |= output.is_over
+            request.has_stopped |= output.has_stopped
         for request, output in zip(requests, outputs, strict=True):
             position = request.sequence.n_computed
             if position in request.checkpoints and not output.failure:
@@ -282,7 +282,7 @@ class Scheduler:
         headroom = min(_HEADROOM, self._cache.capacity // 32)
 
         def promise(each: Request) -> int:
-            return max(min(len(each.tokens) + headroom, each.max_length), each.peak)
+            return max(min(len(each.tokens) + headroom, each.max_length), each.peak_cells)
 
         promised = sum(promise(each) - each.sequence.n_computed for each in self.running)
         return promised + promise(request)
@@ -328,15 +328,16 @@ def _age(request: Request) -> int:
 
 
 def _gives_way(request: Request) -> bool:
-    """To agents that the pool holds. A slot action, whose id is negative, never does."""
-    is_new = request.status is Status.WAITING and not request.is_back and request.id >= 0
-    return is_new and time.monotonic() - request.arrived < _PATIENCE
+    """Whether it waits, rather than evict an agent that is about to return from a tool."""
+    if request.status is not Status.WAITING or request.is_expected or request.is_slot_action:
+        return False
+    return time.monotonic() - request.arrived < _PATIENCE
 
 
 def _demand(request: Request, draft: Draft, blocked: bool) -> Demand:
     n_tokens, streaming = request.n_uncomputed - draft.deferred, request.n_generated > 0
     is_tile = request.is_at_tile
-    if blocked and not request.is_over:  # only the last token needs the sampler
+    if blocked and not request.has_stopped:  # only the last token needs the sampler
         last = request.positions.edge(len(request.tokens) - 1)
         n_tokens = max(0, min(n_tokens, last - request.sequence.n_computed))
     return Demand(
@@ -354,7 +355,7 @@ def _scheduled(request: Request, count: int, drafts: Mapping[Any, Draft]) -> Sch
     start, draft = request.sequence.n_computed, drafts.get(request, Draft()).tokens
     tokens = request.tokens[start : start + count]
     tokens.extend(draft)
-    samples = start + count == len(request.tokens) and not request.is_over
+    samples = start + count == len(request.tokens) and not request.has_stopped
     outputs = 1 + len(draft) if samples else 0
     item = BatchItem(request.seq_id, start, tokens, count if request.is_scoring else outputs)
     return Scheduled(request, item, draft, samples)

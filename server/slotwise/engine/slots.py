@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -18,10 +18,11 @@ from msgspec import structs
 
 from slotwise.cache import records, slot_file
 from slotwise.cache.conversation import Conversation
+from slotwise.cache.pool import KvSequence
 from slotwise.cache.slot_file import SlotHeader, SlotImage, SlotPart
 from slotwise.cache.tasks import Task, result
 from slotwise.cache.tokens import pack
-from slotwise.cache.tree import BLOCK_TOKENS, Blob, CacheEntry
+from slotwise.cache.tree import BLOCK_TOKENS, Blob
 from slotwise.core.adapters import mix_in
 from slotwise.core.errors import RequestError
 from slotwise.core.files import remove_leftovers, replacing
@@ -104,39 +105,25 @@ class SlotActions:
         version = slot_file.VERSION if held.images else slot_file.TEXT_VERSION
         header = SlotHeader(version, *model, held.salt, held.tokens.tolist(), opening=held.opening)
         header.images.extend(SlotImage(it.start, it.end, it.data) for it in held.images)
-        seq_id = (yield from self._prefill(order, header, held.images, stack)) if end else 0
-        checkpoints = {it.end: it for it in self._cache.checkpoints_of(held.tokens, held.salt)}
-        header.checkpoints.update({at: entry.pinned for at, entry in checkpoints.items()})
+        seq = (yield from self._prefill(order, header, held.images, stack)) if end else None
+        header.checkpoints.update(self._cache.checkpoints_of(held.tokens, held.salt))
         for start in range(0, end, BLOCK_TOKENS):
             header.parts.append(SlotPart("cells", start, min(start + BLOCK_TOKENS, end)))
         if end and self._cache.stateful:
-            header.parts.extend(SlotPart("state", at, at) for at in [*checkpoints, end])
+            header.parts.extend(SlotPart("state", at, at) for at in [*header.checkpoints, end])
         path.parent.mkdir(parents=True, exist_ok=True)
         file = stack.enter_context(replacing(path))
         size = yield from self._in_thread(slot_file.write_header, file, header)
         for part in list(header.parts):
-            if not (yield from self._save_part(file, part, seq_id, checkpoints)):
+            assert seq
+            if blob := (yield from self._cache.export(seq, part)):
+                yield from self._in_thread(records.write, file, b"{}", blob)
+            else:
                 header.parts.remove(part)
+            del blob  # one part is in memory at a time
         yield from self._in_thread(slot_file.write_header, file, header, size)
         yield from self._in_thread(_make_durable, file)
         return end
-
-    def _save_part(
-        self, file: BinaryIO, part: SlotPart, seq_id: int, checkpoints: Mapping[int, CacheEntry]
-    ) -> Task[bool]:
-        """One part is in memory at a time. False for a checkpoint that has been lost meanwhile."""
-        memory, blob = self._loaded.memory, None
-        if part.kind == "cells":
-            self._cache.reserve(memory.cells_size(seq_id, part.start, part.end))
-            blob = memory.cells(seq_id, part.start, part.end)
-        elif part.end in checkpoints:
-            blob = yield from self._cache.read(checkpoints[part.end])
-        else:
-            self._cache.reserve(memory.state_size(seq_id))
-            blob = memory.state(seq_id)
-        if blob:
-            yield from self._in_thread(records.write, file, b"{}", blob)
-        return blob is not None
 
     def _restore(self, order: SlotAction, path: Path, stack: ExitStack) -> Task[int]:
         file = stack.enter_context(path.open("rb"))
@@ -159,14 +146,10 @@ class SlotActions:
 
         parts = {part: partial(read, offset) for part, offset in offsets.items()}
         stack.enter_context(self._cache.mount(tokens, header.salt, parts))
-        seq_id = yield from self._prefill(order, header, images, stack)
+        seq = yield from self._prefill(order, header, images, stack)
         for at, pinned in header.checkpoints.items():
             if read_state := parts.get(SlotPart("state", at, at)):
-                self._cache.reserve(self._loaded.memory.state_size(seq_id))
-                with suppress(OSError, ValueError):  # a checkpoint only ever saves work
-                    state = yield from result(read_state())
-                    self._cache.import_checkpoint(tokens[:at], header.salt, state, pinned)
-                    del state
+                yield from self._cache.import_checkpoint(seq, at, pinned, read_state)
         return len(tokens)
 
     def _check(self, header: SlotHeader) -> None:
@@ -185,14 +168,14 @@ class SlotActions:
         header: SlotHeader,
         images: tuple[PromptImage, ...],
         stack: ExitStack,
-    ) -> Task[int]:
-        """Returns the id of a sequence that holds the tokens, until the stack closes."""
+    ) -> Task[KvSequence]:
+        """Returns a sequence that holds the tokens, until the stack closes."""
         if not self._loaded.adapters.has(mix_in(header.salt)):
             raise RequestError("the slot's prompt was read with a LoRA adapter that is not loaded")
         options = Options(max_tokens=0, cache_salt=header.salt, id_slot=order.slot)
         job = Job(Prompt(header.tokens, images=images), options=options)
-        request = Request(-order.id, job, self._loaded.served.n_ctx)  # ahead of every client's
-        request.auto_checkpoints = False
+        # The negative id puts it ahead of every client's.
+        request = Request(-order.id, job, self._loaded.served.n_ctx, is_slot_action=True)
         if self._cache.stateful:
             after_image = {image.end: False for image in images[-1:]}
             due = sorted((after_image | header.checkpoints).items())
@@ -203,7 +186,7 @@ class SlotActions:
             if request.status is Status.FINISHED:
                 raise RequestError("an image could not be encoded; the log says why", status=500)
             yield False
-        return request.seq_id
+        return request.sequence
 
     def _release(self, request: Request, opening: int) -> None:
         is_done = request.is_done

@@ -162,7 +162,7 @@ def embed(channel: Channel, embedder: Embedder) -> None:
             channel.send(m.Answer(command.id, Failed(str(error), 400)))
 
 
-def _model_of(order: m.Plan | m.Load) -> tuple[Settings, Path]:
+def _model_of(order: m.PlanMemory | m.Load) -> tuple[Settings, Path]:
     settings, path = Settings.model_validate_json(order.settings), Path(os.fsdecode(order.path))
     settings.start_logging()
     logs.subject.set(order.label)
@@ -170,7 +170,7 @@ def _model_of(order: m.Plan | m.Load) -> tuple[Settings, Path]:
 
 
 def serve(channel: Channel, stack: ExitStack) -> None:
-    while isinstance(order := channel.receive(None), m.Plan):
+    while isinstance(order := channel.receive(None), m.PlanMemory):
         channel.send(m.Planned(room.lacking(*_model_of(order), order.reserved)))
     if not isinstance(order, m.Load):
         return

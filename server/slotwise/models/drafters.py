@@ -37,6 +37,11 @@ class DrafterFile(NamedTuple):
         return self.kind in ("mtp", "assistant")
 
     @property
+    def takes_rows(self) -> bool:
+        """Whether its batches carry a hidden row beside each token."""
+        return self.is_head or self.kind == "eagle3"
+
+    @property
     def stands_alone(self) -> bool:
         """Whether it reads tokens alone, and nothing that the model computes."""
         return self.kind == "model"

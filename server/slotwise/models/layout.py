@@ -25,8 +25,8 @@ class DraftConfig(NamedTuple):
     snapshots: bool = False  # keep on the device the recurrent state that guards a long draft
 
     @property
-    def mtp(self) -> bool:
-        """Whether the model's MTP head must be loaded, and so be planned for."""
+    def builtin_head(self) -> bool:
+        """Whether the drafter is the MTP head in the model's own file, and so loads with it."""
         return self.drafter is not None and self.drafter.path is None
 
     @property

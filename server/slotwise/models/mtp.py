@@ -79,7 +79,7 @@ def check_shapes(model: Gguf, settings: ModelSettings) -> None:
     """llama.cpp knows which tensors each architecture's head has, and their shapes."""
     with rewrite.hollow(model) as path:
         try:
-            Model(path, settings.model_copy(update=MAPPED), mtp=True, no_alloc=True).close()
+            Model(path, settings.model_copy(update=MAPPED), load_mtp=True, no_alloc=True).close()
         except StartupError as error:
             cause = str(error).removeprefix(f"cannot load {path}: ")
             raise StartupError(f"the head does not fit: {cause}") from None
@@ -90,7 +90,7 @@ def accuracy(path: Path, settings: ModelSettings, text: str) -> tuple[int, int]:
     settings = settings.model_copy(update=MAPPED)
     shape = ContextShape(LONGEST_SAMPLE, sequences=1, outputs=BATCH, ubatch=BATCH)
     with (
-        Model(path, settings, mtp=True) as model,
+        Model(path, settings, load_mtp=True) as model,
         Context(model, settings, shape) as main,
         Context(model, settings, shape, mtp=True) as head,
     ):

@@ -20,7 +20,7 @@ from slotwise.core.errors import FieldError, RequestError, StartupError
 from slotwise.core.settings import Settings
 from slotwise.engine.client import Lacking
 from slotwise.models.plan.machine import RAM
-from slotwise.web.served_model import Lease, ServedModel, Status
+from slotwise.web.served_model import Lease, ModelStatus, ServedModel
 from slotwise.web.threads import detached
 
 log = logging.getLogger("slotwise")
@@ -217,7 +217,7 @@ class Registry:
         self._requested.discard(model)
         _refuse(model, refusal)
 
-    def _on_left(self, model: ServedModel, status: Status) -> None:
+    def _on_left(self, model: ServedModel, status: ModelStatus) -> None:
         """`status` is the one that it goes back to, if it never came to be loaded."""
         del self._tasks[model]
         if model.status == "loading":

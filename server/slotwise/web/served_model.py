@@ -29,7 +29,7 @@ from slotwise.web.threads import detached
 log = logging.getLogger(__name__)
 
 # A sleeping model was unloaded for being idle, and wakes even with --no-models-autoload.
-Status = Literal["unloaded", "loading", "loaded", "sleeping"]
+ModelStatus = Literal["unloaded", "loading", "loaded", "sleeping"]
 Lease = asyncio.Future[None]  # done once its request may use the worker
 
 _WORK = {"text": "generates text", "embedding": "gives embeddings", "reranking": "reranks"}
@@ -49,7 +49,7 @@ class ServedModel:
         self.settings, self.path = spec.settings, path
         self.adapter_scales = spec.settings.lora_scales  # for requests that give none
         self.engine = EngineClient(self._read)
-        self.status: Status = "unloaded"
+        self.status: ModelStatus = "unloaded"
         self.failure: str | None = None  # why it last failed to load or to stay up
         self.waiting: set[Lease] = set()
         self.users: set[Lease] = set()

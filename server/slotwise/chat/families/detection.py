@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from slotwise.chat.families.formats import FORMATS, THOUGHTS
+from slotwise.chat.families.formats import FORMATS, REASONING_TAGS
 from slotwise.chat.families.frames import THINK, Format, Span
 from slotwise.chat.parsing.parser import Parsed, Parser
 from slotwise.chat.spec import ReplySpec
@@ -25,7 +25,7 @@ _ARGUMENTS = {"key": "valuemark"}
 _CALL = ToolCall("call00001", TOOL.name, json.dumps(_ARGUMENTS))
 _QUESTION = Message("user", "questionmark")
 _ANSWER = Message("assistant", "answermark")
-_THOUGHT = "thoughtmark"
+_REASONING = "thoughtmark"
 _RESULT = Message("tool", "resultmark", call_id=_CALL.id)
 
 
@@ -36,10 +36,10 @@ def detect(render: Render, source: str, asked: str | None) -> Format:
         raise StartupError(f"--chat-format: no format is called {asked!r}; give one of {names}")
     prompt = _rendered(render, _QUESTION)
     format = FORMATS[asked] if asked else _best(render, prompt, source + prompt)
-    known = [span for span in THOUGHTS if span.close in source + prompt]
-    if format.thought == THINK:
-        format = replace(format, thought=known[0] if known else THINK, thinks=bool(known))
-    format = replace(format, thought=_padded(format.thought, render))
+    known = [span for span in REASONING_TAGS if span.close in source + prompt]
+    if format.reasoning == THINK:
+        format = replace(format, reasoning=known[0] if known else THINK, thinks=bool(known))
+    format = replace(format, reasoning=_padded(format.reasoning, render))
     log.debug("chat format %s, %s", format.name, "as asked" if asked else "found from the template")
     return format
 
@@ -58,15 +58,15 @@ def _best(render: Render, prompt: str, text: str) -> Format:
 
 
 def _padded(span: Span, render: Render) -> Span:
-    """A thought's markers with the whitespace around them, so that forced ones look as trained."""
-    thoughts = (
-        _rendered(render, _QUESTION, replace(_ANSWER, reasoning=_THOUGHT)),
-        _rendered(render, _QUESTION, Message("assistant", "", _THOUGHT, (_CALL,)), _RESULT),
+    """Reasoning tags with the whitespace around them, so that forced ones look as trained."""
+    turns = (
+        _rendered(render, _QUESTION, replace(_ANSWER, reasoning=_REASONING)),
+        _rendered(render, _QUESTION, Message("assistant", "", _REASONING, (_CALL,)), _RESULT),
     )
     opener, closer = re.escape(span.open), re.escape(span.close)
-    if found := re.search(rf"{opener}(\n*){_THOUGHT}(\n*){closer}(\n*)", "\0".join(thoughts)):
+    if found := re.search(rf"{opener}(\n*){_REASONING}(\n*){closer}(\n*)", "\0".join(turns)):
         return replace(span, padding=(found[1], found[2], found[3]))
-    # A template that prints no past thoughts may still write an empty one, or open one.
+    # A template that prints no past reasoning may still write an empty block, or open one.
     for thinks in (False, True):
         prompt = _rendered(render, _QUESTION, thinks=thinks)
         if found := re.search(rf"{opener}(\n?)\n?(?:{closer}(\n*))?\Z", prompt):

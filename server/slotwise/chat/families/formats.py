@@ -56,7 +56,7 @@ _COHERE = _listed(
     "<|END_ACTION|>",
     ('{"tool_call_id": "', WORD, '", "tool_name": "', NAME, '", "parameters": ', ARGUMENTS, "}"),
 )
-_COHERE_THOUGHT = Span("<|START_THINKING|>", "<|END_THINKING|>")
+_COHERE_THINKING = Span("<|START_THINKING|>", "<|END_THINKING|>")
 _LLAMA_CALLS: tuple[Frame, ...] = tuple(
     (joint + start, '"name": "', NAME, '", "parameters": ', ARGUMENTS, "}")
     for joint in ("", ";\n")  # a further call may follow a semicolon
@@ -194,8 +194,10 @@ _TABLE = (
         Span("<|inner_prefix|>", "<|inner_suffix|>"),
         fillers=(("<|tools_suffix|>",),),  # which may be an end token
     ),
-    Format("command-r7b", _COHERE, _COHERE_THOUGHT, Span("<|START_RESPONSE|>", "<|END_RESPONSE|>")),
-    Format("cohere-2", _COHERE, _COHERE_THOUGHT, Span("<|START_TEXT|>", "<|END_TEXT|>")),
+    Format(
+        "command-r7b", _COHERE, _COHERE_THINKING, Span("<|START_RESPONSE|>", "<|END_RESPONSE|>")
+    ),
+    Format("cohere-2", _COHERE, _COHERE_THINKING, Span("<|START_TEXT|>", "<|END_TEXT|>")),
     Format(
         "command-r",
         Calls(
@@ -254,4 +256,4 @@ _TABLE = (
 FORMATS = {format.name: format for format in _TABLE}
 
 # Reasoning markers that come with no call format of their own.
-THOUGHTS = (Span("[THINK]", "[/THINK]"), Span("<mm:think>", "</mm:think>"), THINK)
+REASONING_TAGS = (Span("[THINK]", "[/THINK]"), Span("<mm:think>", "</mm:think>"), THINK)

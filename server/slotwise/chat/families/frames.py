@@ -36,7 +36,7 @@ _WORDS = re.compile(r"(\{|[^\s{]+)(\s*)")
 
 
 class Span(Struct, frozen=True):
-    """The markers around a thought or an answer. An empty one does not exist."""
+    """The markers around reasoning or an answer. An empty one does not exist."""
 
     open: str = ""
     close: str = ""
@@ -92,13 +92,13 @@ THINK = Span("<think>", "</think>")
 class Format(Struct, frozen=True):
     name: str
     calls: Calls
-    thought: Span = THINK
+    reasoning: Span = THINK
     text: Span = Span()
     # In channel formats a reply is several messages, and this starts each one after the first.
     resume: str = ""
     fillers: tuple[Frame, ...] = ()  # markup between regions that says nothing
     hint: str = ""  # marks a template of this format that prints no calls
-    thinks: bool = True  # False: the template knows nothing of `thought`
+    thinks: bool = True  # False: the template knows nothing of `reasoning`
     generic: bool = False  # the template teaches no known way to call a tool
 
 

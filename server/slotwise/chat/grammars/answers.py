@@ -1,4 +1,4 @@
-"""Grammars for the answer, and for the thought that may come first."""
+"""Grammars for the answer, and for the reasoning that may come first."""
 
 from slotwise.chat.families.frames import Format, Frame, Hole
 from slotwise.chat.grammars.faults import check, fault, schema_fault
@@ -17,15 +17,15 @@ _POINTERS = {"anyOf", "oneOf", "$ref"}
 _KEYS = {"properties", "required", "items", "minProperties"}
 
 
-def thought_grammar(format: Format) -> Grammar:
-    opening = _BLANK_LINES + _optional(format.resume) + markup((format.thought.open,))
+def reasoning_grammar(format: Format) -> Grammar:
+    opening = _BLANK_LINES + _optional(format.resume) + markup((format.reasoning.open,))
     return Grammar(f"start: {lexeme(opening + ANY)}")
 
 
 def answer_grammar(
     constraint: Constraint, format: Format | None = None, prefill: str = ""
 ) -> Grammar:
-    """With a `format`, the answer is preceded by whatever that puts between it and a thought."""
+    """With a `format`, the answer is preceded by whatever that puts between it and reasoning."""
     if constraint.gbnf is not None:
         if not format:
             return Grammar(constraint.gbnf, root="root", prefill=prefill)

@@ -27,7 +27,7 @@ class CallGrammar(NamedTuple):
 def call_grammar(
     format: Format, tools: Sequence[Tool], *, several: bool, whole: bool, others: bool = False
 ) -> CallGrammar:
-    """`whole` asks for all that follows the thought, and not one group from its first marker.
+    """`whole` asks for all that follows the reasoning, and not one group from its first marker.
 
     `others` admits calls to tools that are not given, with any arguments.
     """

@@ -21,7 +21,7 @@ _QUOTING = tuple(" `'\"(")  # a marker after one of these is probably being talk
 
 
 class Echo(Struct, frozen=True):
-    """A thought as the model wrote it, for clients that want it in the text. Not the answer."""
+    """Reasoning as the model wrote it, for clients that want it in the text. Not the answer."""
 
     text: str
 
@@ -111,15 +111,15 @@ class Parser:
 
     @property
     def tried_calls(self) -> str:
-        """The end of an open thought, if it would count as calls were the turn to end here."""
+        """The end of open reasoning, if it would count as calls were the turn to end here."""
         trial = self._trial
         return "".join(trial.texts) + self.undecided if trial and not trial.failed else ""
 
     def _reply(self) -> Wait[None]:
         region = self._spec.start
-        if region is Region.THOUGHT:
+        if region is Region.REASONING:
             self._echo(self._spec.opened_with)
-            yield from self._thought()
+            yield from self._reasoning()
         elif region is Region.ANSWER:
             yield from self._answer()
         while (yield from self._scan.peek()):
@@ -136,10 +136,10 @@ class Parser:
         start = scan.pinned = scan.offset
         if (yield from self._calls(start)):
             return
-        if self._may_think and (yield from self._any(format.thought)):
+        if self._may_think and (yield from self._any(format.reasoning)):
             self._echo(scan.since(start)[: scan.offset - start])
             scan.pinned = None
-            yield from self._thought()
+            yield from self._reasoning()
         elif (yield from self._any(Span(format.resume, variants=self._fillers()))):
             scan.pinned = None
             self._trim = True
@@ -159,7 +159,7 @@ class Parser:
     def _fillers(self) -> tuple[Frame, ...]:
         """Markup that says nothing here, such as the end of a region that has no text."""
         format = self._format
-        empty = (format.thought.close if self._may_think else "", format.text.close)
+        empty = (format.reasoning.close if self._may_think else "", format.text.close)
         return (*format.fillers, *((closer,) for closer in empty if closer))
 
     def _any(self, span: Span) -> Wait[bool]:
@@ -169,11 +169,11 @@ class Parser:
                 return True
         return False
 
-    def _thought(self) -> Wait[None]:
-        scan, closer = self._scan, self._format.thought.close
+    def _reasoning(self) -> Wait[None]:
+        scan, closer = self._scan, self._format.reasoning.close
         markers = Markers((closer, *self._openers))
         prose, begun = _Prose(), self._last != "\n"
-        self._enter(Region.THOUGHT)
+        self._enter(Region.REASONING)
         while True:
             text, marker = yield from scan.until(markers)
             over = marker == closer or not (text or marker)
@@ -191,9 +191,9 @@ class Parser:
         self._enter(Region.LEAD)
 
     def _sift(self, text: str, opener: str, over: bool, closer: str) -> str:
-        """Hold back what may be calls inside a thought, and return what is surely thought.
+        """Hold back what may be calls inside reasoning, and return what is surely reasoning.
 
-        They are calls if the turn ends right after them, with the thought still open.
+        They are calls if the turn ends right after them, with the reasoning still open.
         """
         if trial := self._trial:
             trial.feed(text + opener)
@@ -335,7 +335,7 @@ class Parser:
 
 
 class _Trial:
-    """A stretch of a thought, read on the side as if it were an answer made of calls."""
+    """A stretch of reasoning, read on the side as if it were an answer made of calls."""
 
     def __init__(self, spec: ReplySpec) -> None:
         as_answer = replace(spec, start=Region.LEAD, reasoning_format="deepseek", preceding="\n")

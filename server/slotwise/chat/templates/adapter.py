@@ -68,7 +68,7 @@ class TemplateAdapter:
         self.lists_tools = TOOL.description in round_
         self.shows_calls = "value10" in round_
         self.shows_results = "mark20" in round_
-        self.shows_reasoning = self._shows_thought()
+        self.shows_reasoning = self._prints_reasoning()
         self.between_parts = self._between_parts()
 
     def render(
@@ -113,12 +113,12 @@ class TemplateAdapter:
             return self.render(messages, tools, variables, not closed)
         return ""
 
-    def leaves_thoughts_in_text(self, thought: Span) -> bool:
-        """Whether the template knows of thoughts, has no field for one, and prints it as it is."""
-        if self.shows_reasoning or thought.close not in self.template.source:
+    def leaves_reasoning_in_text(self, tags: Span) -> bool:
+        """Whether the template knows of reasoning, has no field for it, and prints it as it is."""
+        if self.shows_reasoning or tags.close not in self.template.source:
             return False
         question, answer, then = sketch("user thought+answer user")
-        answer = repairs.thought_as_text(answer, thought)
+        answer = repairs.reasoning_as_text(answer, tags)
         with suppress(TemplateError):
             text = self.render([question, answer, then], variables={"enable_thinking": True})
             return text.startswith(self.probe("user") + answer.content)
@@ -133,7 +133,7 @@ class TemplateAdapter:
         self._prefer("parts", [True], lambda: not self._score(["user"]))
         self._prefer("reasoning_always", [True], lambda: not self._score(["user answer user"]))
         self._prefer("text_arguments", [True], lambda: "value10" in self.probe(_ROUND))
-        self._prefer("reasoning_key", REASONING_KEYS, self._shows_thought)
+        self._prefer("reasoning_key", REASONING_KEYS, self._prints_reasoning)
         self._repairs = []
 
     def _prefer(self, field: str, values: Iterable[Any], works: Callable[[], bool]) -> None:
@@ -154,7 +154,7 @@ class TemplateAdapter:
                 return found[1]
         return "\n"
 
-    def _shows_thought(self) -> bool:
+    def _prints_reasoning(self) -> bool:
         text = self.probe("user thought+call result")
         text += self.probe("user thought+answer", closed=True)
         return "thought1" in text and not re.search("['\"]thinking", text)  # the parts, printed

@@ -48,7 +48,7 @@ def _ends_turn(adapter: TemplateAdapter, text: str) -> bool:
 
 
 def continue_turn(
-    adapter: TemplateAdapter, opened: Rendered, prefill: Said, variables: Json, thought: Span
+    adapter: TemplateAdapter, opened: Rendered, prefill: Said, variables: Json, tags: Span
 ) -> Rendered:
     """Starts the turn as the template would start a finished one, and stops inside its text."""
     reasoning, answer = prefill
@@ -60,7 +60,7 @@ def continue_turn(
     text = opened.past + opened.opening
     shown = not thinks or "thought1" in done
     if not (found and shown and "mark00" in asked[:shared] and text.endswith(asked[shared:])):
-        return Rendered(opened.past, _spelled(opened.opening, prefill, thought))
+        return Rendered(opened.past, _spelled(opened.opening, prefill, tags))
     kept = text.removesuffix(asked[shared:])
     added = head[shared:].replace("thought1", reasoning)
     text = kept + added + (reasoning if answer is None else answer)
@@ -68,15 +68,15 @@ def continue_turn(
     return Rendered(text[:start], text[start:])
 
 
-def _spelled(opening: str, prefill: Said, thought: Span) -> str:
+def _spelled(opening: str, prefill: Said, tags: Span) -> str:
     """The same from the format's markers, for templates that print no reasoning."""
     reasoning, answer = prefill
-    is_open = opening.rstrip().endswith(thought.open.strip())
+    is_open = opening.rstrip().endswith(tags.open.strip())
     if not is_open and (reasoning or answer is None):
-        opening, is_open = opening.partition(thought.open)[0] + thought.opening, True
+        opening, is_open = opening.partition(tags.open)[0] + tags.opening, True
     if answer is None:
         return opening + reasoning
-    return opening + reasoning + (thought.closing if is_open else "") + answer
+    return opening + reasoning + (tags.closing if is_open else "") + answer
 
 
 def _shared(text: str, other: str) -> int:

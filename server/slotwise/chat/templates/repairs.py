@@ -36,10 +36,10 @@ def result_as_text(result: Message) -> Message:
     return Message("user", f"{RESULT.open}\n{result.content}\n{RESULT.close}")
 
 
-def thought_as_text(message: Message, thought: Span) -> Message:
+def reasoning_as_text(message: Message, tags: Span) -> Message:
     if not message.reasoning:
         return message
-    content = thought.opening + message.reasoning + thought.closing + message.content
+    content = tags.opening + message.reasoning + tags.closing + message.content
     return replace(message, content=content, reasoning="")
 
 

@@ -7,7 +7,7 @@ from slotwise.core.errors import RequestError
 from slotwise.core.messages import ChatRequest, Json
 from slotwise.core.settings import Settings
 
-# The part of a reply that each effort may spend on thought, where the template has no use for it.
+# The part of a reply that each effort may spend on reasoning, if the template has no use for it.
 SHARES = {"minimal": 0.1, "low": 0.2, "medium": 0.5, "high": 0.8, "xhigh": 0.9, "max": 0.9}
 # The length of reply that a share is taken of, where nothing limits it.
 LONG_REPLY = 16384
@@ -62,7 +62,7 @@ class Reasoner:
                 self._switch = {True: {name: yes}, False: {name: no}}
                 break
         # A switch that changes only the system prompt, in a template that has no place for
-        # thoughts, is an option of a model that does not usually think. It keeps its default.
+        # reasoning, is an option of a model that does not usually think. It keeps its default.
         on, off = (probe({"enable_thinking": value}).partition("mark00") for value in (True, False))
         self._thinks_unasked = adapter.shows_reasoning or on[0] == off[0] or on[2] != off[2]
         self._adapter = adapter

@@ -20,7 +20,7 @@ class Said(NamedTuple):
     """The two parts of an assistant's message."""
 
     reasoning: str
-    answer: str | None  # None: the thought has not ended
+    answer: str | None  # None: the reasoning has not ended
 
 
 def as_text(message: Message, between_parts: str) -> Message:
@@ -32,11 +32,11 @@ def as_text(message: Message, between_parts: str) -> Message:
     return replace(message, role="system", content=between_parts.join(kept))
 
 
-def tidy(messages: Sequence[Message], thought: Span) -> list[Message]:
+def tidy(messages: Sequence[Message], tags: Span) -> list[Message]:
     """At most one system message leads the result, and reasoning is in its own field."""
     tidied: list[Message] = []
     for message, results in rounds(messages):
-        tidied += _in_order(_tidy(message, thought), results, len(tidied))
+        tidied += _in_order(_tidy(message, tags), results, len(tidied))
     leading = list(takewhile(lambda message: message.role == "system", tidied))
     rest = [m for m in tidied[len(leading) :] if m.role != "system" or m.content]
     if not leading:
@@ -44,14 +44,14 @@ def tidy(messages: Sequence[Message], thought: Span) -> list[Message]:
     return [replace(leading[0], content=joined(*(m.content for m in leading))), *rest]
 
 
-def said(message: Message, thought: Span) -> Said:
-    """Takes a leading thought out of the content. `thought` holds the model's markers for one."""
+def said(message: Message, tags: Span) -> Said:
+    """Takes leading reasoning out of the content. `tags` are the model's own."""
     text = message.content.lstrip()
-    for span in (thought, THINK):
+    for span in (tags, THINK):
         if span.open and text.startswith(span.open):
             reasoning, closed, answer = text.removeprefix(span.open).partition(span.close)
             reasoning = reasoning.strip("\n") if closed else reasoning.lstrip("\n")
-            # A reply in the deepseek-legacy format has the same thought in both places.
+            # A reply in the deepseek-legacy format has the same reasoning in both places.
             if reasoning.strip() != message.reasoning.strip():
                 reasoning = joined(message.reasoning, reasoning)
             return Said(reasoning, answer.lstrip("\n") if closed else None)
@@ -71,11 +71,11 @@ def _in_order(turn: Message, results: list[Message], position: int) -> list[Mess
     return [turn, *results]
 
 
-def _tidy(message: Message, thought: Span) -> Message:
+def _tidy(message: Message, tags: Span) -> Message:
     if message.role != "assistant":
         return message
-    reasoning, answer = said(message, thought)
-    # A tag that is never closed may be the subject of the answer, and templates drop old thoughts.
+    reasoning, answer = said(message, tags)
+    # An unclosed tag may be the subject of the answer, and templates drop old reasoning.
     if answer is None and not message.calls:
         return message
     return replace(message, content=answer or "", reasoning=reasoning)

@@ -117,7 +117,7 @@ class Encoder:
         return [bos, *tokens[written:]] if wanted and bos is not None else tokens
 
     def refuse_by_length(self, messages: Sequence[Message], n_ctx: int) -> None:
-        """Refuses, unrendered, what cannot fit. Thoughts do not count: templates may drop them."""
+        """Refuses, unrendered, what cannot fit. Reasoning is not counted: templates may drop it."""
         characters = sum(len(message.content) for message in messages)
         if characters > n_ctx and characters > n_ctx * self._vocabulary.longest_piece:
             raise ContextOverflow(max(n_ctx + 1, characters // 4), n_ctx)

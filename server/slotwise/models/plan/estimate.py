@@ -46,17 +46,19 @@ class Estimator:
         return speculation(settings, self._drafter)
 
     def is_stateful(self, settings: ModelSettings) -> bool:
-        return self._main.outline(self._probed(settings), mtp=self.drafts(settings).mtp).stateful
+        return self._main.outline(
+            self._probed(settings), load_mtp=self.drafts(settings).builtin_head
+        ).stateful
 
     def measure(self, settings: ModelSettings, spare: bool = True) -> MemoryUsage:
         """Without `spare` sequences, rows of logits and snapshots, it is llama-server's usage."""
         assert settings.ctx_size
         drafts, probed = self.drafts(settings), self._probed(settings)
-        outline = self._main.outline(probed, mtp=drafts.mtp)
+        outline = self._main.outline(probed, load_mtp=drafts.builtin_head)
         shapes = layout(settings, drafts, settings.ctx_size, outline.stateful)
         if not spare:
             drafts, shapes = drafts._replace(snapshots=False), shapes.without_spares(drafts.depth)
-        main = self._main.footprint(probed, shapes.main, mtp=drafts.mtp)
+        main = self._main.footprint(probed, shapes.main, load_mtp=drafts.builtin_head)
         gpus = self.machine.gpus_for(settings)
         adapters = (weights(settings, gpus, each, outline.n_layers) for each in self._adapters)
         items = {
@@ -77,9 +79,9 @@ class Estimator:
         if drafter and drafter.block:  # what DFlash reads stays with the output layer
             rows = min(settings.n_batch, settings.ctx_size) * len(drafter.layers)
             items["draft features"] = [Allocation(rows * outline.n_embd * 4, outline.n_layers)]
-        if drafter and drafts.mtp:
+        if drafter and drafts.builtin_head:
             own = draft_settings(probed, drafter)
-            head = self._main.footprint(own, shapes.draft, mtp=True, head=True)
+            head = self._main.footprint(own, shapes.draft, load_mtp=True, head=True)
             items["MTP context"] = _spread(head.caches, settings)
             compute += self._compute(head, gpus)
         layers = homes(settings, gpus, outline.n_layers)
@@ -87,7 +89,7 @@ class Estimator:
         if settings.moe_cache_mib and settings.split_mode != "tensor":
             parts["expert cache"] = expert_cache(settings, gpus, outline.tensors, outline.n_layers)
         if drafter and self._draft:
-            beside = partial(self._main.context, probed, shapes.main, drafts.mtp)
+            beside = partial(self._main.context, probed, shapes.main, drafts.builtin_head)
             own = draft_settings(settings, drafter)
             parts["draft model"] = self._drafter_file(
                 self._draft, drafter, own, shapes.draft, beside
@@ -111,8 +113,8 @@ class Estimator:
     ) -> Counter[str]:
         gpus = self.machine.gpus_for(settings)
         probed, head = self._probed(settings), drafter.is_head
-        outline = model.outline(probed, mtp=head)
-        footprint = model.footprint(probed, shape, mtp=head, head=head, beside=beside)
+        outline = model.outline(probed, load_mtp=head)
+        footprint = model.footprint(probed, shape, load_mtp=head, head=head, beside=beside)
         items = [*weights(settings, gpus, outline.tensors, outline.n_layers)]
         if not drafter.borrows_cells:
             items += _spread(footprint.caches, settings)

@@ -53,37 +53,35 @@ class NoAllocModel:
         matches = (re.match(r"blk\.(\d{1,9})\.([^.]*)", name) for name in self._tensors)
         return sorted({int(match[1]) for match in matches if match and part in match[2]})
 
-    def outline(self, settings: ModelSettings, *, mtp: bool = False) -> Outline:
-        if mtp not in self._outlines:
-            model = self._load(settings, mtp)
+    def outline(self, settings: ModelSettings, *, load_mtp: bool = False) -> Outline:
+        if load_mtp not in self._outlines:
+            model = self._load(settings, load_mtp)
             loaded = filter(None, map(self._tensors.get, sizes.loaded_tensors(model.transcript)))
-            self._outlines[mtp] = Outline(
+            self._outlines[load_mtp] = Outline(
                 tensors=[(t.name, sizes.tensor(t.type, math.prod(t.shape))) for t in loaded],
                 n_layers=model.n_layers + model.n_mtp_layers,
                 n_embd=model.n_embd,
                 n_swa=model.n_swa,
                 stateful=model.is_stateful,
             )
-        return self._outlines[mtp]
+        return self._outlines[load_mtp]
 
-    def context(self, settings: ModelSettings, shape: ContextShape, mtp: bool) -> Context:
-        return Context(self._load(settings, mtp), settings, shape)
+    def context(self, settings: ModelSettings, shape: ContextShape, load_mtp: bool) -> Context:
+        return Context(self._load(settings, load_mtp), settings, shape)
 
     def footprint(
         self,
         settings: ModelSettings,
         shape: ContextShape,
         *,
-        mtp: bool = False,
+        load_mtp: bool = False,
         head: bool = False,
         beside: Callable[[], Context] | None = None,
     ) -> Footprint:
-        """`mtp`: the draft head is loaded. `head`: the context is the head's. `beside` makes the
-        context that a drafter borrows from.
-        """
-        key = settings.model_dump_json(), shape, mtp, head
+        """`head`: the context is the MTP head's. `beside` makes the one that it borrows from."""
+        key = settings.model_dump_json(), shape, load_mtp, head
         if key not in self._footprints:
-            model = self._load(settings, mtp)
+            model = self._load(settings, load_mtp)
             with (
                 beside() if beside else nullcontext() as other,
                 Context(model, settings, shape, head, other) as context,
@@ -95,13 +93,13 @@ class NoAllocModel:
                 )
         return self._footprints[key]
 
-    def _load(self, settings: ModelSettings, mtp: bool) -> Model:
+    def _load(self, settings: ModelSettings, load_mtp: bool) -> Model:
         if (placing := [getattr(settings, name) for name in PLACING]) != self._placing:
             self.close()
             self._placing = placing
-        if mtp not in self._models:
-            self._models[mtp] = Model(self._path, settings, mtp=mtp, no_alloc=True)
-        return self._models[mtp]
+        if load_mtp not in self._models:
+            self._models[load_mtp] = Model(self._path, settings, load_mtp=load_mtp, no_alloc=True)
+        return self._models[load_mtp]
 
     def close(self) -> None:
         while self._models:

@@ -39,7 +39,9 @@ PLACEMENT: Change = {
 def fitted(settings: ModelSettings, estimator: Estimator) -> MemoryUsage:
     """The best way to run within what is set. If none fits, the least that would be needed."""
     usage = _placed(settings, estimator)
-    if _is_pipeline(usage, estimator):  # its passes stay narrow, so that a short prompt makes several
+    if _is_pipeline(
+        usage, estimator
+    ):  # its passes stay narrow, so that a short prompt makes several
         return _lengthened(usage, estimator)
     return _pinned(_widened(settings, usage, estimator))
 
@@ -152,7 +154,7 @@ def _retreats(
     whole: Change = {"ctx_size": longest}
     for_agents = max(FOR_AGENTS, settings.fit_ctx or 0)
     yield (stage := then_fewer_slots(shorter(whole, for_agents)))
-    if settings.spec_type == ("auto",) and estimator.drafts(settings).mtp:
+    if settings.spec_type == ("auto",) and estimator.drafts(settings).builtin_head:
         yield (stage := then_fewer_slots(shorter(whole | {"spec_type": WITHOUT_MTP}, for_agents)))
     yield (stage := shorter(stage[-1], settings.fit_ctx or BEFORE_EXPERTS))
     is_placed = settings.cpu_moe or settings.n_cpu_moe or settings.override_tensor

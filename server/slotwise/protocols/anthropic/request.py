@@ -101,17 +101,17 @@ class BlockReader:
 
     def _message(self, role: Role, blocks: list[_LocatedBlock]) -> Message:
         texts: list[str] = []
-        thoughts, calls = [], []
+        reasoning, calls = [], []
         for located in blocks:
             block = located.block
             if block.type == "thinking":
-                thoughts.append(block.thinking or decode_reasoning(block.signature))
+                reasoning.append(block.thinking or decode_reasoning(block.signature))
             elif block.type.endswith("tool_use"):
                 name = convert(block.name, str, f"{located.at}.name")
                 calls.append(ToolCall(block.id or "", name, content.json_text(block.input or {})))
             else:
                 texts += filter(None, self._texts(located))
-        return Message(role, content.join(texts), "\n".join(thoughts), tuple(calls))
+        return Message(role, content.join(texts), "\n".join(reasoning), tuple(calls))
 
     def _inner(self, given: Any, at: str) -> Iterator[str]:
         for located in _blocks(given, at):
@@ -212,7 +212,7 @@ class MessagesBody(GenerationFields, kw_only=True):
         )
 
     def _thinking(self) -> Thinking:
-        """Here an effort is about the whole reply: it sizes a thought, but asks for none."""
+        """Here an effort is about the whole reply: it sizes reasoning, but asks for none."""
         configs = [self.output_config, *(message.output_config for message in self.messages)]
         efforts = [config.effort for config in configs if config and config.effort]
         effort = efforts[-1] if efforts else None

@@ -44,21 +44,21 @@ class ChatMessage(Struct):
 
     def read(self, at: str) -> Message:
         said = self.content or self.refusal or (content.media_note("audio") if self.audio else "")
-        thought = self.reasoning_content or self.reasoning or ""
+        reasoning = self.reasoning_content or self.reasoning or ""
         if isinstance(said, list):
-            thought = thought or "\n".join(filter(None, map(_reasoning_in, said)))
+            reasoning = reasoning or "\n".join(filter(None, map(_reasoning_in, said)))
             said = [part for part in said if _reasoning_in(part) is None]
         calls = [call.read(f"{at}.tool_calls[{i}]") for i, call in enumerate(self.tool_calls or ())]
         if self.function_call and not calls:
             calls.append(self.function_call.read(None))
         role = "tool" if self.role == "function" else self.role
         text = content.parts_text(said, f"{at}.content")
-        return Message(role, text, thought, tuple(calls), self.tool_call_id, self.name)
+        return Message(role, text, reasoning, tuple(calls), self.tool_call_id, self.name)
 
 
 def _reasoning_in(part: str | Json) -> str | None:
-    thought = part.get("thinking") if isinstance(part, dict) else None
-    return None if thought is None else content.json_text(thought)
+    reasoning = part.get("thinking") if isinstance(part, dict) else None
+    return None if reasoning is None else content.json_text(reasoning)
 
 
 class ChatTool(Struct):

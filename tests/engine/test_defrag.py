@@ -5,7 +5,7 @@ import random
 import pytest
 
 from slotwise.backend.model import Model
-from slotwise.cache import thinning
+from slotwise.cache import defrag
 from tests.support.engine import Rig, job, text
 
 rng = random.Random(3)
@@ -14,7 +14,7 @@ rng = random.Random(3)
 @pytest.fixture(autouse=True)
 def without_row_lists(monkeypatch):
     monkeypatch.setenv("LLAMA_KV_ROWS_DISABLE", "1")
-    monkeypatch.setattr(thinning, "LONG_PROMPT", 500)
+    monkeypatch.setattr(defrag, "LONG_PROMPT", 500)
 
 
 def go_on(rig, history, length=20):
@@ -48,7 +48,7 @@ def test_a_chat_behind_an_abandoned_one_moves_down_once(hybrid_model):
         go_on(rig, text(rng, 1200))
         (abandoned,) = (seq for seq in rig.cache._pool.sequences if seq.n_computed)
         go_on(rig, chat := text(rng, 300))
-        abandoned.last_used -= thinning.TURN
+        abandoned.last_used -= defrag.TURN
         go_on(rig, chat)
         once = go_on(rig, chat).cached
         go_on(rig, chat)
