@@ -194,7 +194,7 @@ def test_streams_stay_apart_where_that_is_cheaper_than_converting(n_streams, dir
     def seconds(tokens):
         return 0.006 + 0.001 * tokens + conversion * (tokens > direct)
 
-    costs, steps = CostModel(), []
+    costs, steps = CostModel(converts=True), []
     costs.observe(32, seconds(32))
     batcher = Batcher(LIMITS._replace(converts=True), costs)
     streams = [demand(id, 1, generated=1) for id in range(n_streams)]

@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from slotwise.backend.model import Model
 from slotwise.cache import defrag
 from tests.support.engine import Rig, job, text
 
@@ -65,13 +64,3 @@ def test_a_prompt_without_a_copy_stays(hybrid_model, tmp_path, settings):
         go_on(rig, first := text(rng, 1200))
         go_on(rig, text(rng, 600))
         assert go_on(rig, first).cached > 1200 and reloaded(rig) == 0
-
-
-def test_on_cuda_a_quantised_cache_alone_does_without_row_lists(hybrid_model, monkeypatch):
-    monkeypatch.delenv("LLAMA_KV_ROWS_DISABLE")
-    monkeypatch.setattr(Model, "on_cuda", True)
-    with Rig(hybrid_model, cache_type_k="q8_0", cache_type_v="q8_0") as rig:
-        assert not rig.loaded.context.row_lists
-        assert rig.loaded.speculator.drafter._context.row_lists  # whose cache is f16
-    with Rig(hybrid_model) as rig:
-        assert rig.loaded.context.row_lists

@@ -4,6 +4,7 @@ llama.cpp aborts on a batch with too many tokens or outputs, so both are checked
 """
 
 import ctypes
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,11 +20,19 @@ from slotwise.backend.tile import Tile
 from slotwise.core.errors import StartupError
 from slotwise.core.settings import ModelSettings
 
+log = logging.getLogger(__name__)
+
 Rows = NDArray[np.float32]
 
 CACHE_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8}
 CACHE_TYPES |= {"iq4_nl": 20, "bf16": 30, "f8_e4m3": 43}
 _UNQUANTIZED = {"f32", "f16", "bf16"}
+# The types of K and V for which llama.cpp's default build has a CUDA kernel that does not convert.
+_READ_DIRECTLY = [{"q8_0"}, {"q4_0"}, {"f8_e4m3"}]
+_CONVERTED = (
+    "CUDA converts a KV cache of %s and %s to f16 for every token, which is slow; "
+    "use f16, q8_0 or q4_0 for both"
+)
 FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 ROPE_SCALINGS = {None: -1, "none": 0, "linear": 1, "yarn": 2}
 
@@ -34,6 +43,7 @@ class ContextShape(NamedTuple):
     outputs: int  # the most rows of logits that one batch may ask for
     rollback: int = 0  # how many tokens a recurrent state can take back
     ubatch: int | None = None  # or the settings' own
+    always_wide: bool = False  # every batch has three tokens or more, for its drafts
 
 
 class BatchItem(NamedTuple):
@@ -72,16 +82,20 @@ class Context:
         if model.can_cache_experts:  # or else asking for it is an error
             params.moe_cache_size = settings.moe_cache_mib * 2**20
             params.moe_cache_cpu_share = settings.moe_cache_cpu_share
-        # With row lists, CUDA converts a quantized cache to f16, all of it, for every token.
-        # Without them, it still does for a pass of more than a token or two.
-        self.converts = model.on_cuda and is_quantized(settings)
-        with library.listening() as self.transcript, _allowing_row_lists(not self.converts):
+        # With row lists, CUDA converts any other type of cache to f16, all of it, in every batch.
+        # Without them, it reads some types directly in a batch of a token or two.
+        types = {settings.cache_type_k, settings.cache_type_v}
+        converts = model.on_cuda and types != {"f16"}
+        is_direct = converts and types in _READ_DIRECTLY and not shape.always_wide
+        with library.listening() as self.transcript, _allowing_row_lists(not is_direct):
             pointer = llama_cpp.llama_init_from_model(model.pointer, params)
         if not pointer:
             cause = self.transcript.cause
             raise StartupError(f"cannot create a context of {shape.n_ctx} tokens: {cause}")
         if not model.no_alloc:
             self.transcript.warn_of_slowness()
+            if converts and types not in _READ_DIRECTLY:
+                log.warning(_CONVERTED, settings.cache_type_k, settings.cache_type_v)
         self.pointer: Any = pointer
         self.model = model
         self.mtp = mtp
@@ -94,6 +108,8 @@ class Context:
         self.outputs: int = min(params.n_outputs_max, self.n_batch)
         # Whether attention reads a sequence's own cells only, so that others' cost nothing.
         self.row_lists = self.transcript.mentions("Flash Attention over K/V rows enabled")
+        self.reads_idle_cells = converts or not self.row_lists
+        self.converts_if_wide = converts and not self.row_lists
         self.flash_attention = settings.flash_attn == "on" or (
             settings.flash_attn == "auto" and self.transcript.mentions("Flash Attention enabled")
         )

@@ -25,7 +25,7 @@ IK_TYPES = range(133, 159)
 _SLOWER = re.compile(
     "Flash Attention not supported|without pipeline parallelism|used with mmap enabled"
     "|MoE cache (is disabled|budget)|(?i:failed to allocate).* pinned memory|to buffered I/O"
-    "|falling back to internal AllReduce|using generic all-reduce"
+    "|falling back to internal AllReduce|using generic all-reduce|converting K and V to f16"
 )
 
 
@@ -46,9 +46,14 @@ class Transcript:
 
     def warn_of_slowness(self) -> None:
         for line in dict.fromkeys(filter(_SLOWER.search, self.lines)):
-            log.warning("llama.cpp: %s", line.strip())
+            _warn(line)
 
 
+def _warn(line: str) -> None:
+    log.warning("llama.cpp: %s", line.strip())
+
+
+_warn_once = functools.lru_cache(_warn)
 _listening: list[Transcript] = []
 
 
@@ -59,7 +64,9 @@ def _on_log(level: int, data: bytes, _: object) -> None:
         transcript.lines.append(text)
         if level == _ERROR:
             transcript.errors.append(text)
-    if level != _CONTINUED and text.strip():
+    if not _listening and _SLOWER.search(text):  # a kernel says so only when it first runs
+        _warn_once(text)
+    elif level != _CONTINUED and text.strip():
         unheard = level == _ERROR and not _listening
         log.log(logging.ERROR if unheard else logging.DEBUG, "%s", text.rstrip())
 

@@ -14,6 +14,7 @@ import numpy as np
 
 _WEIGHTS_AS_TOKENS = 6  # what reading the weights is taken to cost, until two widths are measured
 _FIRST_GUESS = 1e-3  # seconds for a token
+_LEAST_SECONDS = 1e-7  # rates are divided by times
 _BUCKETS = 4  # for each doubling of the width
 _SAMPLES = 7  # of each width; their median ignores three outliers
 _LIFETIME = 150  # times the seconds that went into a width's measurements
@@ -37,7 +38,9 @@ class CostModel:
     are put down to a bad moment or another depth.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, converts: bool = False) -> None:
+        """`converts`: a pass of more than a token or two converts the whole KV cache."""
+        self.converts = converts
         self._samples = defaultdict[int, deque[_Sample]](lambda: deque(maxlen=_SAMPLES))
         self._measured_at: dict[int, float] = {}
         self._clock = self._reviewed_at = 0.0  # the seconds of all passes
@@ -64,7 +67,7 @@ class CostModel:
         return int(widest * seconds / self(widest))
 
     def observe(self, width: int, seconds: float, shape: Hashable = None) -> None:
-        seconds = max(seconds, 1e-7)
+        seconds = max(seconds, _LEAST_SECONDS)
         self._clock += seconds
         if switched := (width, shape) != (self.last_width, self._shape):
             self.last_width, self._shape, self._run = width, shape, [seconds]
@@ -99,6 +102,8 @@ class CostModel:
                 del self._samples[bucket]
             elif not (is_doubtful and _contradicts(points, width, seconds)):
                 points[width] = seconds
+        if self.converts:  # wider passes say nothing of these, so they look cheap until tried
+            points.setdefault(2, points.setdefault(1, _LEAST_SECONDS))
         self._draw(dict(sorted(points.items())))
 
     def _draw(self, points: dict[int, float]) -> None:

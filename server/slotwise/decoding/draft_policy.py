@@ -56,7 +56,8 @@ class DraftPolicy:
         guess = self.guessing(streams)
         # A change of width is paid for over the steps that follow.
         prices = [
-            self._price(streams * length, 1 - _REGRET_DECAY) for length in range(1, depth + 2)
+            self._price(streams * length, streams, 1 - _REGRET_DECAY)
+            for length in range(1, depth + 2)
         ]
         hoped = [[*row[:depth], *[0.0] * (depth - len(row))] for row in rows]
 
@@ -88,14 +89,15 @@ class DraftPolicy:
         offers = [(it, i) for i, row in enumerate(survivals) for it in row[known[i] :]]
         offers = sorted(offers, reverse=True)[: max(0, self.widest - least)]
         promised = accumulate([chance for chance, _ in offers], initial=float(least))
-        width, tokens, seconds = self._best((w, n, 0.0) for w, n in enumerate(promised, least))
+        options = [(w, n, 0.0) for w, n in enumerate(promised, least)]
+        width, tokens, seconds = self._best(options, len(known))
         for _, i in offers[: width - least]:
             lengths[i] += 1
         return _Plan(lengths, tokens, seconds)
 
     def _grouped(self, survivals: Sequence[Row], known: Sequence[int]) -> _Plan:
         """A recurrent pass takes one length, so a stream that is far ahead may deserve its own."""
-        width, tokens, seconds = self._best(self._equal(survivals, known))
+        width, tokens, seconds = self._best(self._equal(survivals, known), len(known))
         length = width // len(known)
         together = _Plan([length] * len(known), tokens, seconds)
         promised, i = max((sum(row), i) for i, row in enumerate(survivals))
@@ -131,8 +133,10 @@ class DraftPolicy:
             if length == longest:
                 return
 
-    def _best(self, options: Iterable[tuple[int, float, float]]) -> tuple[int, float, float]:
-        priced = [(width, n, self._price(width) + extra) for width, n, extra in options]
+    def _best(
+        self, options: Iterable[tuple[int, float, float]], streams: int
+    ) -> tuple[int, float, float]:
+        priced = [(width, n, self._price(width, streams) + extra) for width, n, extra in options]
         width, tokens, seconds = max(priced, key=lambda it: it[1] / (it[2] + self._spent))
         switch = self._switch_price()
         if width == self.costs.last_width and switch:
@@ -144,10 +148,15 @@ class DraftPolicy:
             self._regret = 0.0
         return width, tokens, seconds
 
-    def _price(self, width: int, share: float = 1.0) -> float:
+    def _price(self, width: int, streams: int, share: float = 1.0) -> float:
         """Seconds for a batch, with that `share` of the price of a change of width."""
         switch = 0.0 if width == self.costs.last_width else self._switch_price()
-        return self.costs(width) + share * switch
+        together = self.costs(width) + share * switch
+        if not (self.costs.converts and width == streams):
+            return together
+        # Without drafts, the batcher runs streams in pairs or singly if that is faster.
+        in_pairs = streams // 2 * self.costs(2) + streams % 2 * self.costs(1)
+        return min(together, in_pairs, streams * self.costs(1))
 
     def _switch_price(self) -> float:
         """A change of width costs a new graph, less what has been lost by putting it off."""

@@ -20,7 +20,6 @@ _AMPLE = 512  # tokens; a chunk of so many may always run while nobody streams
 _PATIENCE = 1024  # tokens; each so many in a chunk excuse another PACED
 _EFFICIENT = 0.75  # of full speed
 _DEEPER = 0.4  # the size in use looks so much slower than those timed earlier in a prompt
-_UNPROBED = 31  # batches between two that time a pass too narrow to convert the cache
 _STREAMS_SHARE = 0.1  # of a long chunk's time, which streams get after it
 
 
@@ -56,7 +55,6 @@ class Batcher:
         self._limits, self._costs = limits, costs
         self._oldest_first = cycle([False, False, False, True])  # so that no long prompt starves
         self._owed = 0.0  # seconds, to the streams
-        self._probes = cycle([*[0] * _UNPROBED, 2, *[0] * _UNPROBED, 1])
 
     def batches(self, demands: Sequence[Demand], paced: bool) -> list[Chunks]:
         """Where only a long chunk is efficient, streams get several steps between them."""
@@ -74,9 +72,7 @@ class Batcher:
         return batches
 
     def _apart(self, batch: Chunks) -> list[Chunks]:
-        """Whole, in pairs or singly, whichever is fastest. Some are set apart just to be timed."""
-        if 0 < (probe := next(self._probes)) < len(batch):
-            return [batch[:probe], batch[probe:]]
+        """Whole, in pairs or singly, whichever is fastest."""
         starts = {size: range(0, len(batch), size) for size in (len(batch), 2, 1)}
         ways = [[batch[at : at + size] for at in each] for size, each in starts.items()]
         return min(ways, key=self._seconds)

@@ -30,7 +30,7 @@ class EngineCore:
             context.outputs,
             memory.recurrent,
             whole_tiles=bool(self._images and not self._images.is_causal),
-            converts=context.converts,
+            converts=context.converts_if_wide,
             drains=context.pipelined and loaded.drafts.reads_model,
         )
         n_slots = loaded.served.slots

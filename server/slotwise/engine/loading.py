@@ -75,7 +75,7 @@ def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 
         log.warning("--moe-cache-mib has no effect without experts and a GPU, or with -sm tensor")
     images = _image_encoder(settings, context, stack)
     drafter = build_drafter(settings, drafts, context, shapes.draft, stack)
-    memory, costs = JointMemory(Memory(context), drafter), CostModel()
+    memory, costs = JointMemory(Memory(context), drafter), CostModel(context.converts_if_wide)
     if settings.warmup:
         warm_up(context, memory, drafter, adapters, drafts.snapshots, costs)
 
@@ -95,7 +95,7 @@ def load(settings: ModelSettings, path: Path, stack: ExitStack, reserved: int = 
     pool = KvPool(shapes.main.sequences - 1, capacity, sharing=not memory.swa_cache_too_small)
     # Without flash attention the values are transposed, and scattered ones are slow to copy.
     stride = BLOCK_TOKENS if context.flash_attention else BLOCK_TOKENS // 8
-    defragments = settings.cache_idle_slots and ram > 0 and _idle_cells_are_slow(context, settings)
+    defragments = settings.cache_idle_slots and ram > 0 and context.reads_idle_cells
     cache = PrefixCache(memory, pool, store, stride, defragments)
     served = structs.replace(
         describe(model, adapters, _longest_request(settings, model, n_ctx, shapes.slots)),
@@ -151,12 +151,6 @@ def _longest_request(settings: ModelSettings, model: Model, n_ctx: int, slots: i
     share = n_ctx if settings.kv_unified else n_ctx // slots
     share = min(share, settings.kv_unified_per_slot or share)
     return min(share, settings.stretched(model.n_ctx_train) or share)
-
-
-def _idle_cells_are_slow(context: Context, settings: ModelSettings) -> bool:
-    """CUDA's row lists read f16 alone, so other types are converted up to the highest cell."""
-    converted = {settings.cache_type_k, settings.cache_type_v} != {"f16"}
-    return not context.row_lists or (converted and context.model.on_cuda)
 
 
 def _ram_budget(settings: ModelSettings, model: Model, reserved: int) -> float:

@@ -89,7 +89,8 @@ def layout(settings: ModelSettings, drafts: DraftConfig, n_ctx: int, stateful: b
     outputs = max(slots * (drafts.depth + 1), slots + drafts.lookup, LEAST_OUTPUTS)
     drafter = drafts.drafter
     rollback = drafts.depth if drafts.reads_model else 0
-    main = ContextShape(n_ctx, sequences, outputs, rollback)
+    always_wide = drafts.depth >= 2 and not (drafts.adaptive or settings.spec_draft_p_min)
+    main = ContextShape(n_ctx, sequences, outputs, rollback, always_wide=always_wide)
     draft = ContextShape(n_ctx, sequences, slots, ubatch=_draft_ubatch(settings, drafter))
     if drafter and drafter.layers:
         draft = draft._replace(outputs=outputs)
