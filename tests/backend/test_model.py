@@ -113,3 +113,16 @@ def test_four_bit_floats_run(moe_model, tmp_path, kind):
 def test_a_model_is_described_by_its_real_size(smol_model):
     with Model(smol_model, ON_CPU) as model:
         assert model.description == "llama 135M Q8_0"
+
+
+@pytest.mark.parametrize(
+    ("asked", "cache_type", "used"),
+    [("auto", "f16", True), ("auto", "q8_0", True), ("on", "f16", True), ("off", "f16", False)],
+)
+def test_flash_attention_is_known_however_it_was_chosen(hybrid_model, asked, cache_type, used):
+    settings = ON_CPU.model_copy(update={"flash_attn": asked, "cache_type_v": cache_type})
+    with (
+        Model(hybrid_model, settings) as model,
+        Context(model, settings, ContextShape(256, 1, 1)) as context,
+    ):
+        assert context.flash_attention == used

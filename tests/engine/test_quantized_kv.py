@@ -34,7 +34,6 @@ def test_row_lists_are_given_up_only_for_direct_reads(
     hybrid_model, caplog, settings, row_lists, warns
 ):
     with Rig(hybrid_model, **settings) as rig:
-        assert rig.loaded.context.flash_attention
         assert rig.loaded.context.row_lists == row_lists
         assert rig.loaded.speculator.drafter._context.row_lists  # whose cache is f16
     assert ("to f16 for every token" in caplog.text) == warns

@@ -34,6 +34,8 @@ _CONVERTED = (
     "use f16, q8_0 or q4_0 for both"
 )
 FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
+# llama.cpp settles `auto` before it prints its parameters, as for a quantized V, or by a probe.
+_FLASH_ATTENTION_ON = ("flash_attn            = enabled", "Flash Attention enabled")
 ROPE_SCALINGS = {None: -1, "none": 0, "linear": 1, "yarn": 2}
 
 
@@ -110,9 +112,7 @@ class Context:
         self.row_lists = self.transcript.mentions("Flash Attention over K/V rows enabled")
         self.reads_idle_cells = converts or not self.row_lists
         self.converts_if_wide = converts and not self.row_lists
-        self.flash_attention = settings.flash_attn == "on" or (
-            settings.flash_attn == "auto" and self.transcript.mentions("Flash Attention enabled")
-        )
+        self.flash_attention = any(map(self.transcript.mentions, _FLASH_ATTENTION_ON))
         # Whether each GPU can work on another micro-batch.
         self.pipelined = self.transcript.mentions("pipeline parallelism enabled")
         self.pipelined &= not self.transcript.mentions("without pipeline parallelism")
