@@ -24,6 +24,18 @@ RESULTS = {
     ("get_home", "Ada Berg"): '{"name": "Ada Berg", "city": "Bergen"}',
     ("get_weather", "Bergen"): "The temperature in Bergen is -7 °C.",
 }
+CELSIUS = {
+    "type": "json_schema",
+    "json_schema": {
+        "name": "temperature",
+        "schema": {
+            "type": "object",
+            "properties": {"celsius": {"type": "integer"}},
+            "required": ["celsius"],
+            "additionalProperties": False,
+        },
+    },
+}
 OSLO, SUM = "What is the weather in Oslo?", "What is 17 x 23?"
 
 
@@ -57,8 +69,10 @@ def test_a_task_of_thoughts_and_two_calls_is_served_from_the_cache(server):
     messages, made, known = [{"role": "user", "content": task}], [], 0
     # Allowed to call both tools at once, this model makes up the second call's city.
     fields = {"thinking_budget_tokens": 128, "parallel_tool_calls": False}
-    for _ in range(3):
-        reply = chat(server, messages, [HOME, WEATHER], fields)
+    # Left to choose, it often skips or repeats a call. So each turn's form is prescribed.
+    turns = [{"tool_choice": {"type": "function", "function": {"name": n}}} for n, _ in RESULTS]
+    for turn in [*turns, {"tool_choice": "none", "response_format": CELSIUS}]:
+        reply = chat(server, messages, [HOME, WEATHER], fields, **turn)
         message, usage = reply.choices[0].message, reply.usage
         # All of the last prompt and of the last reply, but for its end.
         assert usage.prompt_tokens_details.cached_tokens >= known - 2
