@@ -24,6 +24,8 @@ def describe(workload: Workload) -> str:
     variables = "".join(f"{name}={value} " for name, value in workload.env.items())
     lines = [workload.method, f"Model: {workload.model.__doc__}"]
     lines.append(f"Both servers, {workload.rounds} rounds: {variables}{workload.flags}")
+    if workload.ours:
+        lines.append(f"slotwise alone: {workload.ours}")
     if workload.tuned:
         lines.append(f"Also tried on llama-server: {', '.join(workload.tuned)}")
     return f"{workload.label}\n" + textwrap.indent("\n".join(lines), "    ")
@@ -120,9 +122,9 @@ def adjusted(workload: Workload, arguments: argparse.Namespace) -> Workload:
 
 
 def contenders(workload: Workload, arguments: argparse.Namespace) -> list[Contender]:
-    ours = slotwise(inputs.ROOT, flags=arguments.ours)
+    ours = slotwise(inputs.ROOT, flags=f"{workload.ours} {arguments.ours}".strip())
     if arguments.baseline:
-        return [ours, slotwise(arguments.baseline, "baseline")]
+        return [ours, slotwise(arguments.baseline, "baseline", workload.ours)]
     if arguments.against == "none":
         return [ours]
     return [ours, *map(llama_server, ["", *workload.tuned])]

@@ -44,6 +44,7 @@ class Workload:
     second: Callable[[], Path] | None = None
     # Sets up a simulated GPU in a run's folder, and gives the variables that put a server on it.
     simulate: Callable[[Path], Mapping[str, str]] | None = None
+    ours: str = ""  # flags for slotwise alone
 
     @property
     def label(self) -> str:

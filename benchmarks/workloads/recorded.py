@@ -195,6 +195,7 @@ def simulated(job: Job, options: Options, model: Callable[[], Path] = qwen.weigh
         rounds=1,
         equal_output=False,  # the text is equal, but a server may force it with other tokens
         simulate=lambda folder: gpu.install(folder, profile, model(), team().turns()),
+        ours="-ub 2048",  # its default on a GPU, but its planner sees a CPU
     )
 
 

@@ -96,6 +96,7 @@ def test_passes_widen_unless_that_costs_context(weightless):
 
     assert (width(48), width(24), width(16)) == (2048, 512, 2048)  # at 16, experts are on the CPU
     assert width(48, ctx_size=8192) == width(48, ubatch_size=512) == 512
+    assert width(48, device=("none",)) == 512
 
 
 def test_unasked_slots_and_head_go_before_the_context_that_agents_need(weightless):

@@ -181,7 +181,7 @@ class ContextSettings(Section):
     )
     ubatch_size: Positive | None = flag(
         None,
-        "Tokens in a micro-batch; by default 512, or 2048 if a long context leaves room.",
+        "Tokens in a micro-batch; by default 512, or 2048 on a GPU with room and a long context.",
         "-ub",
         env="LLAMA_ARG_UBATCH",
     )

@@ -39,9 +39,9 @@ PLACEMENT: Change = {
 def fitted(settings: ModelSettings, estimator: Estimator) -> MemoryUsage:
     """The best way to run within what is set. If none fits, the least that would be needed."""
     usage = _placed(settings, estimator)
-    if _is_pipeline(
-        usage, estimator
-    ):  # its passes stay narrow, so that a short prompt makes several
+    if not usage.gpus:  # a CPU is no faster on wide passes, and wastes more on masked cells
+        return usage
+    if _is_pipeline(usage, estimator):  # passes stay narrow, so that a short prompt makes several
         return _lengthened(usage, estimator)
     return _pinned(_widened(settings, usage, estimator))
 
