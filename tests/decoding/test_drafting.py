@@ -188,7 +188,9 @@ class Machine:
         rng, started = random.Random(length), self.now
         self.streams = [Stream(id, writing(rng, copied, length + 100)) for id in range(n_streams)]
         while all(len(it.tokens) < 1000 + length for it in self.streams):  # so none is missing
-            drafts, passes = self.speculator.propose(self.streams, lambda _: True), {}
+            drafts, passes = {}, {}
+            if self.speculator.takes_turn():
+                drafts = self.speculator.propose(self.streams, lambda _: True)
             for stream in self.streams:
                 draft = drafts.get(stream, Draft())
                 size = stream.n_uncomputed - draft.deferred + len(draft.tokens)
@@ -202,7 +204,8 @@ class Machine:
         seconds = self.seconds(width) + self.switch * (shape != self.shape)
         self.now, self.shape = self.now + seconds, shape
         self.costs.observe(width, seconds * rng.uniform(1, 1.05), shape)
-        for stream, (draft, deferred) in items:
+        for stream, each in items:
+            draft, deferred = each.tokens, each.deferred
             truth = stream.text[len(stream.tokens) :][:64]
             misses = [i for i, token in enumerate(draft) if token != truth[i]]
             if guarded := draft and size > self.depth + 1:

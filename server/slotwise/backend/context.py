@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, Self
 
 import llama_cpp
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from slotwise.backend import library
@@ -48,7 +50,7 @@ class ContextShape(NamedTuple):
     always_wide: bool = False  # every batch has three tokens or more, for its drafts
 
 
-class BatchItem(NamedTuple):
+class BatchItem(Struct, frozen=True):
     """Consecutive tokens of one sequence, the last `outputs` of which yield logits."""
 
     seq_id: int
@@ -274,7 +276,7 @@ class BatchBuffer:
         """Returns how many tokens and outputs there are."""
         end = total_outputs = 0
         ids, positions, sequences, wanted = self._views
-        for sequence, position, tokens, outputs in items:
+        for sequence, position, tokens, outputs in map(astuple, items):
             start, end = end, end + len(tokens)
             if end > len(self._tokens) or not 0 <= outputs <= end - start:
                 raise ValueError(f"a batch holds {len(self._tokens)} tokens, each with one output")

@@ -8,9 +8,9 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Hashable
 from statistics import median_low
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 _WEIGHTS_AS_TOKENS = 6  # what reading the weights is taken to cost, until two widths are measured
 _FIRST_GUESS = 1e-3  # seconds for a token
@@ -26,7 +26,7 @@ _BEYOND_ANY = 2**20  # times the widest measured; np.interp is flat after its la
 _NARROW = np.arange(128.0)  # widths that are asked about in every step
 
 
-class _Sample(NamedTuple):
+class _Sample(Struct):
     width: int
     seconds: float
     switched: bool
@@ -95,7 +95,7 @@ class CostModel:
         widest, self._reviewed_at = max(self._samples), self._clock
         for bucket in sorted(self._samples, key=self._measured_at.__getitem__, reverse=True):
             samples, age = self._samples[bucket], self._clock - self._measured_at[bucket]
-            times = [max(it - switched * self.switch, it / 2) for _, it, switched in samples]
+            times = [max(it.seconds - it.switched * self.switch, it.seconds / 2) for it in samples]
             width, seconds = median_low([it.width for it in samples]), median_low(times)
             is_doubtful = len(samples) < _SAMPLES and width < _CHUNK
             if age > _LIFETIME * len(times) * min(times) and bucket != widest:

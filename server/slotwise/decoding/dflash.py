@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from itertools import count
 
 import numpy as np
+from msgspec.structs import replace
 
 from slotwise.backend.context import BatchItem, Context, Rows
 from slotwise.backend.features import FeatureBatch, Features, Placed
@@ -66,7 +67,7 @@ class DFlashDrafter(ContextDrafter):
 
     def _logits(self, items: list[BatchItem]) -> list[Rows]:
         """The graph yields logits for every token or none."""
-        rows = self._context.decode([item._replace(outputs=len(item.tokens)) for item in items])
+        rows = self._context.decode([replace(item, outputs=len(item.tokens)) for item in items])
         return np.split(rows, len(items))
 
 

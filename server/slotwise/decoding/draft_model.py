@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec.structs import replace
 
 from slotwise.backend.buffers import Bytes
 from slotwise.backend.context import BatchItem, Context, Rows
@@ -136,7 +137,7 @@ class ModelDrafter(ContextDrafter):
 
     def _decode(self, items: list[BatchItem], rows: Rows) -> Rows:
         def known(item: BatchItem) -> BatchItem:
-            return item._replace(tokens=[it if it < self._n_vocab else 0 for it in item.tokens])
+            return replace(item, tokens=[it if it < self._n_vocab else 0 for it in item.tokens])
 
         return self._context.decode([known(item) for item in items])
 

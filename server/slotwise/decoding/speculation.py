@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+from msgspec import Struct
+
 from slotwise.backend.context import BatchItem
 from slotwise.decoding.chances import Chance, Guess
 from slotwise.decoding.draft_policy import DraftPolicy
@@ -57,7 +59,7 @@ class Stream(Protocol):
     def max_length(self) -> int: ...
 
 
-class Draft(NamedTuple):
+class Draft(Struct, frozen=True):
     tokens: Sequence[int] = ()
     deferred: int = 0  # known tokens that wait for a later step, so that this one takes one pass
 
@@ -99,15 +101,16 @@ class Speculator:
         self._lines: list[_Line] = []
         self._fruitless = self._resting = 0  # steps
         self._tries = self._hits = 0
-        self.is_active = bool(drafter or limits.lookup)
+
+    def takes_turn(self) -> bool:
+        """Whether to `propose` in this step. After fruitless ones, it sits a few out."""
+        self._resting -= 1
+        return self._resting < 0 and bool(self.drafter or self._limits.lookup)
 
     def propose(
         self, streams: Sequence[Stream], make_room: Callable[[int], bool]
     ) -> dict[Stream, Draft]:
         """`make_room` frees cells in the pool: a draft model's is as full as the main one's."""
-        self._resting -= 1
-        if self._resting >= 0:
-            return {}
         policy, started = self._policy, time.perf_counter()
         for line in self._lines:
             self._score(line)

@@ -8,6 +8,9 @@ from collections.abc import Callable, Sequence
 from itertools import cycle
 from typing import NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 SMALL = 64  # tokens; a larger chunk gets a batch of its own, to attend to its own cells alone
 LEAST = 16  # tokens in a chunk, however slow the machine
 
@@ -23,7 +26,7 @@ _DEEPER = 0.4  # the size in use looks so much slower than those timed earlier i
 _STREAMS_SHARE = 0.1  # of a long chunk's time, which streams get after it
 
 
-class Demand(NamedTuple):
+class Demand(Struct, frozen=True):
     id: int  # lower is older
     n_tokens: int
     urgency: int  # lower goes first
@@ -63,10 +66,11 @@ class Batcher:
         batches = split(demands, self._limits, self._costs, next(self._oldest_first), paced)
         if self._limits.converts:
             batches = [part for batch in batches for part in self._apart(batch)]
-        seconds = self._seconds(batches)
         if all(demand.is_stream for demand in demands):
-            self._owed -= seconds
+            if self._owed > 0:
+                self._owed -= self._seconds(batches)
         else:
+            seconds = self._seconds(batches)
             stalls = seconds > PACED_AT_WORST and len(demands) > 1
             self._owed = _STREAMS_SHARE * seconds if stalls else 0.0
         return batches
@@ -95,7 +99,7 @@ def split(
         if demand.is_stream:
             streams.append((demand, min(demand.n_tokens, limits.batch)))
         elif demand.scoring and demand.n_tokens > limits.outputs:
-            prompts.append(demand._replace(n_tokens=limits.outputs))
+            prompts.append(replace(demand, n_tokens=limits.outputs))
         elif demand.n_tokens > 0:
             prompts.append(demand)
     if not prompts:

@@ -75,7 +75,7 @@ class EngineCore:
         blocked = [each for each, it in self._generators.items() if not it.reply.ready]
         if self._loaded.adapters.files:
             scheduler.take_turns(blocked, encoding)
-        streams = scheduler.draftable() if self._speculator.is_active else []
+        streams = scheduler.draftable() if self._speculator.takes_turn() else []
         drafts = self._speculator.propose(streams, self._cache.make_room) if streams else {}
         batches = scheduler.schedule(drafts, blocked, encoding)
         n_streams = len([each for each in scheduler.running if each.n_generated])
@@ -141,13 +141,13 @@ class EngineCore:
 
     def _report(self, batch: Batch, outputs: list[Output]) -> None:
         self._totals.busy_slots_total += len(self.scheduler.running)
-        for (request, item, _, _), output in zip(batch, outputs, strict=True):
-            if generator := self._generators.get(request):
+        for each, output in zip(batch, outputs, strict=True):
+            if generator := self._generators.get(each.request):
                 if not generator.tokens and not output.failure:
-                    generator.report_progress(item.end)
+                    generator.report_progress(each.item.end)
                 elif len(output.tokens) == len(generator.tokens):  # these are its first
                     self.urgent = True
-                self._flush(request, output.failure)
+                self._flush(each.request, output.failure)
 
     def _flush(self, request: Request, failure: Failed | None = None) -> None:
         """Pass on a reply's events, and end it if it has failed or is done."""

@@ -4,6 +4,8 @@ import logging
 import time
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from slotwise.backend.context import BatchItem, Rows
 from slotwise.backend.memory import Snapshot
 from slotwise.core.errors import RequestError
@@ -80,7 +82,7 @@ class Runner:
         return snapshot
 
     def _verify(self, scheduled: Scheduled, logits: Rows, snapshot: Snapshot | None) -> Output:
-        request, item, draft, samples = scheduled
+        request, item, draft = scheduled.request, scheduled.item, scheduled.draft
         if not item.outputs:
             return Output(len(item.tokens))
         generator, accepted, failure = self.generators[request], 0, None
@@ -88,7 +90,7 @@ class Runner:
         try:
             if request.is_scoring:
                 generator.score_prompt(item.position, logits)
-            if samples:
+            if scheduled.samples:
                 accepted = generator.generate(logits[-1 - len(draft) :], draft)
         except Exception as error:
             failure = as_failure(error)
@@ -106,27 +108,27 @@ class Runner:
             outputs = sum([it.item.outputs for it in batch])
             self._costs.observe(width, seconds, (len(batch), outputs))
         totals.decodes_total += 1
-        for request, item, _, _ in batch:
-            if item.position < request.n_prompt:
-                read = min(item.end, request.n_prompt) - item.position
+        for each in batch:
+            if (unread := each.request.n_prompt - each.item.position) > 0:
+                read = min(len(each.item.tokens), unread)
                 totals.prompt_tokens_total += read
                 totals.prompt_seconds_total += seconds * read / width
         if log.isEnabledFor(logging.DEBUG):
-            shape = " ".join(f"{len(item.tokens)}@{item.position}" for _, item, _, _ in batch)
+            shape = " ".join(f"{len(it.item.tokens)}@{it.item.position}" for it in batch)
             log.debug("decoded %s in %.1f ms", shape, 1000 * seconds)
 
 
 def _placed(scheduled: Scheduled) -> BatchItem:
     """Its item as the model counts: by positions, of which an image has fewer than cells."""
-    request, item, _, _ = scheduled
+    request, item = scheduled.request, scheduled.item
     if not request.job.prompt.images:
         return item
-    return item._replace(position=request.positions.at(item.position))
+    return replace(item, position=request.positions.at(item.position))
 
 
 def _blanked(item: BatchItem) -> BatchItem:
     """As a drafter reads it."""
-    return item._replace(tokens=[0] * len(item.tokens)) if item.tokens[0] < 0 else item
+    return replace(item, tokens=[0] * len(item.tokens)) if item.tokens[0] < 0 else item
 
 
 def as_failure(error: Exception) -> Failed:

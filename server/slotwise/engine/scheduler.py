@@ -14,8 +14,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from slotwise.backend.context import BatchItem
@@ -45,7 +46,7 @@ _LONG_MISS = 1024  # tokens
 _WORTH_SHARING = 256  # tokens that another request is loading
 
 
-class Scheduled(NamedTuple):
+class Scheduled(Struct, frozen=True):
     request: Request
     item: BatchItem  # its tokens end with the draft
     draft: Sequence[int]
@@ -55,7 +56,7 @@ class Scheduled(NamedTuple):
 Batch = list[Scheduled]
 
 
-class Output(NamedTuple):
+class Output(Struct, frozen=True):
     """What came of one `Scheduled`."""
 
     n_kept: int  # of its tokens, which leaves out the rejected part of a draft
@@ -225,8 +226,11 @@ class Scheduler:
     def _plan(
         self, drafts: Mapping[Any, Draft], blocked: Sequence[Request], encoding: Sequence[Request]
     ) -> list[Batch]:
-        in_turn = (it for it in self.running if it.adapters == self._turns.current)
-        ready = {it.id: it for it in in_turn if it not in self.loads and it not in encoding}
+        ready = {
+            it.id: it
+            for it in self.running
+            if it.adapters == self._turns.current and it not in self.loads and it not in encoding
+        }
         demands = [_demand(it, drafts.get(it, Draft()), it in blocked) for it in ready.values()]
         # Whoever waits for the disk, a grammar or a turn should not wait for a long chunk as well.
         paced = bool(self.loads or blocked or self._turns.waiting)

@@ -2,6 +2,8 @@
 
 import time
 
+from msgspec.structs import replace
+
 from slotwise.backend import buffers
 from slotwise.backend.adapters import Adapters
 from slotwise.backend.context import BatchItem, Context
@@ -42,7 +44,7 @@ def warm_up(
 def _run_widest(context: Context, memory: JointMemory, drafter: Drafter | None) -> None:
     """The buffer for logits, and a backend's own pools, grow with the largest pass so far."""
     width = min(context.n_ubatch, context.n_ctx - 1)
-    item = _filler(context, 0, width)._replace(outputs=min(width, context.outputs))
+    item = replace(_filler(context, 0, width), outputs=min(width, context.outputs))
     context.decode([item])
     if drafter:
         drafter.observe([item], [width])
