@@ -71,6 +71,7 @@ test-page: setup
 	CI=true $(BIN)/pytest tests/page/test_*.py tests/page/check_*.py $(ARGS)
 
 # Builds the CPU image, or TARGET=vulkan, with buildah, as root. BASE replaces debootstrap's base.
+# Needs `docker compose`, or COMPOSE=/path/to/docker-compose.
 test-image: setup
 	$(BIN)/pytest -s tests/image/check_compose.py tests/image/check_$(or $(TARGET),cpu).py $(ARGS)
 
