@@ -48,6 +48,26 @@ def test_shortcuts_choose_what_llama_cpp_does_from_the_whole_row(vocabulary, val
         sampler.accept(token)
 
 
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"repeat_penalty": 1e-300},
+        {"repeat_penalty": 1e-300, "temperature": 0},
+        {"temperature": 1e-40},
+        {"temperature": 1e-40, "mirostat": 2},
+        {"temperature": 1e-40, "samplers": ("temperature", "adaptive_p"), "adaptive_target": 0.2},
+        {"frequency_penalty": -3e38},
+    ],
+    ids=str,
+)
+def test_values_that_overflow_the_logits_fail_the_reply(vocabulary, values):
+    sampling = Sampling(min_p=0, top_p=1, **values)
+    sampler = Sampler(vocabulary, sampling, Options(), [5, 5], 64)
+    with pytest.raises(RequestError, match="overflow") as refusal:
+        sampler.choose(np.linspace(9, 1, vocabulary.size, dtype=np.float32))
+    assert refusal.value.status == 400
+
+
 @pytest.mark.parametrize("target", [0.2, 0.5])
 def test_adaptive_p_keeps_the_chosen_probabilities_near_its_target(vocabulary, target):
     sampling = Sampling(seed=7, samplers=sampler_order("kma"), adaptive_target=target)

@@ -1,6 +1,7 @@
 """llama.cpp's chain of samplers, applied to candidates that the caller has chosen."""
 
 import ctypes
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotwise.backend.vocabulary import Vocabulary
+from slotwise.core.errors import RequestError
 from slotwise.core.logs import log_once
 from slotwise.core.sampling import Sampling
 
@@ -40,7 +42,12 @@ class Chain:
         self._ids[:count], self._logits[:count] = ids, logits
         array.data, array.size, array.selected, array.sorted = self._data, count, -1, False
         c.llama_sampler_apply(self._chain, self._reference)
-        return int(array.data[array.selected].id)
+        chosen = array.data[array.selected]
+        if math.isnan(chosen.p):  # llama.cpp has then picked an arbitrary token
+            raise RequestError(
+                "the temperature or a penalty is so extreme that the logits overflow"
+            )
+        return int(chosen.id)
 
     def survivors(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         """The candidates that the last choice was drawn from, and their probabilities."""
